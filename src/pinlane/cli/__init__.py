@@ -1,0 +1,1 @@
+"""The `pinlane` command: one module per sub-command."""

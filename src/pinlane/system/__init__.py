@@ -1,0 +1,1 @@
+"""The operating system and the interpreter: mappings, limits, forks, warnings."""
