@@ -1,0 +1,1 @@
+"""Measurements against stock torch and its peers; run each as `python -m benchmarks.NAME`."""
