@@ -10,6 +10,10 @@ from typing import Any
 from pinlane.errors import PinlaneError
 
 NAMES = {
+    "collate": "torch.utils.data._utils.collate:collate",
+    "default_collate_fn_map": "torch.utils.data._utils.collate:default_collate_fn_map",
+    "destroy_library": "torch.library:Library._destroy",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
     "storage_use_count": "torch._C:_storage_Use_Count",
 }
 
