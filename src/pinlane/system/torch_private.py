@@ -15,6 +15,18 @@ NAMES = {
     "destroy_library": "torch.library:Library._destroy",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
     "storage_use_count": "torch._C:_storage_Use_Count",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "tree_flatten_with_path": "torch.utils._pytree:tree_flatten_with_path",
+    "keystr": "torch.utils._pytree:keystr",
+    "parse_to": "torch._C._nn:_parse_to",
+    "module_apply": "torch.nn:Module._apply",
+    "get_fp32_precision": "torch._C:_get_fp32_precision_getter",
+    "set_fp32_precision": "torch._C:_set_fp32_precision_setter",
+    "get_nnpack_enabled": "torch._C:_get_nnpack_enabled",
 }
 
 
