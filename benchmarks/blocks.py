@@ -1,0 +1,114 @@
+"""What is measured of an allocator, inside that contender's own process."""
+
+import gc
+import math
+import random
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+import pinlane
+from benchmarks import lockdev
+from benchmarks.harness import MIB, Reading, locked_bytes
+
+CHURN_BYTES = (4096, 48 * MIB)
+REPLACEMENTS_PER_BLOCK = 64
+
+
+def _allocator(contender: str) -> Callable[[tuple[int, ...], torch.dtype], torch.Tensor]:
+    if contender == "pinlane":
+        return pinlane.empty
+    lockdev.install()
+    return lambda shape, dtype: torch.empty(shape, dtype=dtype, pin_memory=True)
+
+
+def _require_locked(nbytes: int) -> None:
+    if locked_bytes() < nbytes:
+        raise RuntimeError(f"{nbytes} bytes should be pinned, but {locked_bytes()} are locked.")
+
+
+def gpt2(contender: str) -> Reading:
+    """Hold the 148 float32 weights of the smallest GPT-2."""
+    empty, width = _allocator(contender), 768
+    linears = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    layer = [*linears, *(shape[1:] for shape in linears), *[(width,)] * 4]
+    shapes = [(50257, width), (1024, width), *layer * 12, (width,), (width,)]
+    weights = [empty(shape, torch.float32) for shape in shapes]
+    asked = sum(weight.nbytes for weight in weights)
+    _require_locked(asked)
+    return {"locked_mib": locked_bytes() / MIB, "asked_mib": asked / MIB}
+
+
+def churn(contender: str, count: int, seed: int) -> Reading:
+    """Replace one of `count` live blocks at random, over and over. The second half is warm."""
+    empty, rng = _allocator(contender), random.Random(seed)
+    steps = REPLACEMENTS_PER_BLOCK * count
+    blocks, sizes = [None] * count, [0] * count
+    locked = locked_peak = live_peak = growths = 0
+    times = []
+    for step in range(-count, steps):
+        place = step if step < 0 else rng.randrange(count)
+        sizes[place] = round(math.exp(rng.uniform(*map(math.log, CHURN_BYTES))))
+        began = time.perf_counter()
+        blocks[place] = None
+        blocks[place] = empty((sizes[place],), torch.uint8)
+        times.append(time.perf_counter() - began)
+        before, locked = locked, locked_bytes()
+        growths += locked > before
+        locked_peak, live_peak = max(locked_peak, locked), max(live_peak, sum(sizes))
+        # Stock never gives memory back, so its locked bytes grow once per driver call.
+        calls = pinlane.memory_stats().driver_allocations if contender == "pinlane" else growths
+        if step == steps // 2 - 1:
+            cold_calls = calls
+    _require_locked(sum(sizes))
+    if contender == "pinlane":  # its peak may fall inside a call, where the kernel is not asked
+        locked_peak = max(locked_peak, pinlane.memory_stats().peak_reserved_bytes)
+    return {
+        "locked_mib": locked_peak / MIB,
+        "asked_mib": live_peak / MIB,
+        "calls_per_1000": 1000 * (calls - cold_calls) / (steps // 2),
+        "replace_us": 1e6 * statistics.mean(times[-steps // 2 :]),
+    }
+
+
+def _median_seconds(calls: list[Callable[[], object]], seconds: float) -> list[float]:
+    """Time each call, warm, in turns of about 5 ms."""
+    timers = [timeit.Timer(call, "gc.enable()", globals={"gc": gc}) for call in calls]
+    number = math.ceil(0.005 / min(timers[0].repeat(5, 1)))
+    turns, deadline = [], time.perf_counter() + seconds
+    while len(turns) < 5 or time.perf_counter() < deadline:
+        turns.append([timer.timeit(number) / number for timer in timers])
+    return [statistics.median(column) for column in zip(*turns, strict=True)]
+
+
+def pin(contender: str, nbytes: int, seconds: float) -> Reading:
+    """Pin a tensor and drop the copy, in turns with a memcpy between two resident buffers."""
+    if contender == "stock":
+        lockdev.install()
+    pin_memory = pinlane.pin_memory if contender == "pinlane" else torch.Tensor.pin_memory
+    tensor = torch.rand(nbytes // 4)
+    source, target = tensor.numpy(), torch.zeros_like(tensor).numpy()
+    calls = [lambda: pin_memory(tensor), lambda: np.copyto(target, source)]
+    pinning, copying = _median_seconds(calls, seconds)
+    pinned = pin_memory(tensor)
+    _require_locked(nbytes)
+    if not torch.equal(pinned, tensor):
+        raise RuntimeError("The pinned copy differs from its source.")
+    return {"gb_per_s": nbytes / pinning / 1e9, "copy_gb_per_s": nbytes / copying / 1e9}
+
+
+def cached_empty(contender: str, nbytes: int, seconds: float) -> Reading:
+    """Take a block that the cache holds, and release it."""
+    shape, dtype, empty = (nbytes // 4,), torch.float32, _allocator(contender)
+    calls = {
+        "pinlane": lambda: empty(shape, dtype),
+        "stock": lambda: torch.empty(shape, dtype=dtype, pin_memory=True),  # spared the wrapper
+    }
+    (taken,) = _median_seconds([calls[contender]], seconds)
+    block = calls[contender]()
+    _require_locked(block.nbytes)
+    return {"us": 1e6 * taken}

@@ -1,0 +1,129 @@
+"""Each loader, set up to deliver a workload's batches in order and pinned.
+
+All but pinlane pin through `lockdev`, which cannot be removed again, so a process runs one
+contender only. Each peer has the fastest arrangement that we found among those it documents, and
+gets whole batches as its tasks, which costs it less than a task per sample.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import multiprocessing
+from collections.abc import Iterator
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+import pinlane
+from benchmarks import lockdev
+from benchmarks.workloads import Workload
+from pinlane.cli.bench_measure import tensors
+
+Batches = Iterator[Iterator[Any]]
+PREFETCH = 2  # batches per worker; torch's default
+
+
+def drop_in(contender: str) -> type[torch.utils.data.DataLoader]:
+    """Make this process able to pin for stock or pinlane, and return that DataLoader class."""
+    if contender.startswith("pinlane"):
+        return pinlane.DataLoader
+    lockdev.install()
+    return torch.utils.data.DataLoader
+
+
+@contextlib.contextmanager
+def _loader(contender: str, workload: Workload, workers: int) -> Batches:
+    loader = drop_in(contender)(
+        workload.dataset,
+        workload.batch_size,
+        num_workers=workers,
+        collate_fn=workload.collate_fn,
+        pin_memory=True,
+        persistent_workers=workers > 0,
+    )
+    yield iter(loader)
+
+
+def _prepare_peer() -> None:
+    lockdev.install()
+    torch.set_num_threads(1)  # as in stock's workers; otherwise they fight over the cores
+
+
+@contextlib.contextmanager
+def _nodes(workload: Workload, workers: int) -> Batches:
+    """Pinning in the mapper's threads is faster than a PinMemory node behind them."""
+    from torchdata import nodes
+
+    _prepare_peer()
+    node = nodes.ParallelMapper(
+        nodes.IterableWrapper(itertools.count()),
+        lambda position: pin_memory(workload.batch(position)),
+        workers,
+        method="thread",
+        snapshot_frequency=0,
+    )
+    yield iter(nodes.Loader(node))
+
+
+@contextlib.contextmanager
+def _spdl_threads(workload: Workload, workers: int) -> Batches:
+    from spdl.pipeline import PipelineBuilder
+
+    _prepare_peer()
+    pipeline = (
+        PipelineBuilder()
+        .add_source(itertools.count())
+        .pipe(workload.batch, concurrency=workers, output_order="input")
+        .pipe(pin_memory)
+        .add_sink(PREFETCH * workers)
+        .build(
+            num_threads=workers + 1, use_thread_output_queue=True, task_hook_factory=lambda _: []
+        )
+    )
+    with pipeline.auto_stop():
+        yield iter(pipeline)
+
+
+@contextlib.contextmanager
+def _spdl_processes(workload: Workload, workers: int) -> Batches:
+    """A shared-memory arena for each process is two to five times as fast as a process pool."""
+    from spdl.pipeline import SharedMemorySegmentPool, _arena, iterate_in_subprocess
+
+    _prepare_peer()
+    # SPDL unregisters each segment twice, and Python prints a traceback for every one.
+    _arena._pool._attach = SharedMemory
+    nbytes = 2 * sum(tensor.nbytes for tensor in tensors(workload.batch(0))) + 2**20
+    stop = multiprocessing.RawValue("b")
+
+    def load(worker: int) -> Iterator[Any]:
+        positions = itertools.takewhile(lambda _: not stop.value, itertools.count(worker, workers))
+        return map(workload.batch, positions)
+
+    sources = [
+        iterate_in_subprocess(
+            functools.partial(load, worker),
+            arena=SharedMemorySegmentPool(nbytes, PREFETCH + 1),
+            buffer_size=PREFETCH,
+        )
+        for worker in range(workers)
+    ]
+    streams = [iter(source) for source in sources]
+    yield map(pin_memory, map(next, itertools.cycle(streams)))
+    # A process that is stopped in mid-stream takes seconds to end.
+    stop.value = True
+    collections.deque(itertools.chain(*streams), maxlen=0)
+
+
+CONTENDERS = {
+    "pinlane": functools.partial(_loader, "pinlane"),
+    "stock": functools.partial(_loader, "stock"),
+    "pinlane-0": lambda workload, _: _loader("pinlane", workload, 0),
+    "stock-0": lambda workload, _: _loader("stock", workload, 0),
+    "nodes": _nodes,
+    "spdl-threads": _spdl_threads,
+    "spdl-processes": _spdl_processes,
+}
+PEERS = ("stock", "stock-0", "nodes", "spdl-threads", "spdl-processes")

@@ -1,0 +1,108 @@
+"""What is measured of a loader, inside that contender's own process."""
+
+import functools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks import contenders
+from benchmarks.harness import MIB, Reading, locked_bytes, locked_ranges
+from benchmarks.workloads import Workload
+from pinlane.cli.bench_measure import digest, tensors, time_batches, touch
+
+SHORT_EPOCH_BATCHES = 8
+
+
+def check(workload: Workload, position: int, batch: Any) -> None:
+    """Raise unless the batch is the right one, and the kernel holds all of it locked."""
+    if digest(batch) != digest(workload.batch(position)):
+        raise RuntimeError(f"Batch {position} is not what the data set and collate_fn give.")
+    locked = locked_ranges()
+    for tensor in tensors(batch):
+        first, last = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1
+        if not any(first in span and last in span for span in locked):
+            raise RuntimeError(f"Batch {position} is not pinned. Is `ulimit -l` high enough?")
+
+
+def _resident_bytes() -> int:
+    trainer = psutil.Process()
+    return sum(p.memory_full_info().pss for p in (trainer, *trainer.children(recursive=True)))
+
+
+def steady(contender: str, make: Callable[[], Workload], workers: int, seconds: float) -> Reading:
+    """Speed, trainer CPU and memory in the middle of a long epoch."""
+    workload = make()
+    locked, sizes = [], []
+
+    def watch(batch: Any) -> None:
+        locked.append(locked_bytes())
+        sizes.append(sum(tensor.nbytes for tensor in tensors(batch)))
+
+    with contenders.CONTENDERS[contender](workload, workers) as batches:
+        speed = time_batches(batches, seconds, workers, watch)
+        resident = _resident_bytes()
+        # Checked last, once memory has been reused many times, and so that the reference
+        # batch leaves no mark on the heap that is being measured.
+        check(workload, speed.consumed, next(batches))
+    return {
+        "batches_per_s": speed.batches_per_s,
+        "cpu_ms": speed.cpu_ms,
+        "locked_mib": max(locked) / MIB,
+        "resident_mib": resident / MIB,
+        "batch_mib": max(sizes) / MIB,
+    }
+
+
+def start(contender: str, make: Callable[[], Workload], workers: int, seconds: float) -> Reading:
+    """Time to the process's very first batch, and of short epochs that start their own workers."""
+    workload = make()
+    loader_class = contenders.drop_in(contender)
+    began = epoch_began = time.perf_counter()
+    loader = loader_class(
+        workload.dataset,
+        workload.batch_size,
+        sampler=range(SHORT_EPOCH_BATCHES * workload.batch_size),
+        num_workers=workers,
+        collate_fn=workload.collate_fn,
+        pin_memory=True,
+    )
+    first, epochs = None, []
+    while len(epochs) < 2 or epoch_began - began < seconds / 2:
+        for batch in loader:
+            touch(batch)
+            first = first or time.perf_counter() - began
+        epochs.append(time.perf_counter() - epoch_began)
+        epoch_began += epochs[-1]
+    check(workload, SHORT_EPOCH_BATCHES - 1, batch)
+    return {"first_batch_ms": 1e3 * first, "epoch_ms": 1e3 * statistics.median(epochs)}
+
+
+def _fetch_only(workload: Workload, seconds: float, rates: multiprocessing.SimpleQueue) -> None:
+    torch.set_num_threads(1)
+    dataset, position = workload.dataset, 0
+    for duration in (seconds / 5, seconds):
+        began, count = time.perf_counter(), 0
+        while not count or time.perf_counter() - began < duration:
+            for index in workload.indices(position):
+                dataset[index]
+            position, count = position + 1, count + 1
+    rates.put(count / (time.perf_counter() - began))
+
+
+def limit(make: Callable[[], Workload], workers: int, seconds: float) -> Reading:
+    """The rate at which the workers could call `__getitem__` if they did nothing else."""
+    rates = multiprocessing.SimpleQueue()
+    fetch = functools.partial(_fetch_only, make(), seconds, rates)
+    processes = [multiprocessing.Process(target=fetch) for _ in range(workers)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+        if process.exitcode:
+            raise RuntimeError("The data set failed; its traceback is above.")
+    return {"batches_per_s": sum(rates.get() for _ in processes)}

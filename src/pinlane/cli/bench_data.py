@@ -1,0 +1,114 @@
+"""The data sets that `pinlane bench` can load: built in, a folder of images, or the user's own."""
+
+import importlib.util
+import io
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from pinlane.errors import PinlaneError
+
+SIDE = 224
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+
+
+class Images(Dataset[tuple[torch.Tensor, int]]):
+    """Decoded 3x224x224 uint8 images, turned to float32 one at a time, with a label."""
+
+    def __init__(self, length: int = 2**20) -> None:
+        self.length = length
+        pixels = np.random.default_rng(0).integers(256, size=(256, 3, SIDE, SIDE), dtype=np.uint8)
+        self.pixels = torch.from_numpy(pixels)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.pixels[index % len(self.pixels)].float(), index
+
+
+class Photos(Dataset[tuple[torch.Tensor, int]]):
+    """Image files (paths, or their bytes), decoded, cropped to 224x224 and turned to float32."""
+
+    def __init__(self, files: Sequence[Path | bytes], length: int) -> None:
+        self.files, self.length = files, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        from PIL import Image, ImageOps
+
+        file = self.files[index % len(self.files)]
+        try:
+            with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as opened:
+                image = opened if min(opened.size) >= SIDE else ImageOps.fit(opened, (SIDE, SIDE))
+                left, top = (index * 37 % (side - SIDE + 1) for side in image.size)
+                crop = image.crop((left, top, left + SIDE, top + SIDE)).convert("RGB")
+        except OSError as error:
+            raise PinlaneError(f"Cannot read {file!s:.200}: {error}. Remove or mend it.") from None
+        channels_first = np.asarray(crop).transpose(2, 0, 1).astype(np.float32, order="C")
+        return torch.from_numpy(channels_first), index
+
+
+def resolve(reference: str) -> Any:
+    """The object that `module:name` names, looking in the current folder first."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return pkgutil.resolve_name(reference)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise PinlaneError(
+            f"Cannot load {reference!r}: {error}. Write it as module:name, for a module that "
+            "can be imported from this folder."
+        ) from error
+
+
+def _photos_in(folder: Path) -> Photos:
+    if importlib.util.find_spec("PIL") is None:
+        raise PinlaneError("Reading a folder of images needs Pillow: pip install pillow")
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file() and path.name[0] != "."
+    )
+    if not files:
+        raise PinlaneError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)}).")
+    # A small folder is repeated, so that the timing is of loading and not of starting epochs.
+    return Photos(files, max(len(files), 2**16))
+
+
+def open_dataset(source: str | None) -> Any:
+    """The data set for the command's argument."""
+    if source is None:
+        return Images()
+    if Path(source).is_dir():
+        return _photos_in(Path(source))
+    if ":" not in source:
+        raise PinlaneError(f"{source!r} is neither a folder nor of the form module:dataset.")
+    dataset = resolve(source)
+    if isinstance(dataset, type) or (callable(dataset) and not isinstance(dataset, Dataset)):
+        try:
+            dataset = dataset()
+        except TypeError as error:
+            raise PinlaneError(
+                f"Calling {source} failed: {error}. Name a data set, or a function that makes "
+                "one without arguments."
+            ) from error
+    if isinstance(dataset, IterableDataset):
+        return dataset
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise PinlaneError(
+            f"{source} is a {type(dataset).__name__}, not a data set: it needs __getitem__ and "
+            "__len__, or to be an IterableDataset."
+        )
+    if len(dataset) == 0:
+        raise PinlaneError(f"{source} is empty. Pass a data set that has samples.")
+    return dataset
