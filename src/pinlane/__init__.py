@@ -1,0 +1,70 @@
+"""Device-agnostic pinned memory, and a drop-in PyTorch DataLoader built on it.
+
+Importing this package loads neither torch nor a driver.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from pinlane import hooks as hooks
+from pinlane.accelerator.current import current_accelerator, use_accelerator
+from pinlane.accelerator.hooks import AcceleratorHooks
+from pinlane.accelerator.registry import register_accelerator
+from pinlane.arrays.pinning import empty, is_pinned, pin_memory
+from pinlane.errors import (
+    AcceleratorUnavailableError,
+    OutOfPinnedMemoryError,
+    PinlaneError,
+    RaceError,
+    WorkerError,
+)
+from pinlane.memory.budget import MemoryStats, empty_cache, memory_stats, set_memory_limit
+from pinlane.memory.pools import MemPool, use_mem_pool
+
+if TYPE_CHECKING:
+    from pinlane.loader.dataloader import DataLoader
+
+_NEED_TORCH = {
+    "DataLoader": "pinlane.loader.dataloader",
+}
+
+__all__ = [
+    "AcceleratorHooks",
+    "AcceleratorUnavailableError",
+    "DataLoader",
+    "MemPool",
+    "MemoryStats",
+    "OutOfPinnedMemoryError",
+    "PinlaneError",
+    "RaceError",
+    "WorkerError",
+    "current_accelerator",
+    "empty",
+    "empty_cache",
+    "is_pinned",
+    "memory_stats",
+    "pin_memory",
+    "register_accelerator",
+    "set_memory_limit",
+    "use_accelerator",
+    "use_mem_pool",
+]
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _NEED_TORCH:
+            raise AttributeError(f"module 'pinlane' has no attribute {name!r}")
+        try:
+            module = importlib.import_module(_NEED_TORCH[name])
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            message = f"pinlane.{name} needs torch: pip install torch"
+            raise ModuleNotFoundError(message, name="torch") from error
+        value = globals()[name] = getattr(module, name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -10,6 +10,16 @@ from typing import Any
 from pinlane.errors import PinlaneError
 
 NAMES = {
+    "set_conj": "torch._C:_set_conj",
+    "set_neg": "torch._C:_set_neg",
+    "no_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
+    "make_subclass": "torch:Tensor._make_subclass",
+    "coo_indices": "torch:Tensor._indices",
+    "coo_values": "torch:Tensor._values",
+    "jagged_sizes": "torch.nested._internal.nested_tensor:_tensor_symint_registry",
+    "jagged_view": "torch.nested._internal.nested_tensor:nested_view_from_values_offsets_lengths",
+    "jagged_min": "torch.nested._internal.nested_tensor:NestedTensor._maybe_min_seqlen.fget",
+    "jagged_max": "torch.nested._internal.nested_tensor:NestedTensor._maybe_max_seqlen.fget",
     "collate": "torch.utils.data._utils.collate:collate",
     "default_collate_fn_map": "torch.utils.data._utils.collate:default_collate_fn_map",
     "destroy_library": "torch.library:Library._destroy",
@@ -23,7 +33,9 @@ NAMES = {
     "tree_flatten_with_path": "torch.utils._pytree:tree_flatten_with_path",
     "keystr": "torch.utils._pytree:keystr",
     "parse_to": "torch._C._nn:_parse_to",
+    "mirror_autograd_meta": "torch:_mirror_autograd_meta_to",
     "module_apply": "torch.nn:Module._apply",
+    "AutogradFunctionBase": "torch.autograd.function:_SingleLevelFunction",
     "get_fp32_precision": "torch._C:_get_fp32_precision_getter",
     "set_fp32_precision": "torch._C:_set_fp32_precision_setter",
     "get_nnpack_enabled": "torch._C:_get_nnpack_enabled",

@@ -1,0 +1,83 @@
+"""When, and with what, pinlane may wait for an accelerator."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from pinlane.accelerator.hooks import (
+    AcceleratorHooks,
+    Fence,
+    SupportsFences,
+    SupportsGraphCapture,
+    SupportsStreamFences,
+    SupportsSynchronize,
+)
+
+
+class _Passed:
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        return None
+
+
+PASSED: Fence = _Passed()
+"""The fence of a device that has no work."""
+
+
+class Fencing:
+    """An accelerator's ways of waiting, looked up once because protocol checks are slow."""
+
+    def __init__(self, hooks: AcceleratorHooks) -> None:
+        self.record: Callable[[], Fence] | None = None
+        self.record_stream: Callable[[], Fence] | None = None
+        self._is_capturing: Callable[[], bool] | None = None
+        if isinstance(hooks, SupportsFences):
+            self.record = hooks.record_fence
+        if isinstance(hooks, SupportsStreamFences):
+            self.record_stream = hooks.record_stream_fence
+        if isinstance(hooks, SupportsGraphCapture):
+            self._is_capturing = hooks.is_capturing
+        self._synchronize = hooks.synchronize if isinstance(hooks, SupportsSynchronize) else None
+
+    def is_capturing(self) -> bool:
+        return self._is_capturing is not None and self._is_capturing()
+
+    def thread_may_wait(self) -> bool:
+        """Only the current stream can be asked about a capture, and programs capture on the main
+        thread. Any other thread could break a capture without being able to see it.
+        """
+        return self._is_capturing is None or threading.current_thread() is threading.main_thread()
+
+    def may_wait(self) -> bool:
+        """Whether a device-wide fence, wait or free is safe here and now."""
+        return self._is_capturing is None or (self.thread_may_wait() and not self._is_capturing())
+
+    def can_fence(self) -> bool:
+        """Whether this thread can, outside a capture, fence the whole device without blocking."""
+        return self.record is not None and self.thread_may_wait()
+
+    def can_synchronize(self) -> bool:
+        return bool(self.record or self._synchronize or _torch_accelerator())
+
+    def synchronize(self) -> None:
+        """Block until every device in use is idle. Does nothing where that cannot be asked."""
+        if self._synchronize is not None:
+            self._synchronize()
+        elif self.record is not None:
+            self.record().wait()
+        elif accelerator := _torch_accelerator():
+            accelerator.synchronize()
+
+
+@cache
+def fencing(hooks: AcceleratorHooks) -> Fencing:
+    return Fencing(hooks)
+
+
+def _torch_accelerator() -> Any:
+    accelerator = getattr(sys.modules.get("torch"), "accelerator", None)
+    return accelerator if accelerator is not None and accelerator.is_available() else None

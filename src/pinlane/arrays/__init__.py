@@ -1,0 +1,1 @@
+"""Tensors, NumPy arrays and nests of them, placed on pinned blocks."""

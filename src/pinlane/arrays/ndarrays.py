@@ -1,0 +1,52 @@
+"""NumPy arrays as leaves."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from pinlane.arrays.layout import Extent, Form
+from pinlane.arrays.nests import LEAF, Recipe
+from pinlane.memory.lease import Bytes, address_of
+
+
+def holds_bytes(array: NDArray[Any]) -> bool:
+    """False for arrays of Python objects or variable-width strings, whose items are pointers."""
+    return not array.dtype.hasobject and array.dtype.itemsize > 0
+
+
+def open_array(array: NDArray[Any]) -> Recipe | None:
+    if not holds_bytes(array):
+        return None
+    kind = type(array)
+    if kind is np.ndarray:
+        return LEAF
+    # A copy of a memory map has no file.
+    attributes = {} if isinstance(array, np.memmap) else getattr(array, "__dict__", {})
+    return _as_subclass, (np.asarray(array), kind, attributes)
+
+
+def _as_subclass(array: NDArray[Any], kind: Any, attributes: dict[str, Any]) -> NDArray[Any]:
+    result: NDArray[Any] = array.view(kind)
+    if attributes:
+        vars(result).update(attributes)
+    return result
+
+
+def extent(array: NDArray[Any]) -> Extent:
+    origin = address_of(array)
+    if array.flags.c_contiguous:
+        start, end = origin, origin + array.nbytes
+    else:
+        start, end = byte_bounds(array)
+    form = Form(array.dtype, array.shape, array.strides, 0)
+    return Extent(start, end - start, origin, 1, form, array)
+
+
+def storage_of(array: NDArray[Any]) -> object:
+    return array if array.base is None else array.base
+
+
+def view(buffer: Bytes, offset: int, form: Form) -> NDArray[Any]:
+    return np.ndarray(form[1], form[0], buffer, offset, form[2])

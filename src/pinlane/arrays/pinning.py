@@ -1,0 +1,152 @@
+"""`pin_memory`, `is_pinned` and `empty`."""
+
+import contextlib
+import ctypes
+import math
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pinlane.accelerator.current import current_accelerator
+from pinlane.accelerator.hooks import AcceleratorHooks
+from pinlane.arrays import leaves, placing
+from pinlane.arrays.layout import ALIGNMENT_BYTES, Extent
+from pinlane.arrays.nests import Nest
+from pinlane.errors import AcceleratorUnavailableError
+from pinlane.memory import pools
+from pinlane.memory.lease import Bytes
+from pinlane.system import forks
+from pinlane.system.warn import deprecated
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+worker_bytes: Callable[[int], Bytes] | None = None
+"""Set in a DataLoader worker, where `empty` allocates in the batch's slot."""
+
+
+def pin_memory(obj: T, device: object = None) -> T:
+    """A pinned copy of a tensor, a NumPy array or any nest of them.
+
+    Types, strides and aliasing are kept. What is pinned already is returned as it is. `device` is
+    deprecated: memory is always pinned for the current accelerator.
+    """
+    _refuse_device(device, "pin_memory")
+    result: T = pin_for(None, obj)
+    return result
+
+
+def pin_for(hooks: AcceleratorHooks | None, obj: Any) -> Any:
+    nest = Nest(obj, leaves.open_leaf)
+    results = list(nest.leaves)
+    on_host = []
+    for index, leaf in enumerate(results):
+        if type(leaf) is np.ndarray or (leaf.is_cpu and not leaves.is_fake(leaf)):
+            on_host.append(index)
+        elif leaves.is_fake(leaf):
+            results[index] = leaf.pin_memory()
+        else:
+            raise ValueError(
+                f"Cannot pin a tensor that is on {leaf.device}: only host memory can be pinned. "
+                "Use pinlane.to_host() to copy it into pinned memory."
+            )
+    if on_host:
+        copies = _pinned_copies(hooks or current_accelerator(), [results[i] for i in on_host])
+        for index, copy in zip(on_host, copies, strict=True):
+            results[index] = copy
+    return nest.replace(results)
+
+
+def _pinned_copies(hooks: AcceleratorHooks, arrays: list[Any]) -> list[Any]:
+    extents = [leaves.extent(array) for array in arrays]
+    regions = [r for r in leaves.regions(extents) if not _covers(hooks, r.start, r.nbytes)]
+    requests = [(r.lead + r.nbytes, leaves.members(r, extents)) for r in regions]
+    for region, (address, views) in zip(regions, placing.place(hooks, requests), strict=True):
+        ctypes.memmove(address + region.lead, region.start, region.nbytes)
+        for index, view in zip(region.members, views, strict=True):
+            arrays[index] = view
+    return arrays
+
+
+def is_pinned(obj: object, device: object = None) -> bool:
+    """Whether `obj` holds array data and all of it is pinned for the current accelerator."""
+    _refuse_device(device, "is_pinned")
+    extents: list[Extent] = []
+    found = Nest(obj, leaves.open_leaf).leaves
+    for leaf in found:
+        if type(leaf) is not np.ndarray and leaves.is_fake(leaf):
+            if not leaf.is_pinned():
+                return False
+        elif type(leaf) is np.ndarray or leaf.is_cpu:
+            extents.append(leaves.extent(leaf))
+        else:
+            return False
+    if not extents:
+        return bool(found)
+    try:
+        hooks = current_accelerator()
+    except AcceleratorUnavailableError:
+        if forks.generation:  # nothing is pinned for a driver that this process cannot use
+            return False
+        raise
+    extents = [extent for extent in extents if extent.nbytes] or extents
+    return all(_covers(hooks, extent.start, extent.nbytes) for extent in extents)
+
+
+def _covers(hooks: AcceleratorHooks, start: int, nbytes: int) -> bool:
+    return bool(start and hooks.is_pinned_ptr(start)) and (
+        nbytes < 2 or hooks.is_pinned_ptr(start + nbytes - 1)
+    )
+
+
+def _refuse_device(device: object, function: str) -> None:
+    if device is not None:
+        deprecated(
+            f"The device argument of {function}()",
+            "memory is pinned for the current accelerator. Leave it out, or use use_accelerator().",
+        )
+
+
+@overload
+def empty(shape: int | Sequence[int], dtype: "torch.dtype") -> "torch.Tensor": ...
+@overload
+def empty(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]: ...
+def empty(shape: int | Sequence[int], dtype: Any) -> Any:
+    """Uninitialised pinned memory: a tensor for a torch dtype, a NumPy array for any other.
+
+    In a DataLoader worker's `collate_fn` it lies in the batch's slot, so it needs no copy.
+    """
+    shape = _checked_shape(shape)
+    torch = sys.modules.get("torch")
+    if torch is None or type(dtype) is not torch.dtype:
+        dtype = np.dtype(dtype)
+        if dtype.hasobject:
+            raise TypeError(f"Cannot pin items of dtype {dtype}, which are Python objects.")
+        return np.ndarray(shape, dtype, _bytes(None, math.prod(shape) * dtype.itemsize))
+    tensors, nbytes = leaves.adapter(), math.prod(shape) * dtype.itemsize
+    hooks = None if worker_bytes else current_accelerator()
+    if hooks is not None and placing.uses_torch_pool(hooks):
+        storage = tensors.from_torch_pool(hooks, nbytes or ALIGNMENT_BYTES)
+        return tensors.view_of_storage(storage, 0, tensors.contiguous_form(shape, dtype))
+    return tensors.contiguous(_bytes(hooks, nbytes), 0, shape, dtype)
+
+
+def _bytes(hooks: AcceleratorHooks | None, nbytes: int) -> Bytes:
+    if worker_bytes is not None:
+        return worker_bytes(nbytes or ALIGNMENT_BYTES)
+    return pools.allocator_for(hooks or current_accelerator()).allocate(nbytes or ALIGNMENT_BYTES)
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    with contextlib.suppress(TypeError):
+        sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
+        if sizes and min(sizes) < 0:
+            raise ValueError(f"A shape cannot have negative sizes; got {shape!r}")
+        return sizes
+    raise TypeError(f"A shape is an integer or a sequence of integers; got {shape!r}")

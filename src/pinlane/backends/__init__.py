@@ -1,0 +1,1 @@
+"""One lazily loaded file per vendor. The registry names them by string."""

@@ -1,0 +1,21 @@
+"""For vendors: the types that a back end is written against."""
+
+from pinlane.accelerator.hooks import (
+    Fence,
+    RawAllocator,
+    SupportsFences,
+    SupportsGraphCapture,
+    SupportsRegister,
+    SupportsStreamFences,
+    SupportsSynchronize,
+)
+
+__all__ = [
+    "Fence",
+    "RawAllocator",
+    "SupportsFences",
+    "SupportsGraphCapture",
+    "SupportsRegister",
+    "SupportsStreamFences",
+    "SupportsSynchronize",
+]

@@ -1,0 +1,1 @@
+"""Pinned bytes and who holds them: the budget, the caching allocator, leases and pools."""

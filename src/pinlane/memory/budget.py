@@ -1,0 +1,223 @@
+"""One hard limit over everything that pinlane pins."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+from pinlane.errors import OutOfPinnedMemoryError
+from pinlane.system import forks, limits
+from pinlane.system.sizes import GIB, format_size, parse_limit
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Pinned memory in this process, over all accelerators, pools and loaders."""
+
+    requested_bytes: int
+    """Bytes that live arrays and batches asked for."""
+    reserved_bytes: int
+    """Bytes pinned, caches included. The limit applies to this."""
+    peak_reserved_bytes: int
+    driver_allocations: int
+    """Calls so far that allocated or registered memory."""
+    driver_frees: int
+    limit_bytes: int | None
+
+
+@dataclass(eq=False)
+class Account:
+    """A limit, and the bytes charged against it."""
+
+    name: str
+    limit: int | None
+    remedy: str
+    reserved: int = 0
+
+    def has_room(self, nbytes: int) -> bool:
+        return self.limit is None or self.reserved + nbytes <= self.limit
+
+
+class Holder(ABC):
+    """Something that keeps memory pinned. The budget keeps it alive for as long as it does."""
+
+    label: str
+    account: Account | None = None
+    """A second, narrower limit."""
+    reserved_bytes = 0
+
+    @abstractmethod
+    def requested_bytes(self) -> int:
+        """How much of what it reserves is in use."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Do what finalizers could not. Never blocks."""
+
+    @abstractmethod
+    def reclaim(self) -> None:
+        """Wait for fences and give back all that is idle."""
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders: dict[Holder, None] = {}
+        self._total = Account(
+            "pinlane's limit", None, "raise it with set_memory_limit() or PINLANE_MEMORY_LIMIT"
+        )
+        self.keepers: list[Callable[[bool], None]] = []
+        """Whatever keeps arrays alive for pending copies. Each is told to drop those of finished
+        copies, after waiting for the rest if its argument is true."""
+        self._limit_known = False
+        self._peak = self._allocations = self._frees = 0
+
+    @property
+    def limit(self) -> int | None:
+        if not self._limit_known:  # read late, so that a bad variable cannot break the import
+            self.set_limit(None)
+        return self._total.limit
+
+    def set_limit(self, limit: int | str | None) -> None:
+        if limit is not None:
+            self._total.limit = parse_limit(limit, "The limit of set_memory_limit()")
+        elif text := os.environ.get("PINLANE_MEMORY_LIMIT", "").strip():
+            self._total.limit = parse_limit(text, "PINLANE_MEMORY_LIMIT")
+        else:
+            self._total.limit = _default_limit()
+        self._limit_known = True
+        if not self._total.has_room(0):
+            self.reclaim()
+
+    def holders(self) -> list[Holder]:
+        with self._lock:
+            return list(self._holders)
+
+    def pin(self, holder: Holder, nbytes: int, driver_call: Callable[[], T]) -> T:
+        """Charge `nbytes` and call the driver. If either refuses, give caches back and retry."""
+        try:
+            return self.try_pin(holder, nbytes, driver_call)
+        except OutOfPinnedMemoryError:
+            pass
+        self.reclaim()
+        return self.try_pin(holder, nbytes, driver_call)
+
+    def try_pin(self, holder: Holder, nbytes: int, driver_call: Callable[[], T]) -> T:
+        self._charge(holder, nbytes)
+        try:
+            result = driver_call()
+        except BaseException as error:
+            with self._lock:
+                self._book(holder, -nbytes)
+            if isinstance(error, MemoryError) and not isinstance(error, OutOfPinnedMemoryError):
+                raise OutOfPinnedMemoryError(
+                    f"The driver refused to pin {format_size(nbytes)} ({error}). "
+                    f"Largest holders: {self._largest(self._total)}. Drop some pinned arrays."
+                ) from error
+            raise
+        with self._lock:
+            self._allocations += 1
+            self._peak = max(self._peak, self._total.reserved)
+        return result
+
+    def unpinned(self, holder: Holder, nbytes: int) -> None:
+        """Call once the driver has let go, so that the books never show less than is pinned."""
+        with self._lock:
+            self._frees += 1
+            self._book(holder, -nbytes)
+
+    def collect(self) -> None:
+        for drop_finished in self.keepers:
+            drop_finished(False)
+        for holder in self.holders():
+            holder.collect()
+
+    def reclaim(self) -> None:
+        for drop_finished in self.keepers:
+            drop_finished(True)
+        self.collect()  # first, since one holder may keep another's memory alive
+        for holder in self.holders():
+            holder.reclaim()
+
+    def stats(self) -> MemoryStats:
+        self.collect()
+        requested, limit = sum(holder.requested_bytes() for holder in self.holders()), self.limit
+        with self._lock:
+            counts = (self._total.reserved, self._peak, self._allocations, self._frees)
+        return MemoryStats(requested, *counts, limit)
+
+    def _charge(self, holder: Holder, nbytes: int) -> None:
+        _ = self.limit
+        with self._lock:
+            full = [a for a in (holder.account, self._total) if a and not a.has_room(nbytes)]
+            if not full:
+                self._book(holder, nbytes)
+                return
+        account = full[0]
+        raise OutOfPinnedMemoryError(
+            f"Cannot pin {format_size(nbytes)} more: {account.name} is "
+            f"{format_size(account.limit or 0)} and {format_size(account.reserved)} is pinned. "
+            f"Largest holders: {self._largest(account)}. Drop some, or {account.remedy}."
+        )
+
+    def _book(self, holder: Holder, nbytes: int) -> None:
+        self._total.reserved += nbytes
+        holder.reserved_bytes += nbytes
+        if holder.account is not None:
+            holder.account.reserved += nbytes
+        if holder.reserved_bytes:
+            self._holders[holder] = None
+        else:
+            self._holders.pop(holder, None)
+
+    def _largest(self, account: Account) -> str:
+        holders = [h for h in self.holders() if account in (self._total, h.account)]
+        holders.sort(key=lambda holder: -holder.reserved_bytes)
+        return (
+            ", ".join(f"{h.label} {format_size(h.reserved_bytes)}" for h in holders[:3]) or "none"
+        )
+
+    def _abandon(self) -> None:
+        """A forked child inherits no locks on pages, and must not call its parent's driver."""
+        self._lock = threading.Lock()
+        _inherited.extend(self._holders)
+        for holder in self._holders:
+            if holder.account is not None:
+                holder.account.reserved = 0
+        self._holders = {}
+        self._total.reserved = self._peak = self._allocations = self._frees = 0
+
+
+@cache
+def _default_limit() -> int:
+    """All but a quarter of the machine or container, or all but 2 GiB, and at least half."""
+    _, total = limits.host_memory()
+    return max(total - max(total // 4, 2 * GIB), total // 2)
+
+
+_inherited: list[Holder] = []  # kept alive: a fence's destructor would call the driver
+budget = Budget()
+forks.in_child(budget._abandon)
+
+
+def memory_stats() -> MemoryStats:
+    """How much memory is pinned, and how much of it is in use."""
+    return budget.stats()
+
+
+def empty_cache() -> None:
+    """Give idle pinned memory back to the system, after waiting for copies that still use it."""
+    budget.reclaim()
+
+
+def set_memory_limit(limit: int | str | None) -> None:
+    """Cap all pinned memory: bytes, a text such as "4GiB" or "unlimited", or None for the default.
+
+    Arrays that are alive stay valid when the limit drops below them.
+    """
+    budget.set_limit(limit)

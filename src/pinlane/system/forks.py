@@ -1,0 +1,36 @@
+"""What this process knows about forks: its own ancestry, and the children it has made."""
+
+import os
+from collections.abc import Callable
+
+generation = 0
+"""Forks between the first process and this one. An owner stamped with another is inherited."""
+
+children = 0
+"""Forks made by this process. Shared memory in use across a change is visible to a child."""
+
+is_worker = False
+"""True in a DataLoader worker."""
+
+
+def in_child(handler: Callable[[], None]) -> Callable[[], None]:
+    """Run `handler` in every forked child, to abandon inherited state without a driver call."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=handler)
+    return handler
+
+
+@in_child
+def _descend() -> None:
+    global generation
+    generation += 1
+
+
+def _count_child() -> None:
+    global children
+    children += 1
+
+
+if hasattr(os, "register_at_fork"):
+    # Both sides, so that a lease made by another thread between the two also sees a change.
+    os.register_at_fork(before=_count_child, after_in_parent=_count_child)

@@ -1,0 +1,60 @@
+"""How much memory the system lets this process use and lock."""
+
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def memlock_limit() -> int | None:
+    """`ulimit -l` in bytes; None when unlimited. Root is exempt from it."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    return None if soft == resource.RLIM_INFINITY else soft
+
+
+def cgroup_memory() -> tuple[int, int] | None:
+    """(limit, bytes in use) of the tightest cgroup above this process; None without a limit."""
+    found = []
+    for folder, limit_file, usage_file, cache_key in _cgroups():
+        try:
+            limit = int((folder / limit_file).read_text())
+            usage = int((folder / usage_file).read_text())
+            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+        except (OSError, ValueError):  # absent, or "max"
+            continue
+        # The kernel drops inactive page cache before it enforces the limit.
+        found.append((limit, usage - int(counts.get(cache_key, 0))))
+    return min((pair for pair in found if pair[0] < psutil.virtual_memory().total), default=None)
+
+
+def host_memory() -> tuple[int, int]:
+    """(free, total) bytes of the machine, or of the container where that is smaller."""
+    machine = psutil.virtual_memory()
+    cgroup = cgroup_memory()
+    if cgroup is None:
+        return machine.available, machine.total
+    limit, usage = cgroup
+    return min(machine.available, max(limit - usage, 0)), limit
+
+
+def _cgroups() -> Iterator[tuple[Path, str, str, str]]:
+    try:
+        lines = _OWN_CGROUPS.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, names = _CGROUP_ROOT, ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            root = _CGROUP_ROOT / "memory"
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (own, *own.parents):
+            yield (root / folder, *names)

@@ -1,0 +1,82 @@
+"""Memory mappings and page locks, through libc.
+
+Python's `mmap` object keeps a duplicate of its descriptor, so a thousand kept batches would cost
+a thousand descriptors. These mappings keep none.
+"""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+import tempfile
+import weakref
+
+from pinlane.errors import OutOfPinnedMemoryError
+from pinlane.system import limits
+from pinlane.system.sizes import format_size
+
+PAGE_BYTES = mmap.PAGESIZE
+
+libc = ctypes.CDLL(None, use_errno=True)
+_RANGE = (ctypes.c_void_p, ctypes.c_size_t)
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = (*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+libc.munmap.argtypes = libc.mlock.argtypes = libc.munlock.argtypes = _RANGE
+libc.madvise.argtypes = (*_RANGE, ctypes.c_int)
+
+
+class Mapping:
+    """Mapped bytes, unmapped when this object dies. NumPy reads it as an array of uint8."""
+
+    def __init__(self, nbytes: int, descriptor: int | None = None) -> None:
+        if descriptor is None:
+            flags, descriptor = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1
+        else:
+            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        address = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        if address == -1:
+            reason = os.strerror(ctypes.get_errno())
+            raise OutOfPinnedMemoryError(
+                f"The system refused to map {format_size(nbytes)} ({reason}). Keep fewer batches, "
+                "or raise `ulimit -v` or vm.max_map_count."
+            )
+        self.address: int = address
+        self.nbytes = nbytes
+        self.__array_interface__ = byte_interface(address, nbytes)
+        # Not at exit: a device may still be reading, and the system cleans up anyway.
+        weakref.finalize(self, libc.munmap, address, nbytes).atexit = False
+        if descriptor == -1 and hasattr(mmap, "MADV_HUGEPAGE"):
+            libc.madvise(address, nbytes, mmap.MADV_HUGEPAGE)  # locks up to ten times faster
+
+
+def byte_interface(address: int, nbytes: int) -> dict[str, object]:
+    return {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+
+
+def shared_file() -> int:
+    """A descriptor of nameless memory: it needs no /dev/shm and dies with its last user."""
+    if hasattr(os, "memfd_create"):
+        with contextlib.suppress(PermissionError):  # some sandboxes filter the call
+            return os.memfd_create("pinlane")
+    descriptor, path = tempfile.mkstemp(prefix="pinlane-")
+    os.unlink(path)
+    return descriptor
+
+
+def lock(address: int, nbytes: int) -> None:
+    if libc.mlock(address, nbytes) == 0:
+        return
+    code = ctypes.get_errno()
+    if code not in (errno.ENOMEM, errno.EAGAIN, errno.EPERM):
+        raise OSError(code, f"mlock of {format_size(nbytes)} failed: {os.strerror(code)}")
+    limit = limits.memlock_limit()
+    raise OutOfPinnedMemoryError(
+        f"The system refused to lock {format_size(nbytes)} ({os.strerror(code)}); this process "
+        f"may lock {'any amount' if limit is None else format_size(limit)} in all. Raise the "
+        "limit with `ulimit -l unlimited`, or `--ulimit memlock=-1` for Docker."
+    )
+
+
+def unlock(address: int, nbytes: int) -> None:
+    libc.munlock(address, nbytes)

@@ -1,0 +1,64 @@
+"""What many tests share."""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def locked_bytes():
+    """What the kernel says this process has locked."""
+    return int(re.search(r"VmLck:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def run_python(code, *, env=None, check=True, timeout=120):
+    """Run `code` as a script in a fresh interpreter that can import `tests` and `benchmarks`."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "script.py")
+        script.write_text(textwrap.dedent(code))
+        result = subprocess.run(
+            [sys.executable, script],
+            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+    if check:
+        assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def assert_same(ours, theirs):
+    """The same types, structure, dtypes, shapes and values."""
+    import torch
+
+    assert type(ours) is type(theirs)
+    if isinstance(ours, torch.Tensor):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(ours, np.ndarray):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    elif isinstance(ours, Mapping):
+        assert list(ours) == list(theirs)
+        for key in ours:
+            assert_same(ours[key], theirs[key])
+    elif isinstance(ours, list | tuple):
+        for one, other in zip(ours, theirs, strict=True):
+            assert_same(one, other)
+    elif dataclasses.is_dataclass(ours):
+        assert_same(vars(ours), vars(theirs))
+    else:
+        assert ours == theirs
