@@ -1,0 +1,123 @@
+"""Tuned against untuned GEMMs on the CPU: whole training steps, and the cost of an untuned call."""
+
+import contextlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+import torch
+from torch import nn
+
+from benchmarks.harness import Readings
+from benchmarks.report import Row, publish
+from pinlane.compute import tunable
+
+NEVER_SLOWER = 0.97
+ADDED_US = 2
+# name: width, tokens in each of 8 sequences, and the least speed-up
+LAYERS = {
+    "width 512": (512, 128, 1.5),
+    "width 256": (256, 64, NEVER_SLOWER),
+    "width 64": (64, 16, NEVER_SLOWER),
+    "width 16": (16, 4, NEVER_SLOWER),
+}
+
+
+def training_step(width: int, tokens: int) -> Callable[[], None]:
+    """Forward, backward and SGD, without dropout: drawing its masks is no work of a GEMM's."""
+    layer = nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0, batch_first=True)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1e-3)
+    batch, target = torch.randn(2, 8, tokens, width)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        nn.functional.mse_loss(layer(batch), target).backward()
+        optimizer.step()
+
+    return step
+
+
+def tune(run: Callable[[], object], folder: Path) -> tuple[Path, list[tunable.TunedGemm]]:
+    folder.mkdir()
+    with tunable.record(folder / "untuned.csv", device="cpu"):
+        run()
+    results = folder / "results.csv"
+    return results, tunable.tune_gemm_in_file(folder / "untuned.csv", results, device="cpu")
+
+
+def seconds_per_call(run: Callable[[], object], seconds: float, calls: int) -> float:
+    """The median over batches of `calls` calls, after one call to warm up."""
+    run()
+    times, deadline = [], time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times)
+
+
+def race(run, results: Path, rounds: int, seconds: float, calls: int = 1) -> list[dict[str, float]]:
+    """Seconds per call with and without the results, in alternating order."""
+    readings = []
+    for number in range(rounds):
+        reading = {}
+        for side in ("stock", "tuned")[:: -1 if number % 2 else 1]:
+            with tunable.apply(results) if side == "tuned" else contextlib.nullcontext():
+                reading[side] = seconds_per_call(run, seconds, calls)
+        readings.append(reading)
+    return readings
+
+
+def untuned_calls() -> dict[str, Callable[[], object]]:
+    """Tiny products, so that the routing is most of their time."""
+    a, bias, batch = torch.randn(4, 4), torch.randn(4), torch.randn(2, 4, 4)
+    # Routing first counts the elements of `a`, then of `b`. A tuned GEMM has 64 in each.
+    alike, column = torch.randn(8, 8), torch.randn(8, 1)
+    return {
+        "mm": lambda: torch.mm(a, a),
+        "addmm": lambda: torch.addmm(bias, a, a),
+        "bmm": lambda: torch.bmm(batch, batch),
+        "mm, one operand sized as if tuned": lambda: torch.mm(alike, column),
+        "mm, both sized as if tuned": lambda: torch.mm(alike, alike),
+    }
+
+
+def override_everything(folder: Path) -> Path:
+    """Results that move one GEMM of each operator off the default, whether or not that pays."""
+    a, b = torch.randn(1, 4, 16), torch.randn(1, 16, 4)
+    results, _ = tune(lambda: (a @ b, a[0] @ b[0], torch.addmm(b[0, 0], a[0], b[0])), folder)
+    results.write_text(results.read_text().replace(",Default,", ",Gemm_OneDNN,"))
+    return results
+
+
+@click.command(help=__doc__)
+@click.option("-r", "--rounds", type=click.IntRange(min=1), default=9)
+@click.option("-s", "--seconds", type=click.FloatRange(min=0), default=0.1, help="Of each timing.")
+@click.option("--json", "json_path", is_flag=False, flag_value="-", metavar="[FILE]")
+def main(rounds: int, seconds: float, json_path: str | None) -> None:
+    torch.manual_seed(0)
+    readings, steps, calls = Readings(), [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, (width, tokens, at_least) in LAYERS.items():
+            step = training_step(width, tokens)
+            results, report = tune(step, Path(scratch, name))
+            readings[name] = race(step, results, rounds, seconds)
+            ours, stock = (1 / readings.median(name, side) for side in ("tuned", "stock"))
+            moved = sum(entry.solution != "Default" for entry in report)
+            note = f"{moved} of {len(report)} GEMMs left the default"
+            steps.append(Row(name, "steps/s", ours, "untuned", stock, at_least, note=note))
+        results = override_everything(Path(scratch, "calls"))
+        for name, call in untuned_calls().items():
+            readings[name] = race(call, results, rounds, seconds / 2, calls=200)
+            added = statistics.median(r["tuned"] - r["stock"] for r in readings[name]) * 1e6
+            calls.append(Row(name, "us added", max(added, 0), "budget", ADDED_US, at_most=1))
+    tables = {"Training step of a transformer layer": steps, "Untuned calls inside apply": calls}
+    publish(tables, readings, json_path)
+
+
+if __name__ == "__main__":
+    main()

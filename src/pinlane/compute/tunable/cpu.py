@@ -1,0 +1,168 @@
+"""Tuning on the CPU: check each candidate against the default, then race them."""
+
+import contextlib
+import ctypes
+import math
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pinlane.compute.tunable import cpu_hooks, cpu_kernels, files
+from pinlane.compute.tunable.cpu_kernels import Kernel
+from pinlane.compute.tunable.files import DEFAULT, Choice, Results
+from pinlane.compute.tunable.gemm import BATCHED, DTYPES, SCALED, WITH_BIAS, Gemm, Operand
+from pinlane.compute.tunable.tuner import NotTunableError, Outcome
+from pinlane.errors import PinlaneError
+from pinlane.system.limits import host_memory
+
+CPU_KEY = "CPU_MODEL"
+
+# A winner pays for a call through Python that the race does not time, and must beat the noise.
+_CALL_SECONDS = 10e-6
+_MARGIN = 1.05
+_MIN_ROUNDS = 5
+_MAX_ROUNDS = 100
+_HOPELESS = 3  # times the leader's time
+
+
+class CpuTuner:
+    def validators(self) -> dict[str, str]:
+        onednn = re.search(r"(?:MKL-DNN|oneDNN) (v[\d.]+)", torch.__config__.show())
+        return {
+            files.FORMAT_KEY: files.FORMAT_VERSION,
+            "PT_VERSION": str(torch.__version__),
+            "ONEDNN_VERSION": onednn[1] if onednn else "none",
+            CPU_KEY: _cpu_model(),
+            "CPU_CAPABILITY": torch.backends.cpu.get_cpu_capability(),
+            "NUM_THREADS": str(torch.get_num_threads()),
+        }
+
+    def free_bytes(self) -> int:
+        return host_memory()[0]
+
+    def recording(
+        self, on_untuned: Callable[[Gemm], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        return cpu_hooks.installed(cpu_hooks.Layer(on_untuned=on_untuned))
+
+    def applying(self, results: Results) -> contextlib.AbstractContextManager[None]:
+        kernels: dict[Gemm, Kernel | None] = {}
+        for gemm, choice in results.choices.items():
+            known = {DEFAULT: None, **cpu_kernels.candidates(gemm)}
+            if choice.solution not in known:
+                problem = f"{choice.solution!r} is none of this GEMM's kernels: {', '.join(known)}"
+                raise files.line_error(results.path, choice.line, problem)
+            kernels[gemm] = known[choice.solution]
+        return cpu_hooks.installed(cpu_hooks.Layer(kernels))
+
+    @contextlib.contextmanager
+    def tuning(self) -> Iterator[None]:
+        if cpu_hooks.is_active():
+            raise PinlaneError(
+                "Tuning inside a record or apply block would time the wrong default kernel. "
+                "Leave the block first."
+            )
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
+
+    def tune(self, gemm: Gemm, duration_ms: float) -> Outcome:
+        if gemm.kind == SCALED or gemm.type_name not in DTYPES:
+            raise NotTunableError(f"the CPU has no {gemm.kind} for {gemm.type_name}")
+        _trim_heap()
+        inputs = _inputs(gemm)
+        kernels, rejected = _check(cpu_kernels.candidates(gemm), inputs)
+        seconds = _race({DEFAULT: cpu_kernels.default, **kernels}, inputs, duration_ms / 1e3)
+        costs = {name: (each + _CALL_SECONDS) * _MARGIN for name, each in seconds.items()}
+        costs[DEFAULT] = seconds[DEFAULT]
+        winner = min(costs, key=costs.__getitem__)
+        return Outcome(Choice(seconds[winner] * 1e3, winner), seconds[DEFAULT] * 1e3, rejected)
+
+
+def _trim_heap() -> None:
+    """glibc keeps freed tensors that the next, larger GEMM cannot reuse, without bound."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _cpu_model() -> str:
+    """The brand, and the numbers that tell generations apart: virtual machines blur the brand."""
+    try:
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        first = ""
+    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
+    keys = ("cpu family", "model", "CPU implementer", "CPU part")
+    words = [facts.get("model name") or platform.processor() or platform.machine()]
+    words += [f"{key.split()[-1]} {facts[key]}" for key in keys if key in facts]
+    return " ".join(re.sub(r'[,;|"]', " ", " ".join(words)).split())
+
+
+_Inputs = tuple[Tensor, Tensor, Tensor | None]
+
+
+def _inputs(gemm: Gemm) -> _Inputs:
+    dtype = DTYPES[gemm.type_name]
+    generator = torch.Generator().manual_seed(0)  # the caller's random stream stays as it is
+
+    def noise(count: int) -> Tensor:
+        return torch.randn(count, dtype=dtype, device="cpu", generator=generator)
+
+    def matrix(operand: Operand) -> Tensor:
+        shape, strides = (operand.rows, operand.columns), operand.strides
+        batch = noise(gemm.batch * operand.span).as_strided(
+            (gemm.batch, *shape), (operand.span, *strides)
+        )
+        return batch if gemm.kind == BATCHED else batch[0]
+
+    a, b = gemm.operands
+    return matrix(a), matrix(b), noise(b.columns) if gemm.kind == WITH_BIAS else None
+
+
+def _check(
+    kernels: dict[str, Kernel], inputs: _Inputs
+) -> tuple[dict[str, Kernel], tuple[str, ...]]:
+    """The kernels that agree with the default on every element, and why the others are out."""
+    if not kernels:
+        return {}, ()
+    expected = cpu_kernels.default(*inputs)
+    # Room for rounding the result, and for summing in another order in float32. A kernel that
+    # multiplies float32 in tf32 or bf16 is well outside it.
+    typical = math.sqrt(inputs[0].shape[-1])
+    relative = 2 * torch.finfo(expected.dtype).eps + 4 * typical * torch.finfo(torch.float32).eps
+    tolerance = relative * max(float(expected.abs().max()), typical)
+    passed, rejected = {}, []
+    for name, kernel in kernels.items():
+        try:
+            error = float(kernel(*inputs).sub_(expected).abs_().max())
+        except RuntimeError as refusal:
+            reason = re.split(r"\n|\. ", str(refusal).strip())[0]
+            rejected.append(f"{name}: {reason}")
+            continue
+        if error <= tolerance:
+            passed[name] = kernel
+        else:
+            rejected.append(f"{name}: differs from the default by {error:.2g} > {tolerance:.2g}")
+    return passed, tuple(rejected)
+
+
+def _race(kernels: dict[str, Kernel], inputs: _Inputs, seconds_each: float) -> dict[str, float]:
+    """Median seconds per call. Kernels take turns, so that a busy spell slows them all."""
+    samples: dict[str, list[float]] = {name: [] for name in kernels}
+    running = list(kernels)
+    for rounds in range(1, _MAX_ROUNDS + 1):
+        for name in running:
+            start = time.perf_counter()
+            kernels[name](*inputs)
+            samples[name].append(time.perf_counter() - start)
+        if rounds >= 2:
+            best = min(min(samples[name]) for name in running)
+            running = [name for name in running if min(samples[name]) <= _HOPELESS * best]
+        if rounds >= _MIN_ROUNDS and all(sum(samples[name]) >= seconds_each for name in running):
+            break
+    return {name: statistics.median_low(times) for name, times in samples.items()}

@@ -1,0 +1,170 @@
+"""The three steps, the same on every device."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from pinlane.compute.tunable import files
+from pinlane.compute.tunable.cpu import CPU_KEY, CpuTuner
+from pinlane.compute.tunable.cuda import CudaTuner
+from pinlane.compute.tunable.files import Choice
+from pinlane.compute.tunable.gemm import Gemm
+from pinlane.compute.tunable.tuner import NotTunableError, Tuner
+from pinlane.errors import AcceleratorUnavailableError, PinlaneError
+from pinlane.system.sizes import format_size, parse_limit
+
+_Path = str | os.PathLike[str]
+_Device = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class TunedGemm:
+    """What became of one GEMM of an untuned file."""
+
+    op: str
+    params: str
+    solution: str | None = None
+    """The winning kernel; None if the GEMM was skipped."""
+    time_ms: float | None = None
+    default_ms: float | None = None
+    """The default kernel's time, where this run measured it. torch does not report it."""
+    reused: bool = False
+    """The results file had this GEMM already."""
+    skipped: str | None = None
+    """Why it was not tuned."""
+    rejected: tuple[str, ...] = ()
+    """The candidates that failed to run or failed the numerical check, with the reasons."""
+
+
+@contextlib.contextmanager
+def record(path: _Path, *, device: _Device = None) -> Iterator[None]:
+    """Add each distinct GEMM that the block runs, and that is not tuned, to the file `path`.
+
+    Nothing is tuned and no result changes. `device` defaults to the GPU where torch has one.
+    """
+    tuner = _tuner(device)
+    file = Path(path).absolute()
+    files.append(file, [])
+    seen = set(files.read_untuned(file))
+
+    def note(gemm: Gemm) -> None:
+        if gemm not in seen:
+            files.append(file, [str(gemm)])
+            seen.add(gemm)
+
+    with tuner.recording(note):
+        yield
+
+
+def tune_gemm_in_file(
+    path: _Path,
+    results: _Path,
+    *,
+    device: _Device = None,
+    max_memory: int | str | None = None,
+    duration_ms: float = 30,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[TunedGemm]:
+    """Time the kernels for each GEMM in the untuned file `path`; add the winners to `results`.
+
+    Each winner is written as soon as it is known, and GEMMs that `results` has are not timed
+    again, so an interrupted run resumes. A GEMM that needs more than `max_memory` (bytes, or a
+    text such as "4GiB"; half of the free memory by default) is skipped. Each candidate is timed
+    for about `duration_ms`. `progress` is called with the number of GEMMs done and their total.
+    """
+    if not 0 < duration_ms < math.inf:
+        raise ValueError(f"duration_ms must be a positive number, not {duration_ms}.")
+    tuner = _tuner(device)
+    budget = parse_limit(
+        tuner.free_bytes() // 2 if max_memory is None else max_memory, "max_memory"
+    )
+    gemms = files.read_untuned(Path(path))
+    output = Path(results).absolute()
+    if output.exists() and output.samefile(path):
+        raise PinlaneError(f"{path} is the untuned file. Name another file for the results.")
+    report: list[TunedGemm] = []
+    with tuner.tuning():
+        known = _open_results(output, tuner.validators())
+        for gemm in gemms:
+            if progress:
+                progress(len(report), len(gemms))
+            if old := known.get(gemm):
+                entry = TunedGemm(gemm.op, gemm.params, old.solution, old.time_ms, reused=True)
+            else:
+                entry = _tune_one(tuner, gemm, output, budget, duration_ms)
+            report.append(entry)
+    if progress:
+        progress(len(report), len(gemms))
+    return report
+
+
+@contextlib.contextmanager
+def apply(results: _Path) -> Iterator[None]:
+    """Run the block's GEMMs, in every thread, on the kernels that the file `results` names.
+
+    Raises PinlaneError if the file comes from other hardware or versions.
+    """
+    loaded = files.read_results(Path(results))
+    tuner = _tuner("cpu" if CPU_KEY in loaded.validators else None)
+    loaded.check(tuner.validators())
+    with tuner.applying(loaded):
+        yield
+
+
+def _open_results(path: Path, validators: dict[str, str]) -> dict[Gemm, Choice]:
+    """What `path` holds already. A new file gets its validators."""
+    files.append(path, [])
+    loaded = files.read_results(path)
+    if loaded.validators or loaded.choices:
+        loaded.check(validators)
+    else:
+        files.append(path, files.validator_lines(validators))
+    return loaded.choices
+
+
+def _tune_one(
+    tuner: Tuner, gemm: Gemm, output: Path, budget: int | None, duration_ms: float
+) -> TunedGemm:
+    try:
+        if budget is not None and gemm.tuning_bytes > budget:
+            raise NotTunableError(
+                f"it needs {format_size(gemm.tuning_bytes)}, "
+                f"over the memory limit of {format_size(budget)}"
+            )
+        outcome = tuner.tune(gemm, duration_ms)
+    except NotTunableError as reason:
+        return TunedGemm(gemm.op, gemm.params, skipped=str(reason))
+    choice = outcome.choice
+    files.append(output, [files.result_line(gemm, choice)])
+    return TunedGemm(
+        gemm.op,
+        gemm.params,
+        choice.solution,
+        choice.time_ms,
+        outcome.default_ms,
+        rejected=outcome.rejected,
+    )
+
+
+def _tuner(device: _Device) -> Tuner:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError:
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ValueError(f"GEMMs are tuned on 'cpu' or 'cuda' (ROCm too), not on {device!r}.")
+    if parsed.type == "cpu":
+        return CpuTuner()
+    if (parsed.index or 0) >= (count := torch.cuda.device_count()):
+        raise AcceleratorUnavailableError(
+            f"Cannot tune on {parsed}: torch sees {count} CUDA or ROCm devices. "
+            "Use the device 'cpu' to tune the CPU's kernels."
+        )
+    return CudaTuner(parsed.index)
