@@ -8,6 +8,15 @@ from typing import TYPE_CHECKING
 
 from pinlane import hooks as hooks
 from pinlane.accelerator.current import current_accelerator, use_accelerator
+from pinlane.accelerator.facts import (
+    DeviceInfo,
+    ProcessInfo,
+    ProcessList,
+    device_info,
+    is_bf16_supported,
+    list_processes,
+    mem_get_info,
+)
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.accelerator.registry import register_accelerator
 from pinlane.arrays.pinning import empty, is_pinned, pin_memory
@@ -32,16 +41,23 @@ __all__ = [
     "AcceleratorHooks",
     "AcceleratorUnavailableError",
     "DataLoader",
+    "DeviceInfo",
     "MemPool",
     "MemoryStats",
     "OutOfPinnedMemoryError",
     "PinlaneError",
+    "ProcessInfo",
+    "ProcessList",
     "RaceError",
     "WorkerError",
     "current_accelerator",
+    "device_info",
     "empty",
     "empty_cache",
+    "is_bf16_supported",
     "is_pinned",
+    "list_processes",
+    "mem_get_info",
     "memory_stats",
     "pin_memory",
     "register_accelerator",

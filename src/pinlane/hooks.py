@@ -1,5 +1,6 @@
 """For vendors: the types that a back end is written against."""
 
+from pinlane.accelerator.facts import SupportsDeviceInfo
 from pinlane.accelerator.hooks import (
     Fence,
     RawAllocator,
@@ -13,6 +14,7 @@ from pinlane.accelerator.hooks import (
 __all__ = [
     "Fence",
     "RawAllocator",
+    "SupportsDeviceInfo",
     "SupportsFences",
     "SupportsGraphCapture",
     "SupportsRegister",

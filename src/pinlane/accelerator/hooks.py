@@ -36,6 +36,9 @@ class AcceleratorHooks(ABC):
     fork_safe: bool = False
     """Whether a forked child may make and use a new instance. Real drivers forbid it."""
 
+    only_by_name: bool = False
+    """Whether detection passes it over, as it does a SYCL runtime that has only the CPU."""
+
     reads_pageable_late: bool = False
     """Whether a copy from memory that is not pinned may also outlast the call that started it."""
 

@@ -2,6 +2,7 @@
 
 from pinlane.accelerator.fences import PASSED
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence, RawAllocator
+from pinlane.backends.host_facts import HostFacts
 from pinlane.system import mappings
 from pinlane.system.ranges import Ranges
 
@@ -38,7 +39,7 @@ class LockedMemory(AcceleratorHooks):
         mappings.unlock(ptr, nbytes)
 
 
-class Host(LockedMemory):
+class Host(LockedMemory, HostFacts):
     fork_safe = True
 
     def record_fence(self) -> Fence:
