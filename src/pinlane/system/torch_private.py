@@ -35,7 +35,6 @@ NAMES = {
     "parse_to": "torch._C._nn:_parse_to",
     "mirror_autograd_meta": "torch:_mirror_autograd_meta_to",
     "module_apply": "torch.nn:Module._apply",
-    "AutogradFunctionBase": "torch.autograd.function:_SingleLevelFunction",
     "get_fp32_precision": "torch._C:_get_fp32_precision_getter",
     "set_fp32_precision": "torch._C:_set_fp32_precision_setter",
     "get_nnpack_enabled": "torch._C:_get_nnpack_enabled",
