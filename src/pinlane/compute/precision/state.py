@@ -1,0 +1,116 @@
+"""Read and write torch's whole precision state, the parts that its getters hide included.
+
+torch's getters return values after inheritance, and its two legacy flags raise when they disagree
+with those values. So reading what a key holds itself means changing its neighbours for a moment.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from pinlane.compute.precision.layers import (
+    CUDNN,
+    DEFAULT,
+    KEYS,
+    ROOT,
+    Layers,
+    lineage,
+    resolve,
+)
+from pinlane.system import torch_private
+
+MATMULS = ("cuda.matmul", "mkldnn.matmul")
+
+
+@dataclass(frozen=True)
+class State:
+    layers: Layers
+    cudnn_tf32: bool  # torch.backends.cudnn.allow_tf32
+    matmul_level: str  # torch.get_float32_matmul_precision()
+    immediate: bool
+
+
+def in_force(key: str) -> str:
+    return str(torch_private.get_fp32_precision(*_address(key)))
+
+
+def read() -> State:
+    layers: dict[str, str] = {}
+    for key in KEYS:
+        layers[key] = _own_value(key, layers)
+    with _held(dict.fromkeys(MATMULS, "ieee"), layers):  # no level disagrees with these
+        level = torch.get_float32_matmul_precision()
+    return State(layers, _cudnn_flag(layers), level, torch.backends.miopen.immediate)
+
+
+def write(state: State) -> None:
+    """Write only what differs: a DEFAULT that is overwritten can never be put back."""
+    now = read()
+    overwritten: list[str] = []  # each legacy setter also writes two operators
+    if state.cudnn_tf32 != now.cudnn_tf32:
+        torch.backends.cudnn.allow_tf32 = state.cudnn_tf32
+        overwritten += CUDNN
+    if state.matmul_level != now.matmul_level:
+        torch.set_float32_matmul_precision(state.matmul_level)
+        overwritten += MATMULS
+    for key, value in state.layers.items():
+        if key in overwritten or value != now.layers[key]:
+            if value == DEFAULT:
+                parent = resolve({**state.layers, key: "none"}, key)
+                value = "none" if parent == resolve(state.layers, key) else "tf32"
+            _set(key, value)
+    if state.immediate != now.immediate:
+        torch.backends.miopen.immediate = state.immediate
+
+
+def align_cudnn() -> None:
+    """Make the cuDNN operators do what the legacy flag says."""
+    allowed = read().cudnn_tf32
+    for key in CUDNN:
+        if (in_force(key) == "tf32") != allowed:
+            _set(key, "tf32" if allowed else "ieee")
+
+
+def _address(key: str) -> tuple[str, str]:
+    backend, _, operator = key.partition(".")
+    return "generic" if key == ROOT else backend, operator or "all"
+
+
+def _set(key: str, value: str) -> None:
+    # Not the public attributes: `torch.backends.mkldnn.fp32_precision` writes the root.
+    torch_private.set_fp32_precision(*_address(key), value)
+
+
+@contextmanager
+def _held(values: Layers, layers: Layers) -> Iterator[None]:
+    try:
+        for key, value in values.items():
+            _set(key, value)
+        yield
+    finally:
+        for key in values:
+            _set(key, layers[key])
+
+
+def _own_value(key: str, above: Layers) -> str:
+    parents = lineage(key)[1:]
+    with _held(dict.fromkeys(parents, "none"), above):
+        value = in_force(key)
+    if key in CUDNN and value == "tf32":
+        with _held({"cuda": "ieee"}, above):
+            if in_force(key) == "ieee":
+                return DEFAULT
+    return value
+
+
+def _cudnn_flag(layers: Layers) -> bool:
+    # The getter answers only when the flag and both operators agree. Make the operators agree,
+    # without writing to a DEFAULT; a refusal then means that the flag is the other way.
+    aligned = {"cuda": "ieee"} | {key: "ieee" for key in CUDNN if layers[key] != DEFAULT}
+    with _held(aligned, layers):
+        try:
+            return bool(torch.backends.cudnn.allow_tf32)
+        except RuntimeError:
+            return True
