@@ -20,6 +20,7 @@ from pinlane.accelerator.facts import (
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.accelerator.registry import register_accelerator
 from pinlane.arrays.pinning import empty, is_pinned, pin_memory
+from pinlane.arrays.transfers import synchronize, to_device, to_host, wait
 from pinlane.errors import (
     AcceleratorUnavailableError,
     OutOfPinnedMemoryError,
@@ -62,8 +63,12 @@ __all__ = [
     "pin_memory",
     "register_accelerator",
     "set_memory_limit",
+    "synchronize",
+    "to_device",
+    "to_host",
     "use_accelerator",
     "use_mem_pool",
+    "wait",
 ]
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

@@ -2,8 +2,11 @@
 
 from pinlane.accelerator.facts import SupportsDeviceInfo
 from pinlane.accelerator.hooks import (
+    DeviceView,
     Fence,
     RawAllocator,
+    Stream,
+    SupportsCopies,
     SupportsFences,
     SupportsGraphCapture,
     SupportsRegister,
@@ -12,8 +15,11 @@ from pinlane.accelerator.hooks import (
 )
 
 __all__ = [
+    "DeviceView",
     "Fence",
     "RawAllocator",
+    "Stream",
+    "SupportsCopies",
     "SupportsDeviceInfo",
     "SupportsFences",
     "SupportsGraphCapture",

@@ -28,6 +28,20 @@ PASSED: Fence = _Passed()
 """The fence of a device that has no work."""
 
 
+class AllOf:
+    """One fence from those of several streams."""
+
+    def __init__(self, fences: list[Fence]) -> None:
+        self._fences = fences
+
+    def done(self) -> bool:
+        return all(fence.done() for fence in self._fences)
+
+    def wait(self) -> None:
+        for fence in self._fences:
+            fence.wait()
+
+
 class Fencing:
     """An accelerator's ways of waiting, looked up once because protocol checks are slow."""
 

@@ -1,7 +1,10 @@
 """The contract with a vendor: two required hooks, and capabilities that are found by their methods."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 
 class RawAllocator(Protocol):
@@ -98,3 +101,56 @@ class SupportsGraphCapture(Protocol):
 
     def is_capturing(self) -> bool:
         """Whether the calling thread's current stream is capturing."""
+
+
+class Stream(Protocol):
+    """Work that a device does in order. Nothing here blocks.
+
+    pinlane keeps the memory on both sides of a copy alive until a fence behind it has completed.
+    The host side lies within one allocation or registration, or is not pinned at all.
+    """
+
+    @property
+    def device(self) -> object:
+        """Equal for the streams of one device."""
+
+    def upload(self, ptr: int, nbytes: int) -> Any:
+        """Begin to copy host bytes into new device memory, and return that memory."""
+
+    def download(self, memory: Any, offset: int, ptr: int, nbytes: int) -> None:
+        """Begin to copy device memory, from `offset` on, to the host."""
+
+    def record(self) -> Fence:
+        """Mark the work so far."""
+
+    def wait_for(self, fence: Any) -> None:
+        """Hold later work back until a fence from the `record` of any stream has completed."""
+
+
+@dataclass(frozen=True)
+class DeviceView:
+    """Where an array lies in device memory. The offset of its first item and strides are bytes."""
+
+    memory: Any
+    """What `Stream.upload` returns. Two views of the same memory must give the same object."""
+    offset: int
+    dtype: np.dtype[Any]
+    """Opaque items of the right width for what NumPy lacks, such as bfloat16."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@runtime_checkable
+class SupportsCopies(Protocol):
+    """Has device arrays of its own. Needed only where torch does not drive the device."""
+
+    def current_stream(self, index: int | None = None) -> Stream:
+        """The stream that the calling thread's work on a device goes to."""
+
+    def new_stream(self, index: int | None = None) -> Stream: ...
+
+    def array_of(self, view: DeviceView, stream: Any) -> Any:
+        """The vendor's array over `view`, for use on `stream`. It must allow weak references."""
+
+    def view_of(self, obj: Any) -> tuple[DeviceView, Stream] | None:
+        """Where a vendor's array lies, and the stream to read it on. None for any other object."""

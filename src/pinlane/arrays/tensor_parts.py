@@ -73,7 +73,7 @@ class _PinBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return gradients[0], None
+        return gradients[0].cpu(), None  # the copy may be on a device
 
 
 def _attach(pinned: Any, source: _Source | None, kind: _Source, attributes: dict[str, Any]) -> Any:

@@ -4,37 +4,28 @@ Memory that is reused too early therefore always shows as wrong data, and memory
 early as an error.
 """
 
-import ctypes
+import os
 import threading
-from collections import deque
-from dataclasses import dataclass
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinlane.accelerator.hooks import AcceleratorHooks, Fence, RawAllocator
+from pinlane.accelerator.devices import check_index
+from pinlane.accelerator.facts import DeviceInfo, ProcessList
+from pinlane.accelerator.fences import AllOf
+from pinlane.accelerator.hooks import AcceleratorHooks, DeviceView, Fence, RawAllocator
 from pinlane.errors import PinlaneError
 from pinlane.system.mappings import Mapping
 from pinlane.system.ranges import Ranges
+from pinlane.system.sizes import GIB
+from pinlane.testing.sim_streams import SimArray, SimStream
 
-
-@dataclass(frozen=True)
-class _Copy:
-    number: int
-    host: int
-    device: NDArray[np.uint8]
-
-
-@dataclass(frozen=True)
-class _SimFence:
-    sim: "Sim"
-    number: int
-
-    def done(self) -> bool:
-        return self.sim._reached(self.number)
-
-    def wait(self) -> None:
-        self.sim._run(self.number)
+MEMORY_BYTES = 16 * GIB  # what it reports; the bytes come from the host's heap
 
 
 class Sim(AcceleratorHooks):
@@ -42,11 +33,16 @@ class Sim(AcceleratorHooks):
     reads_pageable_late = True
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        self.copies = 0
+        """How many copies have been queued."""
+        self.busy: dict[SimStream, None] = {}
+        self.device_memory: weakref.WeakValueDictionary[int, NDArray[np.uint8]]
+        self.device_memory = weakref.WeakValueDictionary()
         self._pinned = Ranges()
         self._mappings: dict[int, Mapping] = {}
-        self._pending: deque[_Copy] = deque()
-        self._queued = 0
+        self._default = SimStream(self)
+        self._current: ContextVar[SimStream | None] = ContextVar("sim_stream", default=None)
 
     def is_pinned_ptr(self, ptr: int) -> bool:
         return self._pinned.find(ptr) is not None
@@ -70,37 +66,73 @@ class Sim(AcceleratorHooks):
         self._pinned.add(ptr, nbytes)
 
     def unregister(self, ptr: int, nbytes: int) -> None:
-        with self._lock:
-            if any(ptr <= copy.host < ptr + nbytes for copy in self._pending):
+        with self.lock:
+            if any(stream.uses(ptr, nbytes) for stream in self.busy):
                 raise PinlaneError(f"sim: a pending copy still uses the memory at {ptr:#x}")
         self._pinned.remove(ptr, nbytes)
+
+    def check_copy(self, ptr: int, nbytes: int) -> None:
+        """Refuse what CUDA refuses: a range that is pinned in part, or in two registrations."""
+        found = self._pinned.find(ptr, nbytes)
+        if nbytes <= 0 or (found and not found[0] <= ptr <= sum(found) - nbytes):
+            raise PinlaneError(
+                f"sim: the {nbytes} bytes at {ptr:#x} are empty or cross the end of a registration"
+            )
 
     def read_later(self, ptr: int, nbytes: int) -> NDArray[np.uint8]:
         """Queue a copy that, like `x.to(device, non_blocking=True)`, does not keep its source.
 
         The returned bytes are filled once something waits for the copy.
         """
-        device = np.zeros(nbytes, np.uint8)
-        with self._lock:
-            self._queued += 1
-            self._pending.append(_Copy(self._queued, ptr, device))
-        return device
+        return self.current_stream().read_later(ptr, nbytes)
 
     def record_fence(self) -> Fence:
-        return _SimFence(self, self._queued)
+        with self.lock:
+            return AllOf([stream.record() for stream in self.busy])
 
     def record_stream_fence(self) -> Fence:
-        return self.record_fence()
+        return self.current_stream().record()
 
     def synchronize(self, index: int | None = None) -> None:
-        self._run(self._queued)
+        check_index(self, index, 1)
+        self.record_fence().wait()
 
-    def _reached(self, number: int) -> bool:
-        with self._lock:
-            return not self._pending or self._pending[0].number > number
+    def current_stream(self, index: int | None = None) -> SimStream:
+        check_index(self, index, 1)
+        return self._current.get() or self._default
 
-    def _run(self, number: int) -> None:
-        with self._lock:
-            while not self._reached(number):
-                copy = self._pending.popleft()
-                ctypes.memmove(copy.device.ctypes.data, copy.host, copy.device.nbytes)
+    def new_stream(self, index: int | None = None) -> SimStream:
+        check_index(self, index, 1)
+        return SimStream(self)
+
+    @contextmanager
+    def use_stream(self, stream: SimStream) -> Iterator[SimStream]:
+        """Make `stream` the current one, in this thread or task."""
+        token = self._current.set(stream)
+        try:
+            yield stream
+        finally:
+            self._current.reset(token)
+
+    def array_of(self, view: DeviceView, stream: Any) -> SimArray:
+        return SimArray(self, view)
+
+    def view_of(self, obj: Any) -> tuple[DeviceView, SimStream] | None:
+        mine = isinstance(obj, SimArray) and obj.sim is self
+        return (obj.view, self.current_stream()) if mine else None
+
+    def device_count(self) -> int:
+        return 1
+
+    def device_info(self, index: int | None) -> DeviceInfo:
+        return DeviceInfo("pinlane's simulated device", "sim", 1, MEMORY_BYTES, True, False)
+
+    def mem_get_info(self, index: int | None) -> tuple[int, int]:
+        return max(MEMORY_BYTES - self._used_bytes(), 0), MEMORY_BYTES
+
+    def list_processes(self, index: int | None) -> ProcessList:
+        return ProcessList.of([(os.getpid(), self._used_bytes())])
+
+    def _used_bytes(self) -> int:
+        with self.lock:
+            return sum(memory.nbytes for memory in self.device_memory.values())

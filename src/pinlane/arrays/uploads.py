@@ -1,0 +1,88 @@
+"""A nest on its way to a device."""
+
+from typing import Any
+
+from pinlane.accelerator.fences import fencing
+from pinlane.accelerator.hooks import AcceleratorHooks, Fence, Stream
+from pinlane.arrays import leaves, packing, pending, placing
+from pinlane.arrays.nests import Nest
+from pinlane.arrays.packing import Parcel, Stage
+from pinlane.arrays.pending import Piece, Transfer
+from pinlane.arrays.routes import Route
+from pinlane.errors import PinlaneError
+from pinlane.memory import pools
+from pinlane.memory.lease import address_of
+
+
+class Upload:
+    """Begins its copies at once. Each is listed as pending before the next is packed."""
+
+    def __init__(
+        self, route: Route, stream: Stream, nest: Nest, stage: Stage | None = None
+    ) -> None:
+        self._route, self._stream, self._nest = route, stream, nest
+        dense = {i: a for i, a in enumerate(map(route.dense, nest.leaves)) if a is not None}
+        self._positions = list(dense)
+        self._extents = [leaves.extent(array) for array in dense.values()]
+        self._sent: list[tuple[Any, list[tuple[int, int]]]] = []
+        """Device memory, and the index and offset of each array in it."""
+        self.fence: Fence | None = None
+        regions = leaves.regions(self._extents)
+        for parcel in packing.parcels(route.hooks, regions, stage or self._stage):
+            self._send(parcel)
+
+    def finish(self) -> Any:
+        """The nest on the device, with the caller's current stream ordered after the copies."""
+        route, results = self._route, list(self._nest.leaves)
+        stream = route.current_stream()
+        crossing = stream != self._stream and self.fence is not None
+        if crossing:
+            stream.wait_for(self.fence)
+        for memory, arrays in self._sent:
+            if crossing:
+                route.hand_over(memory, stream)
+            for index, offset in arrays:
+                array = route.array(memory, offset, self._extents[index], stream)
+                results[self._positions[index]] = array
+        for position in set(range(len(results))).difference(self._positions):
+            results[position] = route.move(results[position])
+        nest = self._nest
+        del self._nest, self._extents, self._sent  # whoever keeps this must not keep the batch
+        return nest.replace(results)
+
+    def _stage(self, nbytes: int) -> tuple[int, Any]:
+        return pinned_block(self._route.hooks, nbytes)
+
+    def _send(self, parcel: Parcel) -> None:
+        route, stream, extents = self._route, self._stream, self._extents
+        memory = stream.upload(parcel.address, parcel.nbytes)
+        self.fence = stream.record()
+        arrays, pieces = [], []
+        for region, offset in parcel.contents:
+            arrays += [(i, offset + extents[i].origin - region.start) for i in region.members]
+            # Whether pinned arrays are packed depends on their neighbours, so all count as in use.
+            if parcel.block is None or packing.home(route.hooks, region):
+                owners = [extents[index].array for index in region.members]
+                pieces.append(Piece(owners, (region.start, region.nbytes), memory, offset))
+        self._sent.append((memory, arrays))
+        spans = [piece.span for piece in pieces]
+        keep = parcel.block, [piece.owner for piece in pieces], route.keep(memory)
+        details = parcel.nbytes, spans, route.key(memory), keep
+        pending.add(Transfer(route.hooks, stream, self.fence, False, *details), pieces)
+
+
+def pinned_block(hooks: AcceleratorHooks, nbytes: int) -> tuple[int, Any]:
+    if placing.uses_torch_pool(hooks):
+        storage = leaves.adapter().from_torch_pool(hooks, nbytes)
+        return storage.data_ptr(), storage
+    block = pools.allocator_for(hooks).allocate(nbytes)
+    return address_of(block), block
+
+
+def get_ready(hooks: AcceleratorHooks) -> None:
+    if fencing(hooks).is_capturing():
+        raise PinlaneError(
+            "pinlane cannot copy or wait while a graph is being captured: a replay would use "
+            "memory that has been reused. Copy before the capture, into the graph's own inputs."
+        )
+    pending.sweep()
