@@ -42,6 +42,19 @@ class AllOf:
             fence.wait()
 
 
+class EventFence:
+    """One of torch's events, already recorded."""
+
+    def __init__(self, event: Any) -> None:
+        self.event = event
+
+    def done(self) -> bool:
+        return bool(self.event.query())
+
+    def wait(self) -> None:
+        self.event.synchronize()
+
+
 class Fencing:
     """An accelerator's ways of waiting, looked up once because protocol checks are slow."""
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pinlane.accelerator import devices
-from pinlane.accelerator.fences import PASSED
+from pinlane.accelerator.fences import PASSED, EventFence
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
 from pinlane.arrays import leaves, placing, routes, tensor_parts, tensors
 from pinlane.arrays.layout import Extent, Form
@@ -19,17 +19,7 @@ from pinlane.arrays.pending import Piece
 from pinlane.arrays.pinning import pin_for
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.system import torch_private
-
-
-@dataclass(frozen=True)
-class EventFence:
-    event: Any
-
-    def done(self) -> bool:
-        return bool(self.event.query())
-
-    def wait(self) -> None:
-        self.event.synchronize()
+from pinlane.system.mappings import bytes_at
 
 
 @dataclass(frozen=True)
@@ -61,13 +51,8 @@ class TorchStream:
         return self.stream
 
 
-class _HostBytes:
-    def __init__(self, ptr: int, nbytes: int) -> None:
-        self.__array_interface__ = {"data": (ptr, False), "shape": (nbytes,), "typestr": "|u1"}
-
-
 def _host_bytes(ptr: int, nbytes: int) -> torch.Tensor:
-    return torch.from_numpy(np.asarray(_HostBytes(ptr, nbytes)))
+    return torch.from_numpy(bytes_at(ptr, nbytes))
 
 
 def current_stream(device: torch.device) -> TorchStream:

@@ -10,13 +10,18 @@ import errno
 import mmap
 import os
 import tempfile
+import types
 import weakref
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.system import limits
-from pinlane.system.sizes import format_size
+from pinlane.system.sizes import MIB, format_size
 
 PAGE_BYTES = mmap.PAGESIZE
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 libc = ctypes.CDLL(None, use_errno=True)
 _RANGE = (ctypes.c_void_p, ctypes.c_size_t)
@@ -29,11 +34,11 @@ libc.madvise.argtypes = (*_RANGE, ctypes.c_int)
 class Mapping:
     """Mapped bytes, unmapped when this object dies. NumPy reads it as an array of uint8."""
 
-    def __init__(self, nbytes: int, descriptor: int | None = None) -> None:
+    def __init__(self, nbytes: int, descriptor: int | None = None, populate: bool = True) -> None:
         if descriptor is None:
             flags, descriptor = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1
         else:
-            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
         address = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
         if address == -1:
             reason = os.strerror(ctypes.get_errno())
@@ -54,6 +59,11 @@ def byte_interface(address: int, nbytes: int) -> dict[str, object]:
     return {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
 
+def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
+    """A view of memory that somebody else keeps alive."""
+    return np.asarray(types.SimpleNamespace(__array_interface__=byte_interface(address, nbytes)))
+
+
 def shared_file() -> int:
     """A descriptor of nameless memory: it needs no /dev/shm and dies with its last user."""
     if hasattr(os, "memfd_create"):
@@ -62,6 +72,11 @@ def shared_file() -> int:
     descriptor, path = tempfile.mkstemp(prefix="pinlane-")
     os.unlink(path)
     return descriptor
+
+
+def grow_file(descriptor: int, nbytes: int) -> None:
+    if os.fstat(descriptor).st_size < nbytes:
+        os.ftruncate(descriptor, nbytes)
 
 
 def lock(address: int, nbytes: int) -> None:
@@ -80,3 +95,11 @@ def lock(address: int, nbytes: int) -> None:
 
 def unlock(address: int, nbytes: int) -> None:
     libc.munlock(address, nbytes)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping each batch's samples only to fault them in again for the next."""
+    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if hasattr(libc, "gnu_get_libc_version") and not tuned:
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # the most it accepts
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * MIB)

@@ -7,18 +7,14 @@ early as an error.
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinlane.accelerator.devices import check_index
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
-from pinlane.accelerator.fences import AllOf
-from pinlane.accelerator.hooks import AcceleratorHooks, DeviceView, Fence, RawAllocator
+from pinlane.accelerator.hooks import DeviceView, Fence, RawAllocator
+from pinlane.accelerator.streams import StreamOwner
 from pinlane.errors import PinlaneError
 from pinlane.system.mappings import Mapping
 from pinlane.system.ranges import Ranges
@@ -28,21 +24,19 @@ from pinlane.testing.sim_streams import SimArray, SimStream
 MEMORY_BYTES = 16 * GIB  # what it reports; the bytes come from the host's heap
 
 
-class Sim(AcceleratorHooks):
+class Sim(StreamOwner[SimStream]):
     fork_safe = True
     reads_pageable_late = True
 
     def __init__(self) -> None:
+        super().__init__()
         self.lock = threading.RLock()
         self.copies = 0
         """How many copies have been queued."""
-        self.busy: dict[SimStream, None] = {}
         self.device_memory: weakref.WeakValueDictionary[int, NDArray[np.uint8]]
         self.device_memory = weakref.WeakValueDictionary()
         self._pinned = Ranges()
         self._mappings: dict[int, Mapping] = {}
-        self._default = SimStream(self)
-        self._current: ContextVar[SimStream | None] = ContextVar("sim_stream", default=None)
 
     def is_pinned_ptr(self, ptr: int) -> bool:
         return self._pinned.find(ptr) is not None
@@ -67,7 +61,7 @@ class Sim(AcceleratorHooks):
 
     def unregister(self, ptr: int, nbytes: int) -> None:
         with self.lock:
-            if any(stream.uses(ptr, nbytes) for stream in self.busy):
+            if any(stream.uses(ptr, nbytes) for stream in self._streams.copy().values()):
                 raise PinlaneError(f"sim: a pending copy still uses the memory at {ptr:#x}")
         self._pinned.remove(ptr, nbytes)
 
@@ -87,32 +81,10 @@ class Sim(AcceleratorHooks):
         return self.current_stream().read_later(ptr, nbytes)
 
     def record_fence(self) -> Fence:
-        with self.lock:
-            return AllOf([stream.record() for stream in self.busy])
+        return self._record_all()
 
-    def record_stream_fence(self) -> Fence:
-        return self.current_stream().record()
-
-    def synchronize(self, index: int | None = None) -> None:
-        check_index(self, index, 1)
-        self.record_fence().wait()
-
-    def current_stream(self, index: int | None = None) -> SimStream:
-        check_index(self, index, 1)
-        return self._current.get() or self._default
-
-    def new_stream(self, index: int | None = None) -> SimStream:
-        check_index(self, index, 1)
+    def _make_stream(self, index: int, *, default: bool) -> SimStream:
         return SimStream(self)
-
-    @contextmanager
-    def use_stream(self, stream: SimStream) -> Iterator[SimStream]:
-        """Make `stream` the current one, in this thread or task."""
-        token = self._current.set(stream)
-        try:
-            yield stream
-        finally:
-            self._current.reset(token)
 
     def array_of(self, view: DeviceView, stream: Any) -> SimArray:
         return SimArray(self, view)

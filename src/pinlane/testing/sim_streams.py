@@ -82,13 +82,10 @@ class SimStream:
                 self._work[0].run()
                 self._work.popleft()
                 self.finished += 1
-            if not self._work:
-                self._sim.busy.pop(self, None)
 
     def _add(self, work: _Work) -> None:
         with self._sim.lock:
             self._work.append(work)
-            self._sim.busy[self] = None
             self._sim.copies += bool(work.nbytes)
 
 
