@@ -2,9 +2,14 @@
 
 Importing this package loads neither torch nor a driver.
 """
+# ruff: noqa: E402
 
 import importlib
 from typing import TYPE_CHECKING
+
+from pinlane.system import interpreter as _interpreter
+
+_interpreter.require_main()
 
 from pinlane import hooks as hooks
 from pinlane.accelerator.current import current_accelerator, use_accelerator
@@ -19,6 +24,9 @@ from pinlane.accelerator.facts import (
 )
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.accelerator.registry import register_accelerator
+from pinlane.arrays.dlpack import PinnedArray, from_dlpack
+from pinlane.arrays.in_place import pin_in_place, unpin
+from pinlane.arrays.owners import storage_use_count
 from pinlane.arrays.pinning import empty, is_pinned, pin_memory
 from pinlane.arrays.transfers import synchronize, to_device, to_host, wait
 from pinlane.errors import (
@@ -29,13 +37,22 @@ from pinlane.errors import (
     WorkerError,
 )
 from pinlane.memory.budget import MemoryStats, empty_cache, memory_stats, set_memory_limit
-from pinlane.memory.pools import MemPool, use_mem_pool
+from pinlane.memory.dumps import dump_snapshot
+from pinlane.memory.history import record_history
+from pinlane.memory.pools import MemPool, snapshot, use_mem_pool
+from pinlane.sanitizer import sanitize
 
 if TYPE_CHECKING:
     from pinlane.loader.dataloader import DataLoader
+    from pinlane.loader.shared_list import SharedList
+    from pinlane.loader.stats import LoaderStats, SlowSample, WorkerStats
 
 _NEED_TORCH = {
     "DataLoader": "pinlane.loader.dataloader",
+    "LoaderStats": "pinlane.loader.stats",
+    "SharedList": "pinlane.loader.shared_list",
+    "SlowSample": "pinlane.loader.stats",
+    "WorkerStats": "pinlane.loader.stats",
 }
 
 __all__ = [
@@ -43,29 +60,42 @@ __all__ = [
     "AcceleratorUnavailableError",
     "DataLoader",
     "DeviceInfo",
+    "LoaderStats",
     "MemPool",
     "MemoryStats",
     "OutOfPinnedMemoryError",
     "PinlaneError",
+    "PinnedArray",
     "ProcessInfo",
     "ProcessList",
     "RaceError",
+    "SharedList",
+    "SlowSample",
     "WorkerError",
+    "WorkerStats",
     "current_accelerator",
     "device_info",
+    "dump_snapshot",
     "empty",
     "empty_cache",
+    "from_dlpack",
     "is_bf16_supported",
     "is_pinned",
     "list_processes",
     "mem_get_info",
     "memory_stats",
+    "pin_in_place",
     "pin_memory",
+    "record_history",
     "register_accelerator",
+    "sanitize",
     "set_memory_limit",
+    "snapshot",
+    "storage_use_count",
     "synchronize",
     "to_device",
     "to_host",
+    "unpin",
     "use_accelerator",
     "use_mem_pool",
     "wait",

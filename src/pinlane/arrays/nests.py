@@ -14,11 +14,13 @@ Recipe = tuple[Any, ...]
 """What `__reduce__` returns: a callable, its arguments, state, list items and dict items."""
 
 LEAF: Recipe = ("leaf",)
+CLOSED: Recipe = ("closed",)
 Opener = Callable[[Any], Recipe | None]
-"""Gives LEAF, a recipe of its own for an object, or None to leave it to the usual protocol."""
+"""Gives LEAF, CLOSED (leave it be), a recipe of its own, or None for the usual protocol."""
 
-_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range, bytearray})
-_OPAQUE = (type, enum.Enum, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_OPAQUE = (*_CODE, enum.Enum, bytearray)
 _OPAQUE_NAMES = frozenset({"Generator", "RandomState", "SeedSequence", "Logger"})
 
 
@@ -62,6 +64,8 @@ class Nest:
                     self._visit(child, key)
             elif (recipe := self._opener(child)) is LEAF:
                 self.leaves.append(child)
+            elif recipe is CLOSED:
+                continue
             elif recipe := _complete(recipe or reduce(child)):
                 self._recipes[key] = recipe
                 self._visit(recipe[1:5], key)

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pinlane.accelerator.current import current_accelerator
+from pinlane.accelerator.current import current_accelerator, running_accelerator
+from pinlane.accelerator.detect import is_pinned_for_torch
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.arrays import leaves, placing
+from pinlane.arrays import dlpack, leaves, placing
 from pinlane.arrays.layout import ALIGNMENT_BYTES, Extent
-from pinlane.arrays.nests import Nest
+from pinlane.arrays.nests import Nest, Opener
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.memory import pools
 from pinlane.memory.lease import Bytes
@@ -34,17 +35,22 @@ worker_bytes: Callable[[int], Bytes] | None = None
 def pin_memory(obj: T, device: object = None) -> T:
     """A pinned copy of a tensor, a NumPy array or any nest of them.
 
-    Types, strides and aliasing are kept. What is pinned already is returned as it is. `device` is
-    deprecated: memory is always pinned for the current accelerator.
+    Types, strides and aliasing are kept; any other DLPack or buffer object becomes a `PinnedArray`.
+    What is pinned already is returned as it is. `device` is deprecated: memory is always pinned
+    for the current accelerator.
     """
     _refuse_device(device, "pin_memory")
-    result: T = pin_for(None, obj)
+    result: T = pin_for(None, dlpack.whole(obj), dlpack.open_any)
     return result
 
 
-def pin_for(hooks: AcceleratorHooks | None, obj: Any) -> Any:
-    nest = Nest(obj, leaves.open_leaf)
-    results = list(nest.leaves)
+def pin_for(hooks: AcceleratorHooks | None, obj: Any, opener: Opener = leaves.open_leaf) -> Any:
+    nest = Nest(obj, opener)
+    return nest.replace(pinned_leaves(hooks, nest.leaves))
+
+
+def pinned_leaves(hooks: AcceleratorHooks | None, found: list[Any]) -> list[Any]:
+    results = list(found)
     on_host = []
     for index, leaf in enumerate(results):
         if type(leaf) is np.ndarray or (leaf.is_cpu and not leaves.is_fake(leaf)):
@@ -60,12 +66,12 @@ def pin_for(hooks: AcceleratorHooks | None, obj: Any) -> Any:
         copies = _pinned_copies(hooks or current_accelerator(), [results[i] for i in on_host])
         for index, copy in zip(on_host, copies, strict=True):
             results[index] = copy
-    return nest.replace(results)
+    return results
 
 
 def _pinned_copies(hooks: AcceleratorHooks, arrays: list[Any]) -> list[Any]:
     extents = [leaves.extent(array) for array in arrays]
-    regions = [r for r in leaves.regions(extents) if not _covers(hooks, r.start, r.nbytes)]
+    regions = [r for r in leaves.regions(extents) if not placing.covers(hooks, r.start, r.nbytes)]
     requests = [(r.lead + r.nbytes, leaves.members(r, extents)) for r in regions]
     for region, (address, views) in zip(regions, placing.place(hooks, requests), strict=True):
         ctypes.memmove(address + region.lead, region.start, region.nbytes)
@@ -78,7 +84,10 @@ def is_pinned(obj: object, device: object = None) -> bool:
     """Whether `obj` holds array data and all of it is pinned for the current accelerator."""
     _refuse_device(device, "is_pinned")
     extents: list[Extent] = []
-    found = Nest(obj, leaves.open_leaf).leaves
+    try:
+        found = Nest(dlpack.whole(obj), dlpack.open_any).leaves
+    except dlpack.UnpinnableError:
+        return False
     for leaf in found:
         if type(leaf) is not np.ndarray and leaves.is_fake(leaf):
             if not leaf.is_pinned():
@@ -90,19 +99,15 @@ def is_pinned(obj: object, device: object = None) -> bool:
     if not extents:
         return bool(found)
     try:
-        hooks = current_accelerator()
+        hooks = running_accelerator()
     except AcceleratorUnavailableError:
         if forks.generation:  # nothing is pinned for a driver that this process cannot use
             return False
         raise
     extents = [extent for extent in extents if extent.nbytes] or extents
-    return all(_covers(hooks, extent.start, extent.nbytes) for extent in extents)
-
-
-def _covers(hooks: AcceleratorHooks, start: int, nbytes: int) -> bool:
-    return bool(start and hooks.is_pinned_ptr(start)) and (
-        nbytes < 2 or hooks.is_pinned_ptr(start + nbytes - 1)
-    )
+    if hooks is None:  # we have pinned nothing yet, but torch may have
+        return not forks.generation and all(is_pinned_for_torch(e.start) for e in extents)
+    return all(placing.covers(hooks, extent.start, extent.nbytes) for extent in extents)
 
 
 def _refuse_device(device: object, function: str) -> None:
@@ -129,8 +134,11 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
         if dtype.hasobject:
             raise TypeError(f"Cannot pin items of dtype {dtype}, which are Python objects.")
         return np.ndarray(shape, dtype, _bytes(None, math.prod(shape) * dtype.itemsize))
+    return empty_tensor(None if worker_bytes else current_accelerator(), shape, dtype)
+
+
+def empty_tensor(hooks: AcceleratorHooks | None, shape: tuple[int, ...], dtype: Any) -> Any:
     tensors, nbytes = leaves.adapter(), math.prod(shape) * dtype.itemsize
-    hooks = None if worker_bytes else current_accelerator()
     if hooks is not None and placing.uses_torch_pool(hooks):
         storage = tensors.from_torch_pool(hooks, nbytes or ALIGNMENT_BYTES)
         return tensors.view_of_storage(storage, 0, tensors.contiguous_form(shape, dtype))

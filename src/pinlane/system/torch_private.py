@@ -10,6 +10,11 @@ from typing import Any
 from pinlane.errors import PinlaneError
 
 NAMES = {
+    "worker_module": "torch.utils.data._utils:worker",
+    "WorkerInfo": "torch.utils.data._utils.worker:WorkerInfo",
+    "collate_module": "torch.utils.data._utils:collate",
+    "profiler_enabled": "torch.autograd:_profiler_enabled",
+    "pad_sequence": "torch._C._nn:pad_sequence",
     "set_conj": "torch._C:_set_conj",
     "set_neg": "torch._C:_set_neg",
     "no_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
@@ -24,6 +29,12 @@ NAMES = {
     "default_collate_fn_map": "torch.utils.data._utils.collate:default_collate_fn_map",
     "destroy_library": "torch.library:Library._destroy",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
+    "storage_handle": "torch._C:StorageBase._cdata.__get__",
+    "share_by_descriptor": "torch:UntypedStorage._share_fd_cpu_",
+    "share_by_name": "torch:UntypedStorage._share_filename_cpu_",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "op_schema": "torch._C:_get_schema",
+    "OpOverload": "torch._ops:OpOverload",
     "storage_use_count": "torch._C:_storage_Use_Count",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",

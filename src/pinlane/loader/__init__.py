@@ -1,0 +1,1 @@
+"""The DataLoader: options, seeding, fetching, collation, delivery, resuming and statistics."""

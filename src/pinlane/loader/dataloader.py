@@ -1,0 +1,260 @@
+"""The public class: its options, and the life of its iterators."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+from torch.utils.data import Dataset, IterableDataset, Sampler
+
+from pinlane.accelerator import registry
+from pinlane.accelerator.current import current_accelerator, named_accelerator
+from pinlane.accelerator.hooks import AcceleratorHooks
+from pinlane.arrays.transfers import Uploader
+from pinlane.errors import AcceleratorUnavailableError
+from pinlane.loader import randomness, state
+from pinlane.loader.delivery import Delivery, Route
+from pinlane.loader.epoch import Epochs, world
+from pinlane.loader.inline import InlineIterator
+from pinlane.loader.iterator import LoaderIterator
+from pinlane.loader.parallel import ParallelIterator
+from pinlane.loader.progress import Progress
+from pinlane.loader.stats import LoaderStats, Recorder
+from pinlane.memory import pools
+from pinlane.memory.budget import budget
+from pinlane.system import forks
+from pinlane.system.census import Census
+from pinlane.system.warn import deprecated, warn
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Session:
+    """What a loader has built up in this process. It is neither pickled nor inherited."""
+
+    def __init__(self) -> None:
+        self.generation = forks.generation
+        self.recorder = Recorder()
+        self.iterators = Census[LoaderIterator]()
+        self.delivery: Delivery | None = None
+        self.latest: tuple[Epochs, Progress] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Session, ()
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """torch's DataLoader, with workers that write straight into pinned memory.
+
+    It takes all of torch's arguments and gives the same batches. Beyond them:
+
+    Args:
+        device: deliver batches on this device, each copied while the last is in use.
+        fence: "current_stream" promises that batches are copied to the device only on the stream
+            that is current in `next()`, which lets more back ends skip a copy.
+        max_worker_restarts: how many dead or timed-out workers an iterator may replace.
+        track_rng: keep random augmentation the same after a resume or a restart.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: torch.device | str | int | None = None,
+        fence: Literal["all_streams", "current_stream"] = "all_streams",
+        max_worker_restarts: int = 0,
+        track_rng: bool = False,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        # Plain attributes under the arguments' names: Lightning rebuilds a loader from them.
+        self.device = device
+        self.fence = fence
+        self.max_worker_restarts = max_worker_restarts
+        self.track_rng = track_rng
+        self._session = _Session()
+        self._loaded: dict[str, Any] | None = None
+        self._check_options()
+        if pin_memory_device:
+            deprecated("pin_memory_device", "leave it out, or wrap the loop in use_accelerator().")
+
+    def __iter__(self) -> Any:
+        iterator: Any = self._iterator
+        if (
+            iterator is None
+            or self._loaded is not None
+            or iterator.failure is not None
+            or iterator.generation != forks.generation
+            or iterator.delivery.route != self._route()[0]
+        ):
+            if iterator is not None:
+                iterator.close("the loader has started new workers")
+            self._iterator = None
+            iterator = self._get_iterator()
+            if self.persistent_workers and self.num_workers > 0:
+                self._iterator = iterator
+        else:
+            self._begin(iterator, None)
+        return iterator
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest iterator stands, as plain data. Cheap enough to take every batch."""
+        if self._loaded is not None:
+            return state.encode(self._decode(self._loaded), self._config(), self._loaded["rank"])
+        epochs, progress = self._own_session().latest or (None, Progress([], finished=True))
+        if progress.ask_source is not None:
+            stream = progress.streams[0]._replace(now=progress.ask_source())
+            progress = dataclasses.replace(progress, streams=[stream])
+        if progress.finished:
+            if epochs is None or self._iterator is None:
+                epochs = Epochs(self, isinstance(self.dataset, IterableDataset))
+            progress = epochs.upcoming(progress)
+        if self.track_rng:
+            progress = dataclasses.replace(progress, rng=randomness.capture())
+        return state.encode(progress, self._config(), world()[1])
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next `iter()` go on from a saved state. An empty one cancels that."""
+        if isinstance(state_dict, Mapping) and not state_dict:
+            self._loaded = None
+            return
+        progress = state.decode(state_dict, self._config(), world()[1])
+        state.warn_of_other_rank(progress, state_dict["rank"], world()[1])
+        self._loaded = state.encode(progress, self._config(), state_dict["rank"])
+
+    def stats(self) -> LoaderStats:
+        """Where time and memory have gone, with one sentence of advice."""
+        return self._own_session().recorder.report(self.num_workers)
+
+    def close(self) -> None:
+        """End the workers and unpin the slots. Kept batches stay valid, and `iter()` starts anew."""
+        session = self._own_session()
+        for iterator in session.iterators:
+            iterator.close()
+        self._iterator = None
+        if session.delivery is not None:
+            session.delivery.pool.close()
+            session.delivery.pool.reclaim()
+            session.delivery = None
+        budget.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterator": None, "_session": _Session()}
+
+    def _get_iterator(self) -> Any:
+        self._check_options()
+        if self.num_workers == 0 and self.timeout != 0:
+            raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
+        if self.num_workers > 0 and not self.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        if self.num_workers > 0:
+            self.check_worker_number_rationality()
+        session = self._own_session()
+        route, uploader = self._route()
+        if session.delivery is None or session.delivery.route != route:
+            session.delivery = Delivery(route, session.recorder)
+        kind = ParallelIterator if self.num_workers else InlineIterator
+        iterator = kind(self, session.delivery, uploader, session.recorder)
+        self._begin(iterator, None if self._loaded is None else self._decode(self._loaded))
+        self._loaded = None
+        session.iterators.add(iterator)
+        return iterator
+
+    def _begin(self, iterator: LoaderIterator, saved: Progress | None) -> None:
+        iterator.begin(self._IterableDataset_len_called, saved)
+        self._own_session().latest = iterator.epochs, iterator.progress
+
+    def _route(self) -> tuple[Route, Uploader | None]:
+        hooks = self._accelerator()
+        uploader = None if hooks is None or self.device is None else Uploader(hooks, self.device)
+        uploads = uploader is not None and uploader.moves
+        pin = bool(self.pin_memory) or uploads
+        route = Route(hooks, pin, uploads, self.fence == "current_stream", pools.account())
+        return route, uploader if uploads else None
+
+    def _accelerator(self) -> AcceleratorHooks | None:
+        if not self.pin_memory and self.device is None:
+            # Detection would start a driver, as stock does not. But MPS reads any memory late.
+            return current_accelerator() if torch.backends.mps.is_built() else named_accelerator()
+        hooks, name = current_accelerator(), str(self.pin_memory_device or "").partition(":")[0]
+        if not name or name in (hooks.name, hooks.torch_device_type):
+            return hooks
+        try:
+            return registry.get(name)
+        except AcceleratorUnavailableError as error:
+            warn(f"Pinning for {hooks.name}, not for pin_memory_device={name!r}. {error}")
+            return hooks
+
+    def _check_options(self) -> None:
+        if self.fence not in ("all_streams", "current_stream"):
+            raise ValueError(f"fence must be 'all_streams' or 'current_stream'; got {self.fence!r}")
+        restarts = self.max_worker_restarts
+        if not hasattr(restarts, "__index__") or operator.index(restarts) < 0:
+            raise ValueError(f"max_worker_restarts must be an integer from 0 up; got {restarts!r}")
+
+    def _own_session(self) -> _Session:
+        if self._session.generation != forks.generation:
+            self._session = _Session()
+        return self._session
+
+    def _decode(self, saved: Mapping[str, Any]) -> Progress:
+        return state.decode(saved, self._config(), world()[1])
+
+    def _config(self) -> dict[str, Any]:
+        """All that the meaning of a saved position depends on."""
+        iterable = isinstance(self.dataset, IterableDataset)
+        sized = not iterable and hasattr(self.dataset, "__len__")
+        size = getattr(self.batch_sampler, "batch_size", None)
+        return {
+            "kind of data set": "iterable" if iterable else "map",
+            "len(dataset)": len(self.dataset) if sized else None,  # type: ignore[arg-type]
+            "batch_size": int(size) if hasattr(size, "__index__") else None,  # type: ignore[arg-type]
+            "drop_last": bool(self.drop_last),
+            "sampler": None if iterable else type(self.sampler).__name__,
+            "batch_sampler": type(self.batch_sampler).__name__,
+            "num_workers": int(self.num_workers),
+            "persistent_workers": bool(self.persistent_workers),
+            "in_order": bool(self.in_order),
+            "track_rng": bool(self.track_rng),
+            "world size": world()[0],
+        }

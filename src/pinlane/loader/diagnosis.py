@@ -1,0 +1,85 @@
+"""Where in a batch something went wrong. Runs only after a failure."""
+
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_short = reprlib.Repr()
+_short.maxlist = _short.maxtuple = 64
+_short.maxstring = _short.maxother = 200
+
+
+def short(value: object) -> str:
+    return _short.repr(value)
+
+
+def mismatch(samples: Any, names: Sequence[str]) -> str | None:
+    """The first way in which a sample is unlike the first one."""
+    if not isinstance(samples, list | tuple) or len(samples) != len(names):
+        return None
+    for sample, name in zip(samples[1:], names[1:], strict=True):
+        for path, ours, theirs in _differences(samples[0], sample, "sample"):
+            return (
+                f"The samples do not match: {path} has {ours} at {names[0]} but {theirs} at "
+                f"{name}. Make them alike, or pass a collate_fn that pads them."
+            )
+    return None
+
+
+def _differences(first: Any, other: Any, path: str) -> Iterator[tuple[str, str, str]]:
+    if (ours := _outline(first)) != (theirs := _outline(other)):
+        yield path, ours, theirs
+    elif isinstance(first, Mapping):
+        for key in first:
+            if key in other:
+                yield from _differences(first[key], other[key], f"{path}[{key!r}]")
+            else:
+                yield path, f"the key {key!r}", "no such key"
+    elif isinstance(first, list | tuple):
+        for (step, one), two in zip(_children(first), other, strict=True):
+            yield from _differences(one, two, path + step)
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and not value.is_nested):
+        return f"shape {list(value.shape)}"
+    if isinstance(value, list | tuple):
+        return f"{len(value)} items"
+    if isinstance(value, int | float | np.number):
+        return "a number"
+    return "a mapping" if isinstance(value, Mapping) else f"a value of type {type(value).__name__}"
+
+
+def unpicklable(batch: Any, encode: Callable[[Any], object]) -> str:
+    """The path to the innermost part that `encode` refuses, and its type."""
+    path, seen = "batch", {id(batch)}
+    while True:
+        for step, child in _children(batch):
+            if id(child) not in seen and _refuses(encode, child):
+                path, batch = path + step, child
+                seen.add(id(child))
+                break
+        else:
+            return f"{path}, a {type(batch).__qualname__}"
+
+
+def _refuses(encode: Callable[[Any], object], value: Any) -> bool:
+    try:
+        encode(value)
+    except Exception:
+        return True
+    return False
+
+
+def _children(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", child) for key, child in value.items()]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return [(f".{name}", child) for name, child in zip(value._fields, value, strict=True)]
+    if isinstance(value, list | tuple):
+        return [(f"[{at}]", child) for at, child in enumerate(value)]
+    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    return [] if isinstance(value, type) else [(f".{n}", getattr(value, n, None)) for n in names]

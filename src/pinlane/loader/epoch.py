@@ -1,0 +1,127 @@
+"""Starting an epoch with stock's sequence of draws, or replaying the start of a saved one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe
+from torch.utils.data.graph_settings import apply_random_seed
+
+from pinlane.loader import randomness
+from pinlane.loader.order import Order
+from pinlane.loader.progress import Mark, Progress, Stream
+from pinlane.system.warn import warn
+
+
+def world() -> tuple[int, int]:
+    """(size, rank)"""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size(), dist.get_rank()
+    return 1, 0
+
+
+class Epochs:
+    """The draws of one iterator. With persistent workers it spans many epochs."""
+
+    def __init__(self, loader: Any, iterable: bool) -> None:
+        self.order = Order(loader._index_sampler, iterable, loader.generator)
+        self.base_seed: int | None = None
+        self.shared_seed: int | None = None
+        self._dataset = loader.dataset
+        self._generator = loader.generator
+        self._workers: int = loader.num_workers
+        self._iterable = iterable
+        self._group: Any = None
+
+    @contextlib.contextmanager
+    def begin(self, saved: Progress | None) -> Iterator[Progress]:
+        """The body runs with the generators as they were at the saved epoch's first pull."""
+        if saved is None:
+            progress = self.upcoming()
+            progress.begun, progress.sampler_epochs = True, self.order.epochs()
+            self._draw(progress, None)
+            yield progress
+            return
+        self._warn_of_refetching(saved)
+        assert saved.at_iter is not None
+        ambient, put_back = randomness.capture(), saved.rng if saved.begun else None
+        # A trainer that has restored the generators itself must see them advance as they did.
+        if (
+            put_back is None
+            and saved.rng is None
+            and not randomness.same_globals(ambient, saved.at_iter)
+        ):
+            put_back = ambient
+        if saved.begun:
+            self.order.set_epochs(saved.sampler_epochs)
+            put_back = put_back or ambient
+        randomness.restore(saved.at_iter, self.order.generators)
+        try:
+            self.base_seed = saved.base_seed
+            self._draw(saved, saved.mark.state)
+            if saved.at_first_pull is not None:
+                randomness.restore(saved.at_first_pull, self.order.generators)
+            elif not self._workers:
+                saved.at_first_pull = randomness.capture(self.order.generators)
+                put_back = None if saved.rng else put_back  # the first pull is yet to count
+            self.order.seek()
+            saved.begun, saved.rng, saved.sampler_epochs = True, None, self.order.epochs()
+            yield saved
+        finally:
+            if put_back is not None:
+                randomness.restore(put_back)
+
+    def upcoming(self, last: Progress | None = None) -> Progress:
+        """An epoch that would begin now, after `last` if that was read to its end."""
+        streams = [Stream()] * max(self._workers, 1)
+        progress = Progress(streams, base_seed=self.base_seed)
+        progress.at_iter = randomness.capture(self.order.generators)
+        if last is not None:
+            progress.mark = Mark(state=self.order.sampler_state())
+            if self.base_seed is not None or not self._workers:  # the data sets live on
+                progress.streams = [Stream(start=carried(s)) for s in last.streams]
+        return progress
+
+    def _draw(self, progress: Progress, sampler_state: dict[str, Any] | None) -> None:
+        first_seed = None
+        if self.base_seed is None:
+            first_seed = self.shared_seed = self._seed_datapipe()
+            self.order.start(None if self._workers else sampler_state)
+            self.base_seed = randomness.draw_seed(self._generator)
+        if self._workers:  # stock drops its first iterator here
+            self.order.start(sampler_state)
+            seed = self._seed_datapipe()
+            self.shared_seed = seed if first_seed is None else first_seed  # new workers get the first
+        self.order.follow(progress)
+
+    def _seed_datapipe(self) -> int | None:
+        if not isinstance(self._dataset, IterDataPipe):
+            return None
+        if self._group is None and dist.is_available() and dist.is_initialized():
+            self._group = dist.new_group(backend="gloo")
+        seed = torch.tensor(randomness.draw_seed(self._generator))
+        if self._group is not None:
+            dist.broadcast(seed, src=0, group=self._group)
+        seed_datapipe(self._dataset, int(seed))
+        return int(seed)
+
+    def _warn_of_refetching(self, saved: Progress) -> None:
+        streams = [s for s in saved.streams if s.batches and not (s.ended or s.resumable())]
+        if self._iterable and streams:
+            warn(
+                f"The iterable data set has no state_dict(), so resuming fetches and drops "
+                f"{sum(s.batches for s in streams)} batches, which is right only if it repeats "
+                "its order. Give it state_dict() and load_state_dict()."
+            )
+
+
+def carried(stream: Stream) -> dict[str, Any] | None:
+    """What a data set that was read to its end takes into the next epoch."""
+    last = stream.now or stream.start or {}
+    return {name: last[name] for name in ("dataset", "rng") if name in last} or None
+
+
+def seed_datapipe(datapipe: Any, seed: int) -> None:
+    apply_random_seed(datapipe, torch.Generator().manual_seed(seed))

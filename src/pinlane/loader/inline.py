@@ -1,0 +1,56 @@
+"""The iterator for `num_workers=0`."""
+
+import functools
+from typing import Any
+
+from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data.graph_settings import apply_sharding
+
+from pinlane.errors import PinlaneError
+from pinlane.loader import randomness
+from pinlane.loader.collate import Collator
+from pinlane.loader.epoch import world
+from pinlane.loader.iterator import LoaderIterator, span
+from pinlane.loader.progress import Stream
+from pinlane.loader.source import END, Source
+
+
+class InlineIterator(LoaderIterator):
+    """Fetches nothing ahead, since the data set shares the trainer's random generators."""
+
+    def _begin(self) -> None:
+        if isinstance(self.recipe.dataset, IterDataPipe | MapDataPipe):
+            apply_sharding(self.recipe.dataset, *world())
+        self._source = Source(self.recipe, Collator(self.delivery.allocate, in_worker=False))
+        self._source.begin(self.progress.streams[0])
+        if self._source.is_stateful():
+            self.progress.ask_source = functools.partial(self._source.snapshot, rng=False)
+
+    def _next(self) -> Any:
+        if self.failure is not None:
+            raise PinlaneError(f"This iterator cannot go on: {self.failure}. Call iter() again.")
+        progress, order = self.progress, self.epochs.order
+        if progress.at_first_pull is None:
+            progress.at_first_pull = randomness.capture(order.generators)
+        drawn, batch = order.pull(), END
+        if drawn is not None:
+            try:
+                batch = self._source.batch(drawn[0])
+            except Exception:
+                self._count(drawn[1])
+                raise
+        if drawn is None or batch is END:
+            progress.finished = True
+            raise StopIteration
+        self._recorder.timed(self._source.timing)
+        with span("pinlane.pin"):
+            batch = self.delivery.pin(batch)
+        if self._uploader is not None:
+            batch = self._uploader.start(batch).finish()
+        self._count(drawn[1])
+        return batch
+
+    def _count(self, mark: Any) -> None:
+        self.progress.reach(mark)
+        batches, _, start, now = self.progress.streams[0]
+        self.progress.streams[0] = Stream(batches + 1, False, start, now)

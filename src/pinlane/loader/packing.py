@@ -1,0 +1,117 @@
+"""In the worker: a batch becomes bytes in its slot, a small pickle and a layout."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import torch
+
+from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
+from pinlane.arrays.layout import Form
+from pinlane.errors import WorkerError
+from pinlane.loader.diagnosis import unpicklable
+from pinlane.memory.lease import address_of
+from pinlane.system.sizes import KIB, MIB
+from pinlane.transport.codec import DIVERT, Encoder
+from pinlane.transport.writer import SlotWriter
+
+Piece = tuple[int, int, list[tuple[int, Any]], list[int]]
+"""A region in a slot: offset, size, members, and their places among the batch's arrays."""
+
+_INLINE_BYTES = 32 * KIB  # a larger pickle goes in the slot, so that the pipe never fills
+
+
+class Packer:
+    def __init__(self, writer: SlotWriter) -> None:
+        self.copied_bytes = self.placed_bytes = 0
+        """Of the last batch: bytes that had to be copied, and those that were in the slot."""
+        self._writer = writer
+        self._encoder = Encoder(self._classify)
+        self._layout: list[Piece] | None = None
+        self._pins_itself = False
+
+    def pack(self, batch: Any) -> tuple[Any, ...]:
+        self._pins_itself = False
+        try:
+            payload, arrays = self._encoder.encode(batch)
+        except Exception as error:
+            raise WorkerError(
+                f"The batch cannot be sent to the trainer: {unpicklable(batch, self._encoder.encode)}, "
+                f"cannot be pickled ({error}). Leave it out of the batch, or use num_workers=0."
+            ) from error
+        layout = self._place(arrays)
+        used = self._writer.used
+        body = (
+            payload
+            if len(payload) <= _INLINE_BYTES
+            else (self._writer.append(payload), len(payload))
+        )
+        # Most batches have the last one's layout, which then need not travel.
+        news, self._layout = (None if layout == self._layout else layout), layout
+        return used, body, news, self._pins_itself
+
+    def forget_layout(self) -> None:
+        self._layout = None
+
+    def _classify(self, obj: Any) -> Any:
+        kind = type(obj)
+        if isinstance(obj, torch.Tensor):
+            if tensors.is_dense(obj):
+                return DIVERT
+            return tensor_parts.parts(obj) if obj.is_cpu else NotImplemented
+        if kind is np.ndarray:
+            return DIVERT if ndarrays.holds_bytes(obj) else NotImplemented
+        if isinstance(obj, np.ndarray):
+            return ndarrays.open_array(obj) or NotImplemented
+        if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
+            return (
+                tensor_parts.open_storage(obj)
+                if obj._untyped_storage.device.type == "cpu"
+                else NotImplemented
+            )  # type: ignore[union-attr]
+        if hasattr(kind, "pin_memory"):
+            self._pins_itself = True
+        return NotImplemented
+
+    def _place(self, arrays: list[Any]) -> list[Piece]:
+        self.copied_bytes = self.placed_bytes = 0
+        layout, extents, places = [], [], []
+        for place, array in enumerate(arrays):
+            if type(array) is np.ndarray:
+                layout.append(self._place_array(array, place))
+                continue
+            extent = tensors.extent(array)
+            if extent.nbytes > MIB and extent.nbytes > 8 * array.nbytes:
+                extent = tensors.extent(array.contiguous())  # a column of a large table
+            extents.append(extent)
+            places.append(place)
+        for region in leaves.regions(extents):
+            offset = self._place_bytes(region.start, region.nbytes, region.lead)
+            members = [(at, tuple(form)) for at, form in leaves.members(region, extents)]
+            layout.append(
+                (offset, region.lead + region.nbytes, members, [places[i] for i in region.members])
+            )
+        return layout
+
+    def _place_bytes(self, start: int, nbytes: int, lead: int) -> int:
+        offset = self._writer.offset_of(start) if nbytes else None
+        if offset is not None:
+            self.placed_bytes += nbytes
+            return offset - lead
+        _, offset = self._writer.reserve(lead + nbytes)
+        ctypes.memmove(self._writer.address(offset + lead), start, nbytes)
+        self.copied_bytes += nbytes
+        return offset
+
+    def _place_array(self, array: Any, place: int) -> Piece:
+        """As with stock, which pickles them, NumPy arrays arrive compact and unaliased."""
+        if array.flags.c_contiguous or array.flags.f_contiguous:
+            offset, strides = self._place_bytes(address_of(array), array.nbytes, 0), array.strides
+        else:
+            buffer, offset = self._writer.reserve(array.nbytes)
+            compact = np.ndarray(array.shape, array.dtype, buffer, offset)
+            compact[...] = array
+            strides = compact.strides
+            self.copied_bytes += array.nbytes
+        form = Form(array.dtype, array.shape, strides, 0)
+        return offset, array.nbytes, [(0, tuple(form))], [place]

@@ -1,0 +1,70 @@
+"""How far the user has got in an epoch. What the workers have prefetched is not part of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pinlane.loader.randomness import State
+
+Snapshot = dict[str, Any]
+"""Any of "dataset", "iterator" (their own `state_dict()`) and "rng"."""
+
+
+def is_stateful(obj: object) -> bool:
+    """torchdata's convention."""
+    return hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+
+
+class Stream(NamedTuple):
+    """One worker's copy of the data set."""
+
+    batches: int = 0
+    ended: bool = False
+    start: Snapshot | None = None
+    """As the epoch began; None for a new worker, whose seed says it all."""
+    now: Snapshot | None = None
+    """After its latest batch."""
+
+    def resumable(self) -> bool:
+        return bool({"dataset", "iterator"} & (self.now or {}).keys())
+
+
+class Mark(NamedTuple):
+    """The sampler just after it gave a batch of indices."""
+
+    position: int = 0
+    checksum: int = 0
+    state: dict[str, Any] | None = None
+    """Where the sampler has a `state_dict`."""
+
+
+@dataclass
+class Progress:
+    streams: list[Stream]
+    mark: Mark = Mark()  # noqa: RUF009
+    ahead: dict[int, Mark | None] = field(default_factory=dict)
+    """Positions past `mark` that `in_order=False` has delivered already."""
+    yielded: int = 0
+    next_worker: int = 0
+    begun: bool = False
+    finished: bool = False
+    base_seed: int | None = None
+    """Of persistent workers that an earlier epoch started."""
+    sampler_epochs: list[int] = field(default_factory=list)
+    at_iter: State | None = None
+    at_first_pull: State | None = None
+    """Without workers, the trainer runs between `iter()` and the sampler's first draw."""
+    rng: State | None = None
+    """The trainer's generators, to be put back when resuming with `track_rng`."""
+    other_rank: bool = False
+    ask_source: Callable[[], Snapshot] | None = None
+    """Without workers nothing is prefetched, so the data set is asked only when needed."""
+
+    def reach(self, mark: Mark) -> None:
+        if mark.position != self.mark.position + 1:
+            self.ahead[mark.position] = mark
+            return
+        self.mark = mark
+        while self.ahead and (following := self.ahead.get(self.mark.position + 1)):
+            del self.ahead[following.position]
+            self.mark = following

@@ -1,0 +1,63 @@
+"""The state of Python's, NumPy's and torch's generators, as plain data."""
+
+import random
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+State = dict[str, Any]
+
+
+def seed_worker(base_seed: int, worker: int) -> None:
+    """Exactly as stock does."""
+    random.seed(base_seed + worker)
+    torch.manual_seed(base_seed + worker)
+    entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+    np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def capture(generators: Sequence[torch.Generator] = ()) -> State:
+    """The three global generators, and any others."""
+    version, words, gauss = random.getstate()
+    return {
+        "python": [version, struct.pack(f"<{len(words)}I", *words), gauss],
+        "numpy": _plain(np.random.get_state(legacy=False)),
+        "torch": [g.get_state().numpy().tobytes() for g in (torch.default_generator, *generators)],
+    }
+
+
+def restore(state: State, generators: Sequence[torch.Generator] = ()) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, struct.unpack(f"<{len(words) // 4}I", words), gauss))
+    np.random.set_state(_arrays(state["numpy"]))
+    for generator, data in zip(
+        (torch.default_generator, *generators), state["torch"], strict=False
+    ):
+        generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+
+def same_globals(one: State, other: State) -> bool:
+    return bool(
+        one["python"] == other["python"]
+        and one["numpy"] == other["numpy"]
+        and one["torch"][0] == other["torch"][0]
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [value.dtype.str, value.tobytes()] if isinstance(value, np.ndarray) else value
+
+
+def _arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _arrays(item) for key, item in value.items()}
+    return np.frombuffer(value[1], value[0]) if isinstance(value, list) else value

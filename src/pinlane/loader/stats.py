@@ -1,0 +1,120 @@
+"""Where a loader's time and memory went."""
+
+import heapq
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from pinlane.system.sizes import GIB, format_size
+
+_SLOWEST = 5
+
+
+@dataclass(frozen=True)
+class SlowSample:
+    index: Any
+    """Of an iterable data set: the item's position in its worker's stream."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    id: int
+    pid: int
+    private_bytes: int | None
+    """Memory that it shares with no other process: now, or when it exited."""
+
+
+@dataclass(frozen=True)
+class LoaderStats:
+    """Totals over all epochs since the loader was made."""
+
+    batches: int
+    bytes: int
+    """Of arrays that came through a slot or were pinned."""
+    wait_seconds: float
+    """Time that the trainer spent inside `next()`."""
+    train_seconds: float
+    """Time that it spent between two calls of `next()`."""
+    fetch_seconds: float
+    """Summed over workers, like `collate_seconds`."""
+    collate_seconds: float
+    slowest: tuple[SlowSample, ...]
+    spills: int
+    """Batches that outgrew their slot, which then had to be pinned anew."""
+    unpinned_batches: int
+    """Batches that were to be pinned and could not be."""
+    restarts: int
+    workers: tuple[WorkerStats, ...]
+    advice: str
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.batches = self.bytes = self.spills = self.unpinned = self.restarts = 0
+        self.wait = self.train = self.fetch = self.collate = 0.0
+        self.processes: list[Any] = []
+        self._slowest: list[tuple[float, int, Any]] = [
+            (0.0, -n, None) for n in range(_SLOWEST, 0, -1)
+        ]
+
+    def timed(self, timing: tuple[float, float, float, Any]) -> None:
+        fetch, collate, worst, index = timing
+        self.batches += 1
+        self.fetch += fetch
+        self.collate += collate
+        if worst > self._slowest[0][0]:
+            heapq.heapreplace(self._slowest, (worst, self.batches, index))
+
+    def report(self, num_workers: int) -> LoaderStats:
+        ranked = sorted(self._slowest, reverse=True)
+        unique = {
+            repr(index): SlowSample(index, seconds) for seconds, _, index in ranked[::-1] if seconds
+        }
+        slowest = tuple(sorted(unique.values(), key=lambda sample: -sample.seconds))
+        workers = tuple(
+            WorkerStats(n, p.pid, p.private_bytes()) for n, p in enumerate(self.processes)
+        )
+        return LoaderStats(
+            batches=self.batches,
+            bytes=self.bytes,
+            wait_seconds=self.wait,
+            train_seconds=self.train,
+            fetch_seconds=self.fetch,
+            collate_seconds=self.collate,
+            slowest=slowest,
+            spills=self.spills,
+            unpinned_batches=self.unpinned,
+            restarts=self.restarts,
+            workers=workers,
+            advice=self._advice(num_workers, slowest, workers),
+        )
+
+    def _advice(
+        self, num_workers: int, slowest: tuple[SlowSample, ...], workers: tuple[WorkerStats, ...]
+    ) -> str:
+        if not self.batches:
+            return "No batch has been loaded yet."
+        if self.unpinned:
+            return (
+                f"{self.unpinned} of {self.batches} batches were not pinned: keep fewer batches, "
+                "or raise `ulimit -l` or the limit of set_memory_limit()."
+            )
+        if (private := max((w.private_bytes or 0 for w in workers), default=0)) > 2 * GIB:
+            return f"A worker holds {format_size(private)} of its own: keep long lists in a SharedList."
+        share = self.wait / (self.wait + self.train or 1.0)
+        waits = f"The trainer waits for data {share:.0%} of the time"
+        if share < 0.05:
+            return f"{waits}, so the loader keeps up."
+        if slowest and self.batches > 4 and slowest[0].seconds > self.wait / 2:
+            return f"{waits}, much of it for one sample: look at index {slowest[0].index!r}."
+        if self.collate > self.fetch:
+            return f"{waits}, and collating takes longer than fetching: speed up collate_fn."
+        cores = (
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count() or 1
+        )
+        if num_workers < cores:
+            return f"{waits}: raise num_workers from {num_workers} towards {cores}."
+        return f"{waits} with every core in use: make the data set's samples cheaper to fetch."

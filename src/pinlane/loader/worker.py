@@ -1,0 +1,197 @@
+"""The worker's loop: take a task, fill its slot, reply."""
+
+import math
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
+from torch.utils.data.graph_settings import apply_sharding
+
+from pinlane.arrays import pinning, tensors
+from pinlane.loader import randomness
+from pinlane.loader.collate import Collator
+from pinlane.loader.diagnosis import short
+from pinlane.loader.epoch import carried, seed_datapipe
+from pinlane.loader.joins import Joins
+from pinlane.loader.packing import Packer
+from pinlane.loader.progress import Snapshot, Stream
+from pinlane.loader.source import END, Recipe, Source
+from pinlane.memory.lease import Bytes
+from pinlane.system import torch_private
+from pinlane.system.mappings import keep_freed_memory
+from pinlane.system.sizes import KIB
+from pinlane.transport.writer import SlotWriter
+from pinlane.workers.channel import WorkerEnd
+from pinlane.workers.exceptions import Failure
+
+# A request is (FETCH, indices, slot id, slot size, reusable slots or None) or (BEGIN, shared seed).
+FETCH, BEGIN = range(2)
+# A reply is (kind, body, snapshot or None, timing, whether the worker kept a view of the slot).
+BATCH, FAILURE, ENDED, BEGUN = range(4)
+
+_BYTES_PER_CALL = 32 * KIB  # watching a torch call costs as much as copying this
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a worker is started with."""
+
+    recipe: Recipe
+    init_fn: Callable[[int], None] | None
+    workers: int
+    world: tuple[int, int]
+    track_rng: bool
+    base_seed: int
+    shared_seed: int | None
+    id: int = 0
+    stream: Stream = Stream()  # noqa: RUF009
+
+    def __call__(self, channel: WorkerEnd) -> None:
+        worker = _Worker(self)
+        while True:
+            channel.send(worker.answer(channel))
+
+
+class _Worker:
+    def __init__(self, job: Assignment) -> None:
+        self._job = job
+        self._writer = SlotWriter()
+        self._packer = Packer(self._writer)
+        self._collator = Collator(self._allocate, in_worker=True)
+        self._source = Source(job.recipe, self._collator)
+        self._custom = job.recipe.collate_fn is not default_collate
+        self._joins: Joins | None = None
+        self._in_slot = True  # whether a custom collate_fn may allocate in the slot
+        self._watch = True  # whether its joins are worth redirecting
+        self._collating = self._ended = False
+        self._broken: Failure | None = None
+        if self._custom:
+            self._collator.allocate = None
+            self._source.collate_fn = self._collate
+        self._set_up()
+
+    def _set_up(self) -> None:
+        job, dataset = self._job, self._job.recipe.dataset
+        keep_freed_memory()
+        torch.set_num_threads(1)
+        randomness.seed_worker(job.base_seed, job.id)
+        torch_private.worker_module._worker_info = torch_private.WorkerInfo(
+            id=job.id, num_workers=job.workers, seed=job.base_seed + job.id, dataset=dataset
+        )
+        pinning.worker_bytes = self._bytes
+        self._collator.take_over()
+        try:
+            if job.shared_seed is not None:
+                seed_datapipe(dataset, job.shared_seed)
+            if isinstance(dataset, IterDataPipe | MapDataPipe):
+                size, rank = job.world
+                apply_sharding(dataset, job.workers * size, job.id * size + rank)
+            if job.init_fn is not None:
+                job.init_fn(job.id)
+            self._source.begin(job.stream)
+        except Exception as error:
+            error.add_note("While starting the worker, before any index was fetched.")
+            self._broken = Failure.of(error, job.id)
+
+    def answer(self, channel: WorkerEnd) -> bytes:
+        request = pickle.loads(channel.receive())
+        if request[0] == BEGIN:
+            return pickle.dumps((BEGUN, None, self._begin(request[1]), None, False))
+        _, indices, slot, nbytes, reusable = request
+        if reusable is not None:
+            self._writer.keep_only(reusable)
+        self._writer.begin(slot, channel.descriptor(), nbytes)
+        kind, body, snapshot = self._fetch(indices)
+        kept = self._writer.end()
+        if kind == BATCH and self._custom:
+            self._adapt(kept)
+        return pickle.dumps((kind, body, snapshot, self._source.timing, kept), 5)
+
+    def _begin(self, shared_seed: int | None) -> bytes | None:
+        if self._broken is not None:
+            return None
+        try:
+            snapshot = self._source.snapshot(rng=True)
+            if self._job.recipe.iterable and not self._ended:
+                snapshot.pop("dataset", None)  # from the middle of an abandoned epoch
+            start = pickle.dumps(carried(Stream(now=snapshot)))
+            if shared_seed is not None:
+                seed_datapipe(self._job.recipe.dataset, shared_seed)
+            self._ended = False
+            self._source.begin(Stream())
+        except Exception as error:
+            error.add_note("While starting an epoch, before any index was fetched.")
+            self._broken = Failure.of(error, self._job.id)
+            return None
+        return start
+
+    def _fetch(self, indices: Any) -> tuple[int, Any, bytes | None]:
+        if self._broken is not None:
+            return FAILURE, self._broken, None
+        try:
+            batch = self._source.batch(indices)
+            self._ended = batch is END
+            kind, body = (ENDED, None) if batch is END else (BATCH, self._pack(batch, indices))
+        except Exception as error:
+            kind, body = FAILURE, Failure.of(error, self._job.id)
+        rng = self._job.track_rng or kind == ENDED
+        if not (rng or self._source.is_stateful()):
+            return kind, body, None
+        try:
+            snapshot: Snapshot = self._source.snapshot(rng)
+            return kind, body, pickle.dumps(snapshot, 5)
+        except Exception as error:
+            error.add_note("While saving the data set's state_dict().")
+            self._packer.forget_layout()
+            return FAILURE, Failure.of(error, self._job.id), None
+
+    def _pack(self, batch: Any, indices: Any) -> tuple[Any, ...]:
+        try:
+            return self._packer.pack(batch)
+        except Exception as error:
+            if not self._job.recipe.iterable:
+                error.add_note(f"While sending the data set's indices {short(indices)}.")
+            raise
+
+    def _collate(self, samples: Any) -> Any:
+        """Only while the user's collate_fn runs: what a data set allocates, it may keep."""
+        collate_fn = self._job.recipe.collate_fn
+        if not self._in_slot or not self._writer.is_open:
+            return collate_fn(samples)
+        self._collating, self._collator.allocate = True, self._allocate
+        try:
+            if self._joins is None:
+                return collate_fn(samples)
+            self._joins.calls = 0
+            with self._joins:
+                return collate_fn(samples)
+        finally:
+            self._collating, self._collator.allocate = False, None
+
+    def _adapt(self, kept: bool) -> None:
+        """Allocate in the slot for as long as that saves copies."""
+        copied, placed = self._packer.copied_bytes, self._packer.placed_bytes
+        wasted = self._writer.used - copied - placed
+        if self._joins is not None:
+            if wasted > placed or placed < self._joins.calls * _BYTES_PER_CALL:
+                self._joins, self._watch = None, False
+        elif wasted > placed + copied // 4 + 256 * KIB:
+            self._in_slot = False
+        elif self._watch and copied >= 256 * KIB:
+            self._joins = Joins(self._allocate)
+        if kept:
+            self._in_slot = False
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        buffer, offset = self._writer.reserve(math.prod(shape) * dtype.itemsize)
+        return tensors.contiguous(buffer, offset, shape, dtype)
+
+    def _bytes(self, nbytes: int) -> Bytes:
+        if not self._collating:
+            return np.empty(nbytes, np.uint8)
+        buffer, offset = self._writer.reserve(nbytes)
+        return buffer[offset : offset + nbytes]

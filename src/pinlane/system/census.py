@@ -1,0 +1,24 @@
+"""A weak set that one thread can walk while another adds to it, which `WeakSet` forbids."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Census(Generic[T]):
+    def __init__(self) -> None:
+        self._members: set[weakref.ref[T]] = set()
+
+    def add(self, member: T) -> None:
+        self._members.add(weakref.ref(member, self._members.discard))
+
+    def clear(self) -> None:
+        self._members.clear()
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[T]:
+        return (member for ref in self._members.copy() if (member := ref()) is not None)

@@ -1,0 +1,1 @@
+"""Shared slots that workers fill and the trainer views, and the codec of a batch."""

@@ -1,0 +1,1 @@
+"""Worker processes: pipes, scheduling, and reports of what went wrong in them."""
