@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,10 +18,12 @@ from pinlane.compute import tunable
 
 NEVER_SLOWER = 0.97
 ADDED_US = 2
+MIN_TURNS = 9
 # name: width, tokens in each of 8 sequences, and the least speed-up
 LAYERS = {
     "width 512": (512, 128, 1.5),
     "width 256": (256, 64, NEVER_SLOWER),
+    "width 192": (192, 16, NEVER_SLOWER),
     "width 64": (64, 16, NEVER_SLOWER),
     "width 16": (16, 4, NEVER_SLOWER),
 }
@@ -48,26 +51,19 @@ def tune(run: Callable[[], object], folder: Path) -> tuple[Path, list[tunable.Tu
     return results, tunable.tune_gemm_in_file(folder / "untuned.csv", results, device="cpu")
 
 
-def seconds_per_call(run: Callable[[], object], seconds: float, calls: int) -> float:
-    """The median over batches of `calls` calls, after one call to warm up."""
-    run()
-    times, deadline = [], time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        times.append((time.perf_counter() - start) / calls)
-    return statistics.median(times)
-
-
-def race(run, results: Path, rounds: int, seconds: float, calls: int = 1) -> list[dict[str, float]]:
-    """Seconds per call with and without the results, in alternating order."""
-    readings = []
-    for number in range(rounds):
+def race(run, results: Path, seconds: float, calls: int) -> list[dict[str, float]]:
+    """Seconds per call with and without the results. Short turns keep drift out of the ratio."""
+    readings, deadline = [], time.perf_counter() + seconds
+    while len(readings) < MIN_TURNS or time.perf_counter() < deadline:
         reading = {}
-        for side in ("stock", "tuned")[:: -1 if number % 2 else 1]:
-            with tunable.apply(results) if side == "tuned" else contextlib.nullcontext():
-                reading[side] = seconds_per_call(run, seconds, calls)
+        for side in ("stock", "tuned")[:: -1 if len(readings) % 2 else 1]:
+            with contextlib.ExitStack() as block:
+                # Entering cools the caches, once in a real run. Both sides start from that state.
+                block.enter_context(tunable.apply(results))
+                if side == "stock":
+                    block.close()
+                run()
+                reading[side] = timeit.timeit(run, number=calls) / calls
         readings.append(reading)
     return readings
 
@@ -95,26 +91,27 @@ def override_everything(folder: Path) -> Path:
 
 
 @click.command(help=__doc__)
-@click.option("-r", "--rounds", type=click.IntRange(min=1), default=9)
-@click.option("-s", "--seconds", type=click.FloatRange(min=0), default=0.1, help="Of each timing.")
+@click.option("-s", "--seconds", type=click.FloatRange(min=0), default=4.0, help="Of each row.")
 @click.option("--json", "json_path", is_flag=False, flag_value="-", metavar="[FILE]")
-def main(rounds: int, seconds: float, json_path: str | None) -> None:
+def main(seconds: float, json_path: str | None) -> None:
     torch.manual_seed(0)
     readings, steps, calls = Readings(), [], []
     with tempfile.TemporaryDirectory() as scratch:
         for name, (width, tokens, at_least) in LAYERS.items():
             step = training_step(width, tokens)
             results, report = tune(step, Path(scratch, name))
-            readings[name] = race(step, results, rounds, seconds)
-            ours, stock = (1 / readings.median(name, side) for side in ("tuned", "stock"))
+            readings[name] = race(step, results, seconds, calls=1 if width > 64 else 4)
+            stock = 1 / readings.median(name, "stock")
+            ours = stock * statistics.median(r["stock"] / r["tuned"] for r in readings[name])
             moved = sum(entry.solution != "Default" for entry in report)
             note = f"{moved} of {len(report)} GEMMs left the default"
             steps.append(Row(name, "steps/s", ours, "untuned", stock, at_least, note=note))
         results = override_everything(Path(scratch, "calls"))
         for name, call in untuned_calls().items():
-            readings[name] = race(call, results, rounds, seconds / 2, calls=200)
+            readings[name] = race(call, results, seconds / 4, calls=500)
             added = statistics.median(r["tuned"] - r["stock"] for r in readings[name]) * 1e6
-            calls.append(Row(name, "us added", max(added, 0), "budget", ADDED_US, at_most=1))
+            note = f"a stock call takes {readings.median(name, 'stock') * 1e6:.2f} us"
+            calls.append(Row(name, "us added", added, "budget", ADDED_US, at_most=1, note=note))
     tables = {"Training step of a transformer layer": steps, "Untuned calls inside apply": calls}
     publish(tables, readings, json_path)
 

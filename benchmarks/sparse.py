@@ -74,7 +74,7 @@ def main(rounds: int, size: int, json_path: str | None) -> None:
     readings, tables = Readings(), {}
     for index_dtype in (np.int64, np.int32):
         rows = tables[f"{size:,} rows of {ENTRIES_PER_ROW}, {index_dtype.__name__} indices"] = []
-        for function, count, repeats in (("add", 2, 10), ("addmm", 3, 1)):
+        for function, count, repeats in (("add", 2, 15), ("addmm", 3, 1)):
             for layouts in itertools.product(("csr", "csc"), repeat=count):
                 name = f"{function}({', '.join(layouts)})"
                 key = f"{name}/{index_dtype.__name__}"

@@ -5,7 +5,6 @@ import ctypes
 import math
 import platform
 import re
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,9 +22,10 @@ from pinlane.system.limits import host_memory
 
 CPU_KEY = "CPU_MODEL"
 
-# A winner pays for a call through Python that the race does not time, and must beat the noise.
-_CALL_SECONDS = 10e-6
-_MARGIN = 1.05
+# In a model, a winner runs through Python with cold caches, and sends its operator's other calls
+# through Python too. The race sees neither: winners by less than this made whole steps slower.
+_CALL_SECONDS = 100e-6
+_MARGIN = 1.15
 _MIN_ROUNDS = 5
 _MAX_ROUNDS = 100
 _HOPELESS = 3  # times the leader's time
@@ -152,7 +152,7 @@ def _check(
 
 
 def _race(kernels: dict[str, Kernel], inputs: _Inputs, seconds_each: float) -> dict[str, float]:
-    """Median seconds per call. Kernels take turns, so that a busy spell slows them all."""
+    """Each kernel's best time. They take turns, so that a busy spell slows them all."""
     samples: dict[str, list[float]] = {name: [] for name in kernels}
     running = list(kernels)
     for rounds in range(1, _MAX_ROUNDS + 1):
@@ -160,9 +160,10 @@ def _race(kernels: dict[str, Kernel], inputs: _Inputs, seconds_each: float) -> d
             start = time.perf_counter()
             kernels[name](*inputs)
             samples[name].append(time.perf_counter() - start)
-        if rounds >= 2:
+        # Two slow calls of a small GEMM are more likely a hiccup than the truth.
+        if rounds >= _MIN_ROUNDS or (rounds >= 2 and sum(map(sum, samples.values())) > 1):
             best = min(min(samples[name]) for name in running)
             running = [name for name in running if min(samples[name]) <= _HOPELESS * best]
         if rounds >= _MIN_ROUNDS and all(sum(samples[name]) >= seconds_each for name in running):
             break
-    return {name: statistics.median_low(times) for name, times in samples.items()}
+    return {name: min(times) for name, times in samples.items()}

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from pinlane.compute import precision
 from pinlane.compute.tunable import files
 from pinlane.compute.tunable.files import Choice, Results
 from pinlane.compute.tunable.gemm import DTYPES, Gemm
@@ -86,8 +87,6 @@ class CudaTuner:
 
     @contextlib.contextmanager
     def tuning(self) -> Iterator[None]:
-        from pinlane.compute import precision
-
         with (
             torch.cuda.device(self._index),
             self._enabled(tuning=True),
