@@ -169,7 +169,7 @@ from pinlane.compute.fake import fake_device
 class Double(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x * 2)
 
-double = Double.apply
+double = Double.apply if torch.__version__ < "2.14" else lambda x: Double.apply(x)
 module, on_cpu = torch.nn.Linear(4, 4), torch.ones(4, requires_grad=True)
 scripted = torch.jit.script(torch.nn.Linear(4, 4))
 with fake_device("cuda"):
@@ -214,7 +214,7 @@ assert "pinlane.compute" not in sys.modules
 
 def state():
     owners = [torch.Tensor, torch._subclasses.FakeTensor, torch.nn.Module, torch.accelerator,
-              torch.autograd.function.BackwardCFunction, torch.ScriptMethod]
+              torch.autograd.Function, torch.autograd.Function.__base__, torch.ScriptMethod]
     return ([dict(vars(owner)) for owner in owners], torch._mirror_autograd_meta_to,
             torch.backends.cudnn.enabled, torch.backends.cudnn.conv.fp32_precision,
             torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack())
@@ -228,5 +228,6 @@ assert state() == before
 """
 
 
+@pytest.mark.full
 def test_torch_is_changed_only_while_a_block_is_open():
     run_python(LEAVES_NO_TRACE)

@@ -300,6 +300,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.full
 def test_the_hidden_default_of_a_fresh_process_is_kept_where_it_can_be():
     result = subprocess.run([sys.executable, "-c", FRESH_PROCESS], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

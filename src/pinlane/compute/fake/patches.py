@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from pinlane.compute.fake.methods import METHODS
-from pinlane.compute.fake.mode import FakeDeviceError, needs_no_grad, would_record
+from pinlane.compute.fake.mode import needs_no_grad, would_record
 from pinlane.compute.fake.moves import Moves
 from pinlane.compute.fake.redirect import Function, on_accelerator
 from pinlane.system import torch_private
@@ -78,7 +78,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     original = torch.accelerator.current_accelerator
     yield torch.accelerator, "current_accelerator", _current_accelerator(original)
     # These enter autograd without passing through function modes.
-    yield torch.autograd.function.BackwardCFunction, "__init__", _start_custom_function
+    yield _function_apply()
     for script in (torch.ScriptFunction, torch.ScriptMethod):
         yield script, "__call__", _guarded(script.__call__)
     yield torch, "_mirror_autograd_meta_to", _mirror(torch_private.mirror_autograd_meta)
@@ -117,20 +117,23 @@ def _current_accelerator(original: Function) -> Function:
     return current_accelerator
 
 
-def _start_custom_function(context: Any) -> None:
-    """The one step of `Function.apply` that can be hooked. It does not see the arguments."""
-    if _thread.block is not None and torch.is_grad_enabled():
-        name = type(context).__name__.removesuffix("Backward")
-        raise FakeDeviceError(
-            f"{name} is a custom autograd function, which can abort the process on a fake device "
-            "while gradients are on. Run it under torch.no_grad(), or use export_for."
-        )
+def _function_apply() -> tuple[Any, str, Any]:
+    function = torch.autograd.Function
+    base: Any = function.__base__
+
+    def native(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(base, cls).apply(*args, **kwargs)
+
+    # Up to torch 2.13 `apply` is Python that calls its base's, so a guard there also covers an
+    # `op = Op.apply` made earlier. Later it is native, and only a fresh lookup can be guarded.
+    owner = base if isinstance(vars(function)["apply"], classmethod) else function
+    return owner, "apply", classmethod(_guarded(native))
 
 
 def _guarded(original: Function) -> Function:
     def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
         if _thread.block is not None and would_record(args, kwargs):
-            raise needs_no_grad("TorchScript")
+            raise needs_no_grad(getattr(callee, "__name__", "TorchScript"))
         return original(callee, *args, **kwargs)
 
     return call
