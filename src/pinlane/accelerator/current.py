@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from pinlane.accelerator import registry
-from pinlane.accelerator.detect import detect
+from pinlane.accelerator.detect import detect, detect_quietly, is_running
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import AcceleratorUnavailableError
 
@@ -17,6 +17,13 @@ _scoped: ContextVar[str | None] = ContextVar("pinlane_accelerator", default=None
 def current_accelerator() -> AcceleratorHooks:
     """The accelerator that memory is pinned for."""
     return named_accelerator() or registry.get(detect())
+
+
+def running_accelerator() -> AcceleratorHooks | None:
+    """The current accelerator, or None where having it would take starting a driver."""
+    if name := _scoped.get() or os.environ.get("PINLANE_ACCELERATOR", "").strip():
+        return named_accelerator() if is_running(name) else None
+    return registry.get(name) if (name := detect_quietly()) else None
 
 
 def named_accelerator() -> AcceleratorHooks | None:

@@ -44,6 +44,10 @@ def names() -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *_registered, *_entry_points()]))
 
 
+def is_made(name: str) -> bool:
+    return name in _made
+
+
 def get(name: str) -> AcceleratorHooks:
     """The accelerator called `name`, or an error that says why it cannot be used."""
     if (hooks := _made.get(name)) is not None:

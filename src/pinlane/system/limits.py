@@ -28,7 +28,12 @@ def cgroup_memory() -> tuple[int, int] | None:
             continue
         # The kernel drops inactive page cache before it enforces the limit.
         found.append((limit, usage - int(counts.get(cache_key, 0))))
-    return min((pair for pair in found if pair[0] < psutil.virtual_memory().total), default=None)
+    found = [pair for pair in found if pair[0] < psutil.virtual_memory().total]
+    if not found:
+        return None
+    # A looser cgroup further up may have less room left, when others in it use the rest.
+    tightest = min(limit for limit, _ in found)
+    return tightest, tightest - min(limit - usage for limit, usage in found)
 
 
 def host_memory() -> tuple[int, int]:

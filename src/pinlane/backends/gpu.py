@@ -1,0 +1,256 @@
+"""What CUDA and ROCm share: choosing a device, keeping out of graph captures, and fences."""
+
+import os
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+from pinlane.accelerator.facts import DeviceInfo, ProcessList
+from pinlane.accelerator.hooks import AcceleratorHooks, Fence, RawAllocator
+from pinlane.accelerator.registry import forked_error
+from pinlane.errors import OutOfPinnedMemoryError, PinlaneError
+from pinlane.system import forks
+from pinlane.system.ranges import Ranges
+from pinlane.system.sizes import format_size
+
+# CUDA and HIP number these alike.
+INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NOT_READY, CAPTURE_IMPLICIT = 1, 2, 100, 600, 906
+PORTABLE = 1  # pinned for every device, not only for the current one
+EVENT_WITHOUT_TIMING = 2
+RELAXED_CAPTURE = 2
+DEFAULT_STREAM = 0
+
+
+class DriverError(PinlaneError):
+    def __init__(self, function: str, code: int, name: str) -> None:
+        super().__init__(function, code, name)
+        self.code = code
+
+    def __str__(self) -> str:
+        return "{} failed with error {} ({})".format(*self.args)
+
+
+class Driver(Protocol):
+    """A vendor's calls. Those from `allocate` on are made inside `on(device)`."""
+
+    runtime: Any
+    device_count: int
+
+    def is_built_into(self, torch: Any) -> bool: ...
+    def is_active(self, device: int) -> bool: ...
+    def thread_device(self) -> int: ...
+    def exchange_capture_mode(self, mode: int) -> int: ...
+    def is_host_memory(self, ptr: int) -> bool: ...
+    def device_info(self, device: int) -> DeviceInfo: ...
+    def list_processes(self, device: int) -> ProcessList: ...
+    def on(self, device: int) -> AbstractContextManager[None]: ...
+    def allocate(self, nbytes: int) -> int: ...
+    def free(self, ptr: int) -> None: ...
+    def register(self, ptr: int, nbytes: int) -> None: ...
+    def unregister(self, ptr: int) -> None: ...
+    def create_event(self) -> Any: ...
+    def record_event(self, event: Any, stream: int) -> None: ...
+    def is_event_done(self, event: Any) -> bool: ...
+    def wait_event(self, event: Any) -> None: ...
+    def synchronize(self) -> None: ...
+    def blocks_default_stream(self) -> bool: ...
+    def mem_get_info(self) -> tuple[int, int]: ...
+
+
+class Gpu(AcceleratorHooks):
+    """Has no `record_fence`: marking a whole device is something only newer CUDA drivers can do."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._generation = forks.generation
+        self._pinned = Ranges()
+        self._in_use: frozenset[int] = frozenset()
+        self._spare_events: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self._torch_drives: bool | None = None
+
+    @property
+    def runtime(self) -> Any:
+        return self._driver.runtime
+
+    @property
+    def torch_device_type(self) -> str | None:  # type: ignore[override]
+        return "cuda" if self._torch_cuda() else None
+
+    def is_pinned_ptr(self, ptr: int) -> bool:
+        if forks.generation != self._generation:
+            return False
+        return self._pinned.find(ptr) is not None or self._driver.is_host_memory(ptr)
+
+    def pinned_allocator(self) -> RawAllocator:
+        return self
+
+    def allocate(self, nbytes: int) -> int:
+        with self._pinning(nbytes):
+            ptr = self._driver.allocate(nbytes)
+        self._pinned.add(ptr, nbytes)
+        return ptr
+
+    def free(self, ptr: int, nbytes: int) -> None:
+        with self._on(self.current_device()):
+            self._pinned.remove(ptr, nbytes)
+            self._driver.free(ptr)
+
+    def register(self, ptr: int, nbytes: int) -> None:
+        if self._pinned.find(ptr, nbytes):  # HIP would accept it
+            raise PinlaneError(f"{format_size(nbytes)} at {ptr:#x} overlap pinned memory.")
+        with self._pinning(nbytes):
+            self._driver.register(ptr, nbytes)
+        self._pinned.add(ptr, nbytes)
+
+    def unregister(self, ptr: int, nbytes: int) -> None:
+        with self._on(self.current_device()):
+            self._pinned.remove(ptr, nbytes)
+            self._driver.unregister(ptr)
+
+    def record_stream_fence(self) -> Fence:
+        """Each device has a current stream of its own, and a copy runs on its target's."""
+        fence, cuda = Events(self), self._torch_cuda()
+        for device in self._devices_in_use():
+            started = cuda and cuda.is_initialized()
+            stream = cuda.current_stream(device).cuda_stream if started else DEFAULT_STREAM
+            with self._on(device):
+                self._driver.record_event(fence.add(device), stream)
+        return fence
+
+    def synchronize(self, index: int | None = None) -> None:
+        for device in self._devices_in_use():
+            if index in (None, device):
+                with self._on(device):
+                    self._driver.synchronize()
+
+    def is_capturing(self) -> bool:
+        self._refuse_fork()
+        if (cuda := self._torch_cuda()) and cuda.is_initialized():
+            return bool(cuda.is_current_stream_capturing())
+        for device in self._devices_in_use():
+            with self._driver.on(device):
+                if self._driver.blocks_default_stream():
+                    return True
+        return False
+
+    def device_count(self) -> int:
+        return self._driver.device_count
+
+    def device_info(self, index: int | None) -> DeviceInfo:
+        return self._driver.device_info(self._chosen(index))
+
+    def mem_get_info(self, index: int | None) -> tuple[int, int]:
+        with self._on(self._chosen(index)):
+            return self._driver.mem_get_info()
+
+    def list_processes(self, index: int | None) -> ProcessList:
+        return self._driver.list_processes(self._chosen(index))
+
+    def current_device(self) -> int:
+        """The thread's device. But every new thread starts on device 0, and so does every rank,
+        so an unused device 0 is no choice: touching it would cost a context on another's GPU.
+        """
+        in_use, cuda = self._devices_in_use(), self._torch_cuda()
+        started = cuda and cuda.is_initialized()
+        device: int = cuda.current_device() if started else self._driver.thread_device()
+        if device or device in in_use:
+            return device
+        if in_use:
+            return min(in_use)
+        rank = os.environ.get("LOCAL_RANK", "")
+        return int(rank) % self._driver.device_count if rank.isdecimal() else 0
+
+    def _chosen(self, index: int | None) -> int:
+        self._refuse_fork()
+        return self.current_device() if index is None else index
+
+    def _devices_in_use(self) -> frozenset[int]:
+        self._refuse_fork()
+        driver, known = self._driver, self._in_use
+        found = [d for d in range(driver.device_count) if d not in known and driver.is_active(d)]
+        self._in_use = known = known.union(found)
+        return known
+
+    @contextmanager
+    def _on(self, device: int) -> Iterator[None]:
+        """Outside the relaxed mode, a mere allocation or query ends any thread's capture."""
+        self._refuse_fork()
+        mode = self._driver.exchange_capture_mode(RELAXED_CAPTURE)
+        try:
+            with self._driver.on(device):
+                yield
+        finally:
+            self._driver.exchange_capture_mode(mode)
+
+    @contextmanager
+    def _pinning(self, nbytes: int) -> Iterator[None]:
+        device = self.current_device()
+        try:
+            with self._on(device):
+                if cuda := self._torch_cuda():
+                    cuda.init()  # until then torch calls nothing pinned; it makes no context
+                yield
+        except DriverError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            raise OutOfPinnedMemoryError(_refusal(self.name, nbytes, error)) from error
+
+    def _torch_cuda(self) -> Any:
+        """`torch.cuda`, if torch drives these devices. It may be imported long after we start."""
+        torch: Any = sys.modules.get("torch")
+        if self._torch_drives is None and hasattr(torch, "accelerator"):
+            self._refuse_fork()
+            self._torch_drives = self._driver.is_built_into(torch) and torch.cuda.is_available()
+            if self._torch_drives and self._pinned.find(0, sys.maxsize):
+                torch.cuda.init()
+        return torch.cuda if self._torch_drives else None
+
+    def _refuse_fork(self) -> None:
+        if forks.generation != self._generation:
+            raise forked_error(self.name)
+
+
+class Events:
+    """A fence of one event per device."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._events: list[tuple[int, Any, deque[Any]]] = []
+
+    def add(self, device: int) -> Any:
+        """An event for the caller to record. The device is current."""
+        spare = self._gpu._spare_events[device]
+        try:
+            event = spare.pop()
+        except IndexError:
+            event = self._gpu._driver.create_event()
+        self._events.append((device, event, spare))
+        return event
+
+    def done(self) -> bool:
+        for device, event, _ in self._events:
+            with self._gpu._on(device):
+                if not self._gpu._driver.is_event_done(event):
+                    return False
+        return True
+
+    def wait(self) -> None:
+        for device, event, _ in self._events:
+            with self._gpu._on(device):
+                self._gpu._driver.wait_event(event)
+
+    def __del__(self) -> None:
+        # Events are recorded again, never destroyed, so no finalizer calls the driver.
+        for _, event, spare in self._events:
+            spare.append(event)
+
+
+def _refusal(name: str, nbytes: int, error: DriverError) -> str:
+    advice = "Keep fewer pinned batches, or lower prefetch_factor."
+    if "microsoft" in os.uname().release.lower():
+        advice += " WSL allows little pinned memory, however much is free."
+    return (
+        f"The {name} driver refused to pin {format_size(nbytes)} of host memory: {error}. {advice}"
+    )

@@ -1,0 +1,157 @@
+"""Apple GPUs, through torch's events and IOKit.
+
+Memory is unified, so pinned means only locked in RAM. What matters is the fence: a non-blocking
+copy reads its source later, pinned or not.
+"""
+
+import ctypes
+import os
+from collections import deque
+from contextlib import ExitStack
+from ctypes import c_bool, c_char_p, c_int64, c_long, c_uint32, c_void_p
+from typing import Any
+
+from pinlane.accelerator.facts import DeviceInfo, ProcessList
+from pinlane.accelerator.hooks import Fence
+from pinlane.backends.host import LockedMemory
+from pinlane.errors import AcceleratorUnavailableError
+from pinlane.system import limits
+
+_UTF8, _INT64 = 0x08000100, 4
+_SIGNATURES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result, then the arguments
+    "IOKit": {
+        "IOServiceMatching": (c_void_p, c_char_p),
+        "IOServiceGetMatchingService": (c_uint32, c_uint32, c_void_p),
+        "IORegistryEntryCreateCFProperty": (c_void_p, c_uint32, c_void_p, c_void_p, c_uint32),
+        "IOObjectRelease": (ctypes.c_int, c_uint32),
+    },
+    "CoreFoundation": {
+        "CFStringCreateWithCString": (c_void_p, c_void_p, c_char_p, c_uint32),
+        "CFStringGetCString": (c_bool, c_void_p, c_void_p, c_long, c_uint32),
+        "CFNumberGetValue": (c_bool, c_void_p, c_long, c_void_p),
+        "CFGetTypeID": (ctypes.c_ulong, c_void_p),
+        "CFStringGetTypeID": (ctypes.c_ulong,),
+        "CFNumberGetTypeID": (ctypes.c_ulong,),
+        "CFRelease": (None, c_void_p),
+    },
+}
+
+
+def create() -> "Mps":
+    try:
+        import torch
+    except ImportError as error:
+        raise AcceleratorUnavailableError(
+            "The mps accelerator needs torch: pip install torch"
+        ) from error
+    if not torch.backends.mps.is_available():
+        raise AcceleratorUnavailableError(
+            "torch finds no Metal device. The mps accelerator needs a Mac with Apple silicon "
+            "and the macOS build of torch."
+        )
+    return Mps(torch)
+
+
+class Mps(LockedMemory):
+    torch_device_type = "mps"
+    reads_pageable_late = True
+
+    def __init__(self, torch: Any) -> None:
+        super().__init__()
+        self._torch = torch
+        self._spare_events: deque[Any] = deque()
+
+    @property
+    def runtime(self) -> Any:
+        return self._torch.mps
+
+    def record_fence(self) -> Fence:
+        """torch has one Metal queue, so an event on it covers the device."""
+        try:
+            event = self._spare_events.pop()
+        except IndexError:
+            event = self.runtime.Event()
+        event.record()
+        return _Event(event, self._spare_events)
+
+    def record_stream_fence(self) -> Fence:
+        return self.record_fence()
+
+    def synchronize(self, index: int | None = None) -> None:
+        self.runtime.synchronize()
+
+    def device_count(self) -> int:
+        return 1
+
+    def device_info(self, index: int | None) -> DeviceInfo:
+        name, cores = _gpu_properties("model", "gpu-core-count")
+        has_bf16 = bool(self._torch.backends.mps.is_macos_or_newer(14, 0))
+        return DeviceInfo(
+            name=name if isinstance(name, str) else None,
+            core_count=cores if isinstance(cores, int) else None,
+            total_memory=self.runtime.recommended_max_memory(),
+            supports_bf16=has_bf16,
+            native_bf16=None if has_bf16 else False,  # Metal does not say how it computes
+        )
+
+    def mem_get_info(self, index: int | None) -> tuple[int, int]:
+        total = self.runtime.recommended_max_memory()
+        unused = max(total - self.runtime.driver_allocated_memory(), 0)
+        return min(unused, limits.host_memory()[0]), total
+
+    def list_processes(self, index: int | None) -> ProcessList:
+        return ProcessList.of(
+            [(os.getpid(), self.runtime.driver_allocated_memory())],
+            "Metal tells a process only of its own memory; see Activity Monitor for the others.",
+        )
+
+
+class _Event:
+    def __init__(self, event: Any, spare: deque[Any]) -> None:
+        self._event = event
+        self._spare = spare
+
+    def done(self) -> bool:
+        return bool(self._event.query())
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def __del__(self) -> None:
+        self._spare.append(self._event)  # its own finalizer would call torch, in a fork too
+
+
+def _framework(name: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(f"/System/Library/Frameworks/{name}.framework/{name}")
+    for symbol, (result, *arguments) in _SIGNATURES[name].items():
+        function = getattr(library, symbol)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def _gpu_properties(*keys: str) -> list[str | int | None]:
+    """From the GPU's entry in the I/O registry, which a virtual machine does not have."""
+    iokit, core = _framework("IOKit"), _framework("CoreFoundation")
+    # The call takes over the dictionary, so that is not ours to release.
+    service = iokit.IOServiceGetMatchingService(0, iokit.IOServiceMatching(b"AGXAccelerator"))
+    if not service:
+        return [None] * len(keys)
+    values = []
+    with ExitStack() as owned:
+        owned.callback(iokit.IOObjectRelease, service)
+        for key in keys:
+            name = core.CFStringCreateWithCString(None, key.encode(), _UTF8)
+            owned.callback(core.CFRelease, name)
+            if value := iokit.IORegistryEntryCreateCFProperty(service, name, None, 0):
+                owned.callback(core.CFRelease, value)
+            values.append(_unwrap(core, value) if value else None)
+    return values
+
+
+def _unwrap(core: ctypes.CDLL, value: int) -> str | int | None:
+    kind, number, text = core.CFGetTypeID(value), c_int64(), ctypes.create_string_buffer(256)
+    if kind == core.CFNumberGetTypeID():
+        return number.value if core.CFNumberGetValue(value, _INT64, ctypes.byref(number)) else None
+    if kind == core.CFStringGetTypeID() and core.CFStringGetCString(value, text, len(text), _UTF8):
+        return text.value.decode()
+    return None

@@ -1,0 +1,203 @@
+"""AMD GPUs, through ctypes on the HIP runtime of ROCm 6 or later."""
+
+import contextlib
+import ctypes
+import io
+import os
+import re
+import struct
+import sys
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from pinlane.accelerator.facts import DeviceInfo, ProcessList
+from pinlane.backends import gpu
+from pinlane.backends.gpu import DriverError, Gpu
+from pinlane.errors import AcceleratorUnavailableError
+
+OLDEST_VERSION = 60_000_000  # ROCm 5 numbers its memory types differently
+HOST_MEMORY = 1
+
+# Of hipDeviceProp_tR0600, a frozen layout: name, totalGlobalMem, multiProcessorCount, gcnArchName.
+_PROPERTIES = struct.Struct("=256s32xQ92xi768x256s56x")
+_NATIVE_BF16 = re.compile(r"gfx(908|90a|9[4-9].|1[1-9]..)")  # CDNA, and RDNA from 3
+
+
+def create() -> Gpu:
+    try:
+        return Gpu(HipDriver(_library()))
+    except DriverError as error:
+        raise AcceleratorUnavailableError(
+            f"HIP offers no usable GPU: {error}. Check amd-smi, HIP_VISIBLE_DEVICES, and that "
+            "this user may open /dev/kfd."
+        ) from error
+
+
+def _library() -> ctypes.CDLL:
+    """The runtime that is loaded already, if one is: a second would not know our memory."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"/.*/libamdhip64[^/\s]*$", _own_maps(), re.MULTILINE):
+            return ctypes.CDLL(found[0])
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if "torch" not in sys.modules and "rocm" in metadata.version("torch"):
+            raise AcceleratorUnavailableError(
+                "The installed torch brings its own HIP runtime, which the rocm accelerator "
+                "must share. Import torch first."
+            )
+    for folder in ("", os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")):
+        for suffix in (".7", ".6", ""):
+            with contextlib.suppress(OSError):
+                return ctypes.CDLL(os.path.join(folder, f"libamdhip64.so{suffix}"))
+    raise AcceleratorUnavailableError(
+        "The HIP runtime (libamdhip64.so) could not be loaded. Install ROCm 6 or later and set "
+        "ROCM_PATH, or import a ROCm build of torch first."
+    )
+
+
+def _own_maps() -> str:
+    return os.fsdecode(Path("/proc/self/maps").read_bytes())
+
+
+class HipDriver:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.runtime = library
+        self._library = ctypes.CDLL(library._name)  # users may set argtypes on theirs
+        self._library.hipGetErrorName.restype = ctypes.c_char_p
+        if (version := self._get(c_int, "hipRuntimeGetVersion")) < OLDEST_VERSION:
+            raise AcceleratorUnavailableError(
+                f"The HIP runtime is of ROCm {version // 10_000_000}. Install ROCm 6 or later."
+            )
+        self.device_count = self._get(c_int, "hipGetDeviceCount")
+
+    def _call(self, function: str, *arguments: Any, expected: int = 0) -> bool:
+        """False where the call ends in the `expected` error."""
+        code = getattr(self._library, function)(*arguments)
+        if code:
+            self._library.hipGetLastError()  # or torch would blame its next kernel
+            if code != expected:
+                raise DriverError(function, code, self._library.hipGetErrorName(code).decode())
+        return not code
+
+    def _get(self, kind: Any, function: str, *arguments: Any) -> int:
+        result = kind()
+        self._call(function, byref(result), *arguments)
+        return result.value or 0
+
+    def is_built_into(self, torch: Any) -> bool:
+        return bool(torch.version.hip)
+
+    def is_active(self, device: int) -> bool:
+        active = c_int()
+        self._call("hipDevicePrimaryCtxGetState", device, byref(c_uint()), byref(active))
+        return bool(active.value)
+
+    def thread_device(self) -> int:
+        return self._get(c_int, "hipGetDevice")
+
+    def exchange_capture_mode(self, mode: int) -> int:
+        swapped = c_int(mode)
+        self._call("hipThreadExchangeStreamCaptureMode", byref(swapped))
+        return swapped.value
+
+    @contextlib.contextmanager
+    def on(self, device: int) -> Iterator[None]:
+        previous = self.thread_device()
+        self._call("hipSetDevice", device)  # unlike CUDA's, it sets nothing up on the device
+        try:
+            yield
+        finally:
+            self._call("hipSetDevice", previous)
+
+    def is_host_memory(self, ptr: int) -> bool:
+        attributes = (c_int * 8)()  # hipPointerAttribute_t, whose first field is the type
+        asked = "hipPointerGetAttributes", attributes, c_void_p(ptr)
+        return self._call(*asked, expected=gpu.INVALID_VALUE) and attributes[0] == HOST_MEMORY
+
+    def allocate(self, nbytes: int) -> int:
+        return self._get(c_void_p, "hipHostMalloc", c_size_t(nbytes), gpu.PORTABLE)
+
+    def free(self, ptr: int) -> None:
+        self._call("hipHostFree", c_void_p(ptr))
+
+    def register(self, ptr: int, nbytes: int) -> None:
+        self._call("hipHostRegister", c_void_p(ptr), c_size_t(nbytes), gpu.PORTABLE)
+
+    def unregister(self, ptr: int) -> None:
+        self._call("hipHostUnregister", c_void_p(ptr))
+
+    def create_event(self) -> Any:
+        return c_void_p(self._get(c_void_p, "hipEventCreateWithFlags", gpu.EVENT_WITHOUT_TIMING))
+
+    def record_event(self, event: Any, stream: int) -> None:
+        self._call("hipEventRecord", event, c_void_p(stream))
+
+    def is_event_done(self, event: Any) -> bool:
+        return self._call("hipEventQuery", event, expected=gpu.NOT_READY)
+
+    def wait_event(self, event: Any) -> None:
+        self._call("hipEventSynchronize", event)
+
+    def synchronize(self) -> None:
+        self._call("hipDeviceSynchronize")
+
+    def blocks_default_stream(self) -> bool:
+        asked = "hipStreamIsCapturing", c_void_p(gpu.DEFAULT_STREAM), byref(c_int())
+        return not self._call(*asked, expected=gpu.CAPTURE_IMPLICIT)
+
+    def mem_get_info(self) -> tuple[int, int]:
+        free, total = c_size_t(), c_size_t()
+        self._call("hipMemGetInfo", byref(free), byref(total))
+        return free.value, total.value
+
+    def device_info(self, device: int) -> DeviceInfo:
+        properties = ctypes.create_string_buffer(_PROPERTIES.size)
+        self._call("hipGetDevicePropertiesR0600", properties, device)
+        name, total, units, target = _PROPERTIES.unpack(properties.raw)
+        architecture = _text(target).partition(":")[0]  # as in gfx942:sramecc+:xnack-
+        return DeviceInfo(
+            name=_text(name) or None,
+            architecture=architecture or None,
+            core_count=units,
+            total_memory=total,
+            supports_bf16=True,
+            native_bf16=bool(_NATIVE_BF16.fullmatch(architecture)) if architecture else None,
+        )
+
+    def list_processes(self, device: int) -> ProcessList:
+        # AMD SMI numbers devices in its own way, so only the address finds the same GPU.
+        bus_id = ctypes.create_string_buffer(32)
+        self._call("hipDeviceGetPCIBusId", bus_id, len(bus_id), device)
+        return _smi_processes(bus_id.value.decode())
+
+
+def _text(buffer: bytes) -> str:
+    return buffer.partition(b"\0")[0].decode(errors="replace")
+
+
+def _smi_processes(bus_id: str) -> ProcessList:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            import amdsmi
+    except Exception as error:  # without its library it prints, then raises KeyError
+        return ProcessList(
+            (),
+            f"Listing them needs amdsmi and its libamd_smi.so ({type(error).__name__}: {error}). "
+            "Install ROCm's amd-smi-lib, then: pip install amdsmi",
+        )
+    try:
+        amdsmi.amdsmi_init()
+        try:
+            handle = amdsmi.amdsmi_get_processor_handle_from_bdf(bus_id)
+            found = amdsmi.amdsmi_get_gpu_process_list(handle)
+        finally:
+            amdsmi.amdsmi_shut_down()
+    except amdsmi.AmdSmiException as error:
+        return ProcessList(
+            (),
+            f"AMD SMI answered: {' '.join(str(error).split())}. It refuses while other users "
+            "have jobs on the GPU, unless it is run as root.",
+        )
+    return ProcessList.of((entry["pid"], entry["memory_usage"]["vram_mem"]) for entry in found)
