@@ -28,8 +28,8 @@ def running_accelerator() -> AcceleratorHooks | None:
 
 def named_accelerator() -> AcceleratorHooks | None:
     """The accelerator that the user chose, if any. Detects nothing."""
-    if name := _scoped.get():
-        return registry.get(name)
+    if scoped := _scoped.get():
+        return registry.get(scoped)
     if name := os.environ.get("PINLANE_ACCELERATOR", "").strip():
         try:
             return registry.get(name)

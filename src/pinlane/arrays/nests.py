@@ -101,7 +101,7 @@ class Nest:
 
 def reduce(obj: Any) -> Recipe | None:
     """The object's own recipe; None for what has no parts, such as a class or a lock."""
-    kind = type(obj)
+    kind: Any = type(obj)
     if isinstance(obj, _OPAQUE) or kind.__name__ in _OPAQUE_NAMES:
         return None
     if kind is types.MappingProxyType:

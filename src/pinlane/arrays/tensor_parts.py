@@ -1,5 +1,6 @@
 """Every other kind of tensor, as a recipe over dense ones."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class _Source:
     __slots__ = ("get",)
 
     def __init__(self, obj: Any) -> None:
-        self.get = lambda: obj
+        self.get: Callable[[], Any] = lambda: obj
 
     def __reduce__(self) -> str:
         return "opaque"
@@ -78,7 +79,7 @@ class _PinBackward(torch.autograd.Function):
 
 def _attach(pinned: Any, source: _Source | None, kind: _Source, attributes: dict[str, Any]) -> Any:
     if source is not None:
-        pinned = _PinBackward.apply(source.get(), _Source(pinned))
+        pinned = _PinBackward.apply(source.get(), _Source(pinned))  # type: ignore[no-untyped-call]
     elif type(pinned) is not kind.get():
         pinned = _with_type(pinned, kind.get(), {})
     # As with torch, the result of an operation on a Parameter is a plain tensor.

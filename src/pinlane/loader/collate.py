@@ -44,7 +44,7 @@ class Collator:
         self._unchanged = self._usual_map if in_worker else _STOCK_MAP
 
     def take_over(self) -> None:
-        """In a worker, also serve a `default_collate` that the user calls: it would use /dev/shm."""
+        """In a worker, serve a `default_collate` that the user calls: it would use /dev/shm."""
         _stock.default_collate_fn_map.update(self._map())
 
     def is_usual(self) -> bool:
@@ -82,7 +82,7 @@ class Collator:
                 pass
         return _stock.collate(samples, collate_fn_map=self._usual_map)
 
-    def stack_tensors(self, samples: Sequence[torch.Tensor], collate_fn_map: Any = None) -> Any:
+    def stack_tensors(self, samples: Any, collate_fn_map: Any = None) -> Any:
         if self.stacked and (batch := self._stacked(samples)) is not None:
             return batch
         first = samples[0]
@@ -96,8 +96,8 @@ class Collator:
         ):
             return torch.stack(
                 samples, out=self.allocate((len(samples), *first.shape), first.dtype)
-            )  # type: ignore[arg-type]
-        batch = torch.stack(samples)  # type: ignore[arg-type]
+            )
+        batch = torch.stack(samples)
         return batch.contiguous() if self._in_worker else batch
 
     def stack_arrays(self, samples: Sequence[Any], collate_fn_map: Any = None) -> Any:

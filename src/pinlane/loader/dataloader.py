@@ -31,17 +31,14 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _Session:
-    """What a loader has built up in this process. It is neither pickled nor inherited."""
+    """What a loader has built up in this process. A copy or a forked child starts anew."""
 
     def __init__(self) -> None:
         self.generation = forks.generation
         self.recorder = Recorder()
         self.iterators = Census[LoaderIterator]()
         self.delivery: Delivery | None = None
-        self.latest: tuple[Epochs, Progress] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Session, ()
+        self.progress = Progress([], finished=True)
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -106,7 +103,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.fence = fence
         self.max_worker_restarts = max_worker_restarts
         self.track_rng = track_rng
-        self._session = _Session()
+        self._session: _Session | None = None
         self._loaded: dict[str, Any] | None = None
         self._check_options()
         if pin_memory_device:
@@ -135,13 +132,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Where the latest iterator stands, as plain data. Cheap enough to take every batch."""
         if self._loaded is not None:
             return state.encode(self._decode(self._loaded), self._config(), self._loaded["rank"])
-        epochs, progress = self._own_session().latest or (None, Progress([], finished=True))
-        if progress.ask_source is not None:
-            stream = progress.streams[0]._replace(now=progress.ask_source())
-            progress = dataclasses.replace(progress, streams=[stream])
+        session = self._own_session()
+        progress, epochs = session.progress.settled(), getattr(self._iterator, "epochs", None)
         if progress.finished:
-            if epochs is None or self._iterator is None:
-                epochs = Epochs(self, isinstance(self.dataset, IterableDataset))
+            epochs = epochs or Epochs(self, isinstance(self.dataset, IterableDataset))
             progress = epochs.upcoming(progress)
         if self.track_rng:
             progress = dataclasses.replace(progress, rng=randomness.capture())
@@ -161,7 +155,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self._own_session().recorder.report(self.num_workers)
 
     def close(self) -> None:
-        """End the workers and unpin the slots. Kept batches stay valid, and `iter()` starts anew."""
+        """End the workers and unpin the slots. Kept batches stay valid; `iter()` starts anew."""
         session = self._own_session()
         for iterator in session.iterators:
             iterator.close()
@@ -179,7 +173,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterator": None, "_session": _Session()}
+        return vars(self) | {"_iterator": None, "_session": None}
 
     def _get_iterator(self) -> Any:
         self._check_options()
@@ -201,8 +195,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return iterator
 
     def _begin(self, iterator: LoaderIterator, saved: Progress | None) -> None:
-        iterator.begin(self._IterableDataset_len_called, saved)
-        self._own_session().latest = iterator.epochs, iterator.progress
+        session = self._own_session()
+        iterator.begin(self._IterableDataset_len_called, session.progress, saved)
+        session.progress = iterator.progress
 
     def _route(self) -> tuple[Route, Uploader | None]:
         hooks = self._accelerator()
@@ -233,7 +228,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             raise ValueError(f"max_worker_restarts must be an integer from 0 up; got {restarts!r}")
 
     def _own_session(self) -> _Session:
-        if self._session.generation != forks.generation:
+        if self._session is None or self._session.generation != forks.generation:
             self._session = _Session()
         return self._session
 

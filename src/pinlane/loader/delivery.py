@@ -118,7 +118,7 @@ class Delivery:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Without workers: where a large leaf is stacked."""
         hooks = self._pin_for
-        tensor = hooks and self._try(lambda: pinning.empty_tensor(hooks, shape, dtype))
+        tensor = self._try(lambda: pinning.empty_tensor(hooks, shape, dtype)) if hooks else None
         return on_heap(shape, dtype) if tensor is None else tensor
 
     def pin(self, batch: Any) -> Any:
@@ -138,7 +138,7 @@ class Delivery:
         self, parcel: Parcel, pieces: list[Piece], result: Unpacked, copier: Executor | None
     ) -> None:
         hooks, requests = self._pin_for, [piece[1:3] for piece in pieces]
-        placed = hooks and self._try(lambda: placing.place(hooks, requests))
+        placed = self._try(lambda: placing.place(hooks, requests)) if hooks else None
         if placed is None:
             placed, result.pinned = unpacking.place_on_heap(requests), hooks is None
         for piece, (_, views) in zip(pieces, placed, strict=True):

@@ -12,6 +12,7 @@ from torch.utils.data.graph_settings import apply_random_seed
 from pinlane.loader import randomness
 from pinlane.loader.order import Order
 from pinlane.loader.progress import Mark, Progress, Stream
+from pinlane.loader.randomness import State
 from pinlane.system.warn import warn
 
 
@@ -36,52 +37,61 @@ class Epochs:
         self._group: Any = None
 
     @contextlib.contextmanager
-    def begin(self, saved: Progress | None) -> Iterator[Progress]:
+    def begin(self, last: Progress, saved: Progress | None) -> Iterator[Progress]:
         """The body runs with the generators as they were at the saved epoch's first pull."""
         if saved is None:
-            progress = self.upcoming()
+            progress = self.upcoming(last)
             progress.begun, progress.sampler_epochs = True, self.order.epochs()
             self._draw(progress, None)
             yield progress
             return
         self._warn_of_refetching(saved)
-        assert saved.at_iter is not None
-        ambient, put_back = randomness.capture(), saved.rng if saved.begun else None
-        # A trainer that has restored the generators itself must see them advance as they did.
-        if (
-            put_back is None
-            and saved.rng is None
-            and not randomness.same_globals(ambient, saved.at_iter)
-        ):
-            put_back = ambient
-        if saved.begun:
-            self.order.set_epochs(saved.sampler_epochs)
-            put_back = put_back or ambient
-        randomness.restore(saved.at_iter, self.order.generators)
+        ambient = randomness.capture()
+        afterwards: State | None = ambient
         try:
-            self.base_seed = saved.base_seed
-            self._draw(saved, saved.mark.state)
-            if saved.at_first_pull is not None:
-                randomness.restore(saved.at_first_pull, self.order.generators)
-            elif not self._workers:
-                saved.at_first_pull = randomness.capture(self.order.generators)
-                put_back = None if saved.rng else put_back  # the first pull is yet to count
-            self.order.seek()
-            saved.begun, saved.rng, saved.sampler_epochs = True, None, self.order.epochs()
+            afterwards = self._replay(saved, ambient)
             yield saved
         finally:
-            if put_back is not None:
-                randomness.restore(put_back)
+            if afterwards is not None:
+                randomness.restore(afterwards)
 
-    def upcoming(self, last: Progress | None = None) -> Progress:
-        """An epoch that would begin now, after `last` if that was read to its end."""
+    def _replay(self, saved: Progress, ambient: State) -> State | None:
+        """Returns what the global generators are to be afterwards; None to leave them be."""
+        assert saved.at_iter is not None
+        generators, when_saved = self.order.generators, saved.at_iter
+        pulled = saved.begun and (self._workers > 0 or saved.at_first_pull is not None)
+        if saved.begun:
+            self.order.set_epochs(saved.sampler_epochs)
+        randomness.restore(saved.at_iter, generators)
+        self.base_seed = saved.base_seed
+        self._draw(saved, saved.mark.state)
+        if saved.at_first_pull is not None:
+            randomness.restore(saved.at_first_pull, generators)
+        elif not self._workers:
+            if saved.begun and saved.rng is not None:
+                randomness.restore(saved.rng)
+            saved.at_first_pull = randomness.capture(generators)
+            when_saved = saved.at_first_pull if saved.begun else when_saved
+        self.order.seek()
+        tracked, saved.rng = saved.rng, None
+        saved.begun, saved.sampler_epochs = True, self.order.epochs()
+        if pulled:
+            return tracked or ambient
+        # These draws were still to come when the state was saved. Generators that have been put
+        # back to that moment, by us or by the trainer, must count them.
+        return None if tracked or randomness.same_globals(ambient, when_saved) else ambient
+
+    def upcoming(self, last: Progress) -> Progress:
+        """An epoch that would begin now, after `last`."""
         streams = [Stream()] * max(self._workers, 1)
         progress = Progress(streams, base_seed=self.base_seed)
         progress.at_iter = randomness.capture(self.order.generators)
-        if last is not None:
+        if last.finished:  # a state from the middle of an abandoned epoch would skip samples
             progress.mark = Mark(state=self.order.sampler_state())
-            if self.base_seed is not None or not self._workers:  # the data sets live on
-                progress.streams = [Stream(start=carried(s)) for s in last.streams]
+            if last.streams and (
+                self.base_seed is not None or not self._workers
+            ):  # the data sets live on
+                progress.streams = [Stream(start=carried(s)) for s in last.settled().streams]
         return progress
 
     def _draw(self, progress: Progress, sampler_state: dict[str, Any] | None) -> None:
@@ -93,7 +103,9 @@ class Epochs:
         if self._workers:  # stock drops its first iterator here
             self.order.start(sampler_state)
             seed = self._seed_datapipe()
-            self.shared_seed = seed if first_seed is None else first_seed  # new workers get the first
+            self.shared_seed = (
+                seed if first_seed is None else first_seed
+            )  # new workers get the first
         self.order.follow(progress)
 
     def _seed_datapipe(self) -> int | None:
@@ -108,7 +120,7 @@ class Epochs:
         return int(seed)
 
     def _warn_of_refetching(self, saved: Progress) -> None:
-        streams = [s for s in saved.streams if s.batches and not (s.ended or s.resumable())]
+        streams = [s for s in saved.streams if s.batches and not (s.exhausted() or s.resumable())]
         if self._iterable and streams:
             warn(
                 f"The iterable data set has no state_dict(), so resuming fetches and drops "

@@ -22,7 +22,7 @@ class InlineIterator(LoaderIterator):
         if isinstance(self.recipe.dataset, IterDataPipe | MapDataPipe):
             apply_sharding(self.recipe.dataset, *world())
         self._source = Source(self.recipe, Collator(self.delivery.allocate, in_worker=False))
-        self._source.begin(self.progress.streams[0])
+        self._source.begin(self.progress.streams[0] if self.progress.resumed else Stream())
         if self._source.is_stateful():
             self.progress.ask_source = functools.partial(self._source.snapshot, rng=False)
 

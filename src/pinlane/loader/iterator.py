@@ -59,9 +59,9 @@ class LoaderIterator(ABC):
         self._left_at = 0.0
         self._span = f"enumerate(DataLoader)#{type(self).__name__}.__next__"  # what tools look for
 
-    def begin(self, reported_length: int | None, saved: Progress | None) -> None:
+    def begin(self, reported_length: int | None, last: Progress, saved: Progress | None) -> None:
         self._reported_length, self._left_at = reported_length, 0.0
-        with self.epochs.begin(saved) as self.progress:
+        with self.epochs.begin(last, saved) as self.progress:
             self._begin()
 
     @abstractmethod

@@ -25,6 +25,7 @@ class Order:
         """Every torch generator that the order may depend on, but for the global one."""
         self._batches: Iterator[Any] = iter(())
         self._inner: Any = None
+        self._exhausted = False
         self._stateful: dict[str, Any] | None = None
         self._peeked: list[tuple[Any, Mark]] = []
         self._progress = Progress([])
@@ -39,7 +40,7 @@ class Order:
 
     def sampler_state(self) -> dict[str, Any] | None:
         """Between epochs, when there is no iterator to ask."""
-        return _states(self._stateful_samplers())
+        return _states(self._stateful_samplers()) or None
 
     def start(self, saved: dict[str, Any] | None = None) -> None:
         """Stock's `iter(index_sampler)`."""
@@ -48,12 +49,15 @@ class Order:
             if name in saved:
                 part.load_state_dict(saved[name])
         self._inner, self._stateful, self._mark, self._peeked = None, None, Mark(), []
-        if type(self._sampler) is BatchSampler:
+        self._exhausted = "exhausted" in saved
+        if self._exhausted:
+            self._batches = iter(())
+        elif type(self._sampler) is BatchSampler:
             self._batches = self._batch(saved.get("inner iterator"))
         else:
             self._batches = iter(self._sampler)
             if "iterator" in saved:
-                self._batches.load_state_dict(saved["iterator"])  # type: ignore[attr-defined]
+                self._batches.load_state_dict(saved["iterator"])
 
     def follow(self, progress: Progress) -> None:
         self._progress = progress
@@ -102,7 +106,9 @@ class Order:
             }
         position, checksum, _ = self._mark
         if self._stateful:
-            self._mark = Mark(position + 1, checksum, _states(self._stateful))
+            # A short last batch has run the sampler to its end, where it may reset its state.
+            ending = {"exhausted": True} if self._exhausted else {}
+            self._mark = Mark(position + 1, checksum, _states(self._stateful) | ending)
         else:
             self._mark = Mark(position + 1, 0 if self._iterable else _sum(indices, checksum))
         return indices, self._mark
@@ -116,6 +122,7 @@ class Order:
         while (batch := list(itertools.islice(inner, size))) and not (
             drop_last and len(batch) < size
         ):
+            self._exhausted = len(batch) < size
             yield batch
 
     def _stateful_samplers(self) -> dict[str, Any]:
@@ -138,8 +145,8 @@ def _chain(sampler: Any, depth: int = 8) -> Iterator[Any]:
             yield from _chain(inner, depth - 1)
 
 
-def _states(parts: dict[str, Any]) -> dict[str, Any] | None:
-    return {name: copy.deepcopy(part.state_dict()) for name, part in parts.items()} or None
+def _states(parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: copy.deepcopy(part.state_dict()) for name, part in parts.items()}
 
 
 def _sum(indices: Any, checksum: int) -> int:

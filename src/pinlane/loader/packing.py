@@ -35,9 +35,10 @@ class Packer:
         try:
             payload, arrays = self._encoder.encode(batch)
         except Exception as error:
+            culprit = unpicklable(batch, self._encoder.encode)
             raise WorkerError(
-                f"The batch cannot be sent to the trainer: {unpicklable(batch, self._encoder.encode)}, "
-                f"cannot be pickled ({error}). Leave it out of the batch, or use num_workers=0."
+                f"The batch cannot be sent to the trainer: {culprit}, cannot be pickled "
+                f"({error}). Leave it out of the batch, or use num_workers=0."
             ) from error
         layout = self._place(arrays)
         used = self._writer.used
@@ -64,11 +65,8 @@ class Packer:
         if isinstance(obj, np.ndarray):
             return ndarrays.open_array(obj) or NotImplemented
         if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
-            return (
-                tensor_parts.open_storage(obj)
-                if obj._untyped_storage.device.type == "cpu"
-                else NotImplemented
-            )  # type: ignore[union-attr]
+            recipe = tensor_parts.open_storage(obj)
+            return recipe if recipe[1][0].is_cpu else NotImplemented
         if hasattr(kind, "pin_memory"):
             self._pins_itself = True
         return NotImplemented

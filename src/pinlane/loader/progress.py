@@ -1,13 +1,13 @@
 """How far the user has got in an epoch. What the workers have prefetched is not part of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pinlane.loader.randomness import State
 
 Snapshot = dict[str, Any]
-"""Any of "dataset", "iterator" (their own `state_dict()`) and "rng"."""
+"""Any of "dataset", "iterator" (their own `state_dict()`), "exhausted" and "rng"."""
 
 
 def is_stateful(obj: object) -> bool:
@@ -24,6 +24,10 @@ class Stream(NamedTuple):
     """As the epoch began; None for a new worker, whose seed says it all."""
     now: Snapshot | None = None
     """After its latest batch."""
+
+    def exhausted(self) -> bool:
+        """A short last batch has ended the data set, which may have reset its state already."""
+        return self.ended or "exhausted" in (self.now or {})
 
     def resumable(self) -> bool:
         return bool({"dataset", "iterator"} & (self.now or {}).keys())
@@ -56,9 +60,16 @@ class Progress:
     """Without workers, the trainer runs between `iter()` and the sampler's first draw."""
     rng: State | None = None
     """The trainer's generators, to be put back when resuming with `track_rng`."""
+    resumed: bool = False
     other_rank: bool = False
     ask_source: Callable[[], Snapshot] | None = None
     """Without workers nothing is prefetched, so the data set is asked only when needed."""
+
+    def settled(self) -> "Progress":
+        """With the present state of a data set that lives in this process."""
+        if self.ask_source is None:
+            return self
+        return replace(self, streams=[self.streams[0]._replace(now=self.ask_source())])
 
     def reach(self, mark: Mark) -> None:
         if mark.position != self.mark.position + 1:

@@ -52,12 +52,12 @@ class Source:
             self._dataset.load_state_dict(saved["dataset"])
         if "rng" in start:
             randomness.restore(start["rng"])
-        self._count, self._ended = 0, stream.ended
-        if self._recipe.iterable and not stream.ended:
+        self._count, self._ended = 0, stream.exhausted()
+        if self._recipe.iterable and not self._ended:
             self._items = iter(self._dataset)
             self._may_be_spent = "dataset" in start and not stream.batches
             if "iterator" in now:
-                self._items.load_state_dict(now["iterator"])  # type: ignore[attr-defined]
+                self._items.load_state_dict(now["iterator"])
             elif "dataset" not in now:
                 self._skip(stream.batches)
         if "rng" in now:
@@ -69,6 +69,8 @@ class Source:
     def snapshot(self, rng: bool) -> Snapshot:
         parts = {"dataset": self._dataset, "iterator": self._items}
         state = {name: part.state_dict() for name, part in parts.items() if is_stateful(part)}
+        if self._ended:
+            state["exhausted"] = True
         return state | {"rng": randomness.capture()} if rng else state
 
     def batch(self, indices: Any) -> Any:

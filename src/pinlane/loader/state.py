@@ -50,6 +50,7 @@ def decode(state: Mapping[str, Any], config: dict[str, Any], rank: int) -> Progr
             streams=[Stream(**stream) for stream in state["streams"]],
             mark=Mark(**state["sampler"]),
             ahead=dict.fromkeys(state["ahead"]),
+            resumed=True,
             other_rank=state["rank"] != rank,
             **{name: state[name] for name in _FIELDS},
         )

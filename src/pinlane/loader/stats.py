@@ -101,7 +101,7 @@ class Recorder:
                 "or raise `ulimit -l` or the limit of set_memory_limit()."
             )
         if (private := max((w.private_bytes or 0 for w in workers), default=0)) > 2 * GIB:
-            return f"A worker holds {format_size(private)} of its own: keep long lists in a SharedList."
+            return f"A worker has {format_size(private)} to itself: put long lists in a SharedList."
         share = self.wait / (self.wait + self.train or 1.0)
         waits = f"The trainer waits for data {share:.0%} of the time"
         if share < 0.05:

@@ -132,6 +132,7 @@ class _Worker:
     def _fetch(self, indices: Any) -> tuple[int, Any, bytes | None]:
         if self._broken is not None:
             return FAILURE, self._broken, None
+        body: Any
         try:
             batch = self._source.batch(indices)
             self._ended = batch is END

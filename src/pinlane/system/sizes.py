@@ -3,6 +3,7 @@
 import operator
 import re
 from decimal import Decimal
+from typing import Any
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -23,7 +24,7 @@ def format_size(nbytes: float) -> str:
     return f"{nbytes:.1f} TiB"
 
 
-def parse_limit(value: int | str, setting: str) -> int | None:
+def parse_limit(value: Any, setting: str) -> int | None:
     """Bytes, or None for "unlimited". `GB` is decimal; `GiB` and `G` are binary, as in ulimit."""
     problem = (
         f"{setting} must be a number of bytes, a size such as '4GiB', '4 gb' or '512M', "

@@ -37,7 +37,7 @@ class Encoder(pickle.Pickler):
             return self._file.getvalue(), self._arrays
         finally:
             self._arrays = []
-            self.memo = {}  # type: ignore[assignment]  # clear_memo() keeps a large table
+            self.memo = {}  # clear_memo() keeps a large table
             self._file.seek(0)
             self._file.truncate()
 

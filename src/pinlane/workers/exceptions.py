@@ -24,7 +24,7 @@ class Failure:
         # says how to rebuild it.
         candidates: list[Any] = [error] if type(error).__reduce__ is not base.__reduce__ else []
         arguments, state = (*base.__reduce__(error)[1:], None)[:2]
-        state = {**(state or {}), **_slots(error)}  # type: ignore[dict-item]
+        state = {**(state or {}), **_slots(error)}
         arguments = tuple(map(_picklable, arguments))  # type: ignore[arg-type]
         state = {name: _picklable(value) for name, value in state.items()}
         candidates += [(kind, base, arguments, state) for kind in kinds if issubclass(kind, base)]
@@ -34,11 +34,11 @@ class Failure:
         error = next(filter(None, map(_rebuild, self.attempts)), None) or RuntimeError()
         vars(error).pop("__notes__", None)  # the report has them
         kind = type(error)
-        if kind.__module__ == "builtins" and kind.__str__ is BaseException.__str__:
-            if len(error.args) < 2 and all(type(argument) is str for argument in error.args):
-                error.args = (self.report,)  # as stock does, and programs match on it
-                return error
-        vars(error)["__notes__"] = [self.report]
+        plain = kind.__module__ == "builtins" and kind.__str__ is BaseException.__str__
+        if plain and tuple(map(type, error.args)) in ((), (str,)):
+            error.args = (self.report,)  # as stock does, and programs match on it
+        else:
+            vars(error)["__notes__"] = [self.report]
         return error
 
 

@@ -98,7 +98,9 @@ class Process:
         if self._final_log is not None:
             return
         try:
-            self._process.join(0 if self.stuck else max(deadline - time.monotonic(), 0))
+            # In steps: `join` sleeps on a pipe that the worker's own subprocess may hold open.
+            while not self.stuck and self._process.is_alive() and time.monotonic() < deadline:
+                self._process.join(0.05)
         finally:
             if self._process.is_alive():
                 self._process.kill()

@@ -1,0 +1,314 @@
+"""Every fault, with real processes."""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import multiprocessing
+import os
+import platform
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from pinlane import DataLoader, WorkerError
+from pinlane.loader import parallel
+from tests.loader.datasets import Bundle, ResumableStream, Stream, Table, filled, noise, seed_all
+from tests.support import ROOT, assert_same, descriptors
+
+
+def failing(action, at=5, otherwise=lambda index: index):
+    return lambda index: action() if index == at else otherwise(index)
+
+
+def raising(error):
+    def action(*_):
+        raise error
+
+    return action
+
+
+def text_of(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+class TwoArguments(Exception):
+    def __init__(self, path, code):
+        super().__init__(f"{path} gave {code}")
+        self.path, self.code, self.lock = path, code, threading.Lock()
+
+
+@pytest.mark.parametrize(
+    ("error", "attributes"),
+    [
+        (TwoArguments("a.jpg", 3), ("args", "path", "code")),
+        (FileNotFoundError(errno.ENOENT, "gone", "a.jpg"), ("errno", "filename")),
+        (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), ("object", "reason")),
+        (subprocess.CalledProcessError(2, ["ffmpeg"], b"out"), ("returncode", "cmd", "output")),
+        (KeyError("label"), ("args",)),
+        (ValueError("plain"), ()),
+    ],
+)
+def test_exception_keeps_its_type_and_attributes_and_iteration_goes_on(error, attributes):
+    batches = iter(DataLoader(Table(12, failing(raising(error))), 4, num_workers=2))
+    assert next(batches).tolist() == [0, 1, 2, 3]
+    with pytest.raises(type(error)) as caught:
+        next(batches)
+    assert type(caught.value) is type(error)
+    assert [getattr(caught.value, n) for n in attributes] == [getattr(error, n) for n in attributes]
+    for part in ("DataLoader worker process 1", "in action", "index 5"):
+        assert part in text_of(caught.value)
+    assert [batch.tolist() for batch in batches] == [[8, 9, 10, 11]]
+
+
+def test_exception_of_a_local_class_arrives_as_its_nearest_base():
+    class Local(LookupError):
+        pass
+
+    with pytest.raises(LookupError, match="Caught Local"):
+        list(DataLoader(Table(9, failing(raising(Local("x")))), num_workers=1))
+
+
+def test_exceptions_in_collate_and_in_worker_init():
+    with pytest.raises(TwoArguments, match=r"collating the data set's indices \[0, 1\]"):
+        list(DataLoader(range(4), 2, num_workers=1, collate_fn=raising(TwoArguments("a", 1))))
+    with pytest.raises(TwoArguments, match=r"(?s)worker process 0.*starting the worker"):
+        list(DataLoader(range(4), num_workers=1, worker_init_fn=raising(TwoArguments("a", 1))))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_stop_iteration_is_an_error_and_never_a_short_epoch(workers):
+    with pytest.raises(WorkerError, match=r"StopIteration.*index 5"):
+        list(DataLoader(Table(9, failing(raising(StopIteration()))), 2, num_workers=workers))
+    with pytest.raises(WorkerError, match=r"StopIteration.*collating"):
+        list(DataLoader(Stream(4), num_workers=workers, collate_fn=raising(StopIteration())))
+
+
+def test_unpicklable_part_is_located():
+    def collate(samples):
+        return {"x": torch.ones(2), "meta": [0, Bundle(threading.Lock(), samples)]}
+
+    with pytest.raises(
+        WorkerError, match=r"(?s)batch\['meta'\]\[1\]\.data, a lock.*indices \[0, 1\]"
+    ):
+        list(DataLoader(range(4), 2, num_workers=1, collate_fn=collate))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        (
+            {"x": (1, torch.ones(9001))},
+            r"sample\['x'\]\[1\] has shape \[9000\] at index 4 but shape \[9001\] at index 5",
+        ),
+        ({"x": (1,)}, r"sample\['x'\] has 2 items at index 4 but 1 items at index 5"),
+        ({"y": 1}, r"the key 'x' at index 4 but no such key at index 5"),
+        ({"x": (1, None)}, r"shape \[9000\] at index 4 but a value of type NoneType at index 5"),
+    ],
+)
+def test_mismatched_samples_name_the_key_both_shapes_and_the_index(odd, message, workers):
+    sample = failing(lambda: odd, otherwise=lambda _: {"x": (1, torch.ones(9000))})
+    with pytest.raises((RuntimeError, KeyError, TypeError), match=message):
+        list(DataLoader(Table(8, sample), 4, num_workers=workers))
+
+
+def segfault():
+    ctypes.CDLL(None).strlen(None)
+
+
+def illegal_instruction():
+    code = mmap.mmap(-1, 4096, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    code.write(b"\x0f\x0b" if platform.machine() == "x86_64" else bytes(4))
+    ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()
+
+
+def abort():
+    os.abort()
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def kill_in_mid_message():
+    def half(self, data, flags):
+        self.send(data[: len(data) // 2])
+        kill()
+
+    socket.socket.sendall = half
+    return 5
+
+
+def kill_with_a_subprocess_left():
+    if os.fork() == 0:  # it keeps the worker's socket open
+        time.sleep(3)
+        os._exit(0)
+    kill()
+
+
+@pytest.mark.parametrize(
+    ("action", "parts"),
+    [
+        (
+            segfault,
+            ["killed by signal: Segmentation fault", "in segfault", "Native frames", "libffi"],
+        ),
+        (abort, ["killed by signal: Aborted", "in abort", "libc.so"]),
+        (illegal_instruction, ["killed by signal: Illegal instruction", "in illegal_instruction"]),
+        (kill, ["killed by signal: Killed", "out-of-memory"]),
+        (kill_in_mid_message, ["killed by signal: Killed"]),
+        (kill_with_a_subprocess_left, ["killed by signal: Killed"]),
+        (lambda: os._exit(3), ["exited unexpectedly with exit code 3"]),
+    ],
+)
+def test_dead_worker_is_explained(action, parts):
+    before, handler = descriptors(), signal.getsignal(signal.SIGCHLD)
+    loader = DataLoader(Table(40, failing(action)), 4, num_workers=2, persistent_workers=True)
+    batches, seen = iter(loader), []
+    with pytest.raises(WorkerError, match=r"^DataLoader worker \(pid \d+\) ") as caught:
+        seen.extend(batches)
+    for part in [*parts, "Worker 1", "[4, 5, 6, 7]"]:
+        assert part in str(caught.value)
+    assert len(seen) <= 1
+    with pytest.raises(WorkerError, match="cannot go on"):
+        next(batches)
+    assert not multiprocessing.active_children()
+    assert iter(loader) is not batches
+    loader.close()
+    assert (descriptors(), signal.getsignal(signal.SIGCHLD)) == (before, handler)
+
+
+def test_timeout_shows_the_stack_and_the_user_may_wait_on():
+    release = multiprocessing.Event()
+
+    def stuck_here():
+        return release.wait() and 0
+
+    batches = iter(DataLoader(Table(3, failing(stuck_here, at=0)), num_workers=1, timeout=1))
+    with pytest.raises(
+        WorkerError, match=r"(?s)^DataLoader timed out after 1 seconds.*\[0\].*in stuck_here"
+    ):
+        next(batches)
+    release.set()
+    assert [int(batch) for batch in batches] == [0, 1, 2]
+
+
+def test_long_wait_without_a_timeout_warns_once(monkeypatch):
+    def slow_here():
+        time.sleep(1.5)
+        return 0
+
+    monkeypatch.setattr(parallel, "STALL_SECONDS", 0.6)
+    with pytest.warns(RuntimeWarning, match=r"(?s)waits on.*Worker 0") as seen:
+        assert len(list(DataLoader(Table(2, failing(slow_here, at=0)), num_workers=1))) == 2
+    assert len(seen) == 1
+
+
+def once(action, marker, at):
+    def sample(index):
+        value = filled(index) + noise()
+        if index == at and not marker.exists():
+            marker.touch()
+            action()
+        return value
+
+    return sample
+
+
+@pytest.mark.parametrize(
+    ("kind", "action", "at", "options"),
+    [
+        (Table, kill, 0, {}),
+        (Table, segfault, 13, {"shuffle": True, "persistent_workers": True}),
+        (Table, lambda: time.sleep(60), 7, {"timeout": 2}),
+        (ResumableStream, kill, 9, {}),
+    ],
+)
+def test_restart_replays_bit_for_bit(kind, action, at, options, tmp_path):
+    def epochs():
+        seed_all(0)
+        data = kind(20, once(action, tmp_path / "marker", at))
+        loader = DataLoader(
+            data, 2, num_workers=2, max_worker_restarts=1, track_rng=True, **options
+        )
+        return [list(loader), list(loader)], loader.stats().restarts
+
+    with pytest.warns(RuntimeWarning, match="Restart 1 of 1"):
+        disturbed, restarts = epochs()
+    assert restarts == 1
+    assert_same(disturbed, epochs()[0])
+
+
+def test_worker_killed_between_epochs_is_replaced():
+    loader = DataLoader(range(9), num_workers=2, persistent_workers=True, max_worker_restarts=1)
+    next(iter(loader))
+    os.kill(loader.stats().workers[1].pid, signal.SIGKILL)
+    with pytest.warns(RuntimeWarning, match="Restart 1"):
+        assert [int(batch) for batch in loader] == list(range(9))
+
+
+def test_restarts_run_out():
+    loader = DataLoader(Table(9, failing(kill)), num_workers=2, max_worker_restarts=2)
+    with pytest.warns(RuntimeWarning) as seen, pytest.raises(WorkerError, match="=2 are used up"):
+        list(loader)
+    assert len(seen) == 2
+
+
+def test_iterable_without_a_state_is_not_restarted():
+    with pytest.raises(WorkerError, match=r"(?s)Killed.*no state_dict\(\)"):
+        list(DataLoader(Stream(9, failing(kill)), num_workers=1, max_worker_restarts=1))
+
+
+TRAINER = """
+import ctypes, time, pinlane
+from tests.loader.datasets import Table
+
+def sample(index):
+    if index == 60_000:
+        ctypes.PyDLL(None).sleep(600)  # stuck, and holding the GIL
+    return f"{index:0999}"[: 999 * (index % 2000 < 20)]
+
+try:
+    loader = pinlane.DataLoader(Table(10**8, sample), 20_000, num_workers=2, prefetch_factor=30)
+    batches = iter(loader)
+    next(batches)
+    print("ready", flush=True)
+    time.sleep(600)
+except KeyboardInterrupt:
+    pass
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_trainer_interrupted_or_killed_with_full_pipes_leaves_quietly(number):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", TRAINER], cwd=ROOT, process_group=0, **pipes
+    ) as trainer:
+        try:
+            assert trainer.stdout.readline() == "ready\n"
+            assert len(psutil.Process(trainer.pid).children()) == 2
+            (os.killpg if number == signal.SIGINT else os.kill)(trainer.pid, number)
+            # The pipes end only when the workers, which share them, have gone too.
+            assert trainer.communicate(timeout=30) == ("", "")
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(trainer.pid, signal.SIGKILL)
+
+
+def test_interrupted_wait_loses_no_batch():
+    release = multiprocessing.Event()
+    batches = iter(DataLoader(Table(4, lambda index: release.wait() and index), num_workers=1))
+    threading.Timer(0.25, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    release.set()
+    assert [int(batch) for batch in batches] == [0, 1, 2, 3]

@@ -1,0 +1,225 @@
+import io
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import torch.utils.data as stock
+
+from pinlane import DataLoader
+from tests.loader.datasets import ResumableStream, Stream, Table, noise, seed_all
+from tests.support import assert_same, run_python
+
+SAMPLE = Path(__file__).parent / "samples" / "state-v1.pt"
+
+
+def noisy(index):
+    return index, noise()
+
+
+def stored(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def two_epochs(loader):
+    """Each batch, and the state at every step: before, in and between epochs."""
+    batches, states = [[], []], []
+    for epoch in range(2):
+        states.append((epoch, 0, loader.state_dict()))
+        if hasattr(loader.sampler, "set_epoch"):
+            loader.sampler.set_epoch(epoch)
+        iterator = iter(loader)
+        states.append((epoch, 0, loader.state_dict()))
+        for batch in iterator:
+            batches[epoch].append(batch)
+            states.append((epoch, len(batches[epoch]), loader.state_dict()))
+    return batches, states
+
+
+def check_every_step(make, next_epoch=True):
+    seed_all(1)
+    batches, states = two_epochs(make())
+    for epoch, step, state in states:
+        seed_all(99)
+        loader = make()
+        if not state["begun"] and hasattr(loader.sampler, "set_epoch"):
+            loader.sampler.set_epoch(epoch)
+        loader.load_state_dict(stored(state))
+        assert_same(list(loader), batches[epoch][step:])
+        if epoch == 0 and next_epoch:
+            assert_same(list(loader), batches[1])
+
+
+WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+
+
+@pytest.mark.parametrize("options", WORKERS)
+@pytest.mark.parametrize("kind", [Table, ResumableStream])
+def test_track_rng_resumes_bit_for_bit_from_every_step(kind, options):
+    shuffle = kind is Table
+    check_every_step(lambda: DataLoader(kind(7, noisy), 2, shuffle, track_rng=True, **options))
+
+
+@pytest.mark.filterwarnings("ignore:The iterable data set has no state_dict")
+@pytest.mark.parametrize("options", WORKERS[1:])
+def test_iterable_without_a_state_is_fetched_again(options):
+    check_every_step(lambda: DataLoader(Stream(6, noisy), 2, **options), next_epoch=False)
+
+
+def test_fetching_again_warns():
+    loader = DataLoader(Stream(6, int), 2)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="fetches and drops 1 batches"):
+        assert [batch.tolist() for batch in loader] == [[2, 3], [4, 5]]
+
+
+class Shuffled:
+    def __iter__(self):
+        return iter(random.sample(range(7), 7))
+
+
+class Counting:
+    """Has a state of its own, which no seed could replay."""
+
+    def __init__(self):
+        self.done, self.epoch_offset = 0, 0
+
+    def __iter__(self):
+        while self.done < 7:
+            self.done += 1
+            yield (self.done + self.epoch_offset) % 7
+        self.done, self.epoch_offset = 0, self.epoch_offset + 3
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("options", WORKERS[:2])
+@pytest.mark.parametrize(
+    ("order", "next_epoch"),
+    [
+        (lambda: {"shuffle": True}, False),
+        (
+            lambda: {
+                "shuffle": True,
+                "generator": torch.Generator().manual_seed(random.getrandbits(9)),
+            },
+            True,
+        ),
+        (lambda: {"sampler": stock.DistributedSampler(range(7), 2, 1)}, False),
+        (lambda: {"sampler": Shuffled()}, False),
+        (lambda: {"sampler": Counting()}, True),
+    ],
+)
+def test_order_resumes_from_every_step(order, next_epoch, options):
+    check_every_step(
+        lambda: DataLoader(range(7), 3, **order(), **options),
+        next_epoch,
+    )
+
+
+def test_track_rng_leaves_augmentation_as_stock_has_it():
+    def run(kind, **options):
+        seed_all(0)
+        return list(kind(Table(9, noisy), 2, shuffle=True, num_workers=2, **options))
+
+    assert_same(run(DataLoader, track_rng=True), run(stock.DataLoader))
+
+
+def test_skipped_samples_are_not_fetched_and_the_trainers_generators_are_left_alone():
+    fetched = []
+    loader = DataLoader(Table(10, lambda index: fetched.append(index) or index), 2, shuffle=True)
+    batches = iter(loader)
+    next(batches), next(batches)
+    loader.load_state_dict(loader.state_dict())
+    before = torch.manual_seed(5).get_state()
+    list(loader)
+    assert sorted(fetched) == list(range(10))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_resumed_loader_can_be_saved_again():
+    state, seen = {}, []
+    for _ in range(6):
+        loader = DataLoader(range(12), 2, shuffle=True, num_workers=2)
+        loader.load_state_dict(state)
+        loader.load_state_dict(loader.state_dict())
+        seen += next(iter(loader)).tolist()
+        state = loader.state_dict()
+    assert sorted(seen) == list(range(12))
+
+
+def test_out_of_order_resumes_with_each_batch_once():
+    release = torch.multiprocessing.Event()
+    data = Table(10, lambda index: index if index or release.wait(20) else -1)
+    loader = DataLoader(data, num_workers=2, in_order=False)
+    batches = iter(loader)
+    seen = [int(next(batches)) for _ in range(4)]
+    loader.load_state_dict(stored(loader.state_dict()))
+    release.set()
+    assert sorted(seen + [int(batch) for batch in loader]) == list(range(10))
+
+
+def test_sampler_that_does_not_repeat_is_refused_until_the_state_is_dropped():
+    class Private:
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(1000), 1000))
+
+    loader = DataLoader(range(1000), 100, sampler=Private())
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="did not repeat"):
+        iter(loader)
+    loader.load_state_dict({})
+    assert len(list(loader)) == 10
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"batch_size": 3}, "batch_size was 2 and is now 3"),
+        ({"num_workers": 1}, "num_workers was 0 and is now 1"),
+        ({"shuffle": True}, "sampler was 'SequentialSampler' and is now 'RandomSampler'"),
+        ({"dataset": range(9)}, r"len\(dataset\) was 8 and is now 9"),
+    ],
+)
+def test_state_from_another_configuration_is_refused_by_name(change, message):
+    options = {"dataset": range(8), "batch_size": 2}
+    with pytest.raises(ValueError, match=message):
+        DataLoader(**options | change).load_state_dict(DataLoader(**options).state_dict())
+
+
+def test_foreign_newer_and_damaged_states_are_refused():
+    loader = DataLoader(range(8))
+    state = loader.state_dict()
+    for bad, message in [
+        ({"_num_yielded": 3}, "not what pinlane"),
+        (state | {"version": 2}, "Upgrade pinlane"),
+        (state | {"streams": None}, "damaged"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            loader.load_state_dict(bad)
+
+
+def sample_loader():
+    return DataLoader(
+        Table(12, noisy), 2, True, num_workers=2, persistent_workers=True, track_rng=True
+    )
+
+
+def test_stored_state_of_version_1_resumes_in_a_new_process():
+    run_python(f"""
+        import torch
+        from tests.loader.test_resuming import assert_same, sample_loader
+        saved = torch.load({str(SAMPLE)!r}, weights_only=True)
+        loader = sample_loader()
+        loader.load_state_dict(saved["state"])
+        assert_same(list(loader), saved["remaining"])
+    """)
