@@ -67,7 +67,10 @@ class SupportsRegister(Protocol):
     """Pins memory that exists already. With fences, the loader lends its slots without a copy."""
 
     def register(self, ptr: int, nbytes: int) -> None:
-        """Pin whole pages that overlap no other registration. MemoryError means "too much"."""
+        """Pin bytes that share no page with another registration, and may begin or end inside one.
+
+        MemoryError means "too much".
+        """
 
     def unregister(self, ptr: int, nbytes: int) -> None:
         """Undo one `register`, given the same arguments. Pending copies have finished."""
@@ -111,8 +114,8 @@ class Stream(Protocol):
     """
 
     @property
-    def device(self) -> object:
-        """Equal for the streams of one device."""
+    def device(self) -> Any:
+        """The index of its device."""
 
     def upload(self, ptr: int, nbytes: int) -> Any:
         """Begin to copy host bytes into new device memory, and return that memory."""

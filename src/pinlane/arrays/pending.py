@@ -1,5 +1,6 @@
 """Copies that have begun, and the memory that must outlive them."""
 
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -21,61 +22,86 @@ Span = tuple[int, int]
 
 
 class Piece(NamedTuple):
-    """The bytes of a host array, and where on the device they go to or come from."""
+    """Host bytes, and where on the device they go to or come from."""
 
-    owner: Any
     span: Span
-    memory: Any
     offset: int
+
+
+class Copy(NamedTuple):
+    """What has just been queued."""
+
+    hooks: AcceleratorHooks
+    stream: Stream
+    fills_host: bool
+    pieces: Sequence[Piece]
+    """The user's arrays that it reads or fills."""
+    memory: Any
+    device: Hashable
+    """Names the device memory without keeping it alive."""
+    nbytes: int
+    keep: Any
+    """What must outlive it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Transfer:
-    """One copy."""
-
-    hooks: AcceleratorHooks
-    stream: Stream
+    copy: Copy
     fence: Fence
-    fills_host: bool
-    nbytes: int
-    host: Sequence[Span]
-    """The user's arrays that it reads or fills."""
-    device: Hashable
-    """What its route calls the device memory."""
-    keep: Any
+    watched: Any
+    """The sanitizer's record of it."""
 
     def touches(self, spans: Sequence[Span]) -> bool:
-        return any(a < b + m and b < a + n for a, n in self.host for b, m in spans)
+        return any(overlap(piece.span, span) for piece in self.copy.pieces for span in spans)
+
+
+def overlap(one: Span, other: Span) -> bool:
+    return max(one[0], other[0]) < min(sum(one), sum(other))
 
 
 class Watcher(Protocol):
-    """The sanitizer."""
+    """The sanitizer. Only `report` raises, so that no race leaves our own books half done."""
 
-    def started(self, transfer: Transfer, pieces: Sequence[Piece]) -> None: ...
+    def started(self, copy: Copy) -> Any: ...
 
-    def waiting(self, wait: Callable[[], None], transfers: Sequence[Transfer] | None) -> None:
-        """Call `wait`, which blocks for these transfers, or for the whole device."""
+    def waiting(self, block: Callable[[], None], transfers: Sequence[Transfer]) -> None:
+        """Call `block`, which waits for these transfers."""
+
+    def poll(self) -> None: ...
+
+    def report(self) -> None: ...
 
 
 watcher: Watcher | None = None
+POISON = 0xA5
 
 _lock = threading.RLock()  # covers the table and no driver call
 _queues: dict[Stream, deque[Transfer]] = {}
 
 
-def add(transfer: Transfer, pieces: Sequence[Piece]) -> None:
+def add(copy: Copy) -> Transfer:
+    return hold(copy, watcher.started(copy) if watcher else None)
+
+
+def hold(copy: Copy, watched: Any) -> Transfer:
+    transfer = Transfer(copy._replace(memory=None), copy.stream.record(), watched)
     with _lock:
-        queue = _queues.setdefault(transfer.stream, deque())
+        queue = _queues.setdefault(copy.stream, deque())
+        older = list(queue)
         queue.append(transfer)
-        older = list(queue)[:-1]
-    if watcher is not None:
-        watcher.started(transfer, pieces)
     nbytes = 0
     for count, other in enumerate(reversed(older), 2):
-        nbytes += other.nbytes
+        nbytes += other.copy.nbytes
         if count > MOST_TRANSFERS or nbytes > MOST_BYTES:
             wait([other])
             break
+    return transfer
+
+
+def before_filling(address: int, nbytes: int) -> None:
+    """Under the sanitizer, make fresh memory differ from whatever a user might write to it."""
+    if watcher is not None:
+        ctypes.memset(address, POISON, nbytes)
 
 
 def transfers() -> list[Transfer]:
@@ -83,8 +109,12 @@ def transfers() -> list[Transfer]:
         return [transfer for queue in _queues.values() for transfer in queue]
 
 
-def wait(chosen: Sequence[Transfer]) -> None:
+def wait(chosen: Sequence[Transfer], first: Callable[[], None] | None = None) -> None:
+    """`first` is a wider wait, which covers the chosen transfers."""
+
     def block() -> None:
+        if first is not None:
+            first()
         for transfer in chosen:
             transfer.fence.wait()
             _retire(transfer)
@@ -95,20 +125,30 @@ def wait(chosen: Sequence[Transfer]) -> None:
         watcher.waiting(block, chosen)
 
 
+def report() -> None:
+    """Raise for the races that the sanitizer has found, if it is on."""
+    if watcher is not None:
+        watcher.report()
+
+
 def before_reading(spans: Sequence[Span]) -> None:
     """pinlane is about to read host memory itself, which a download may still be filling."""
-    if filling := [t for t in transfers() if t.fills_host and t.touches(spans)]:
+    if filling := [t for t in transfers() if t.copy.fills_host and t.touches(spans)]:
         wait(filling)
 
 
 def sweep(block: bool = False) -> None:
     """Drop what finished copies kept alive; with `block`, wait for the others too."""
+    if watcher is not None:
+        watcher.poll()
     if not _queues:
         return
     with _lock:
         queues = [list(queue) for queue in _queues.values()]
     for queue in queues:
-        if fencing(queue[0].hooks).is_capturing():  # even asking a fence would break the capture
+        if fencing(
+            queue[0].copy.hooks
+        ).is_capturing():  # even asking a fence would break the capture
             continue
         if block:
             wait(queue)
@@ -122,13 +162,13 @@ def sweep(block: bool = False) -> None:
 def _retire(transfer: Transfer) -> None:
     """Forget a finished transfer, and with it the earlier ones of its stream."""
     with _lock:
-        queue = _queues.get(transfer.stream)
+        queue = _queues.get(transfer.copy.stream)
         if queue is None or transfer not in queue:
             return
         # Held until the lock is released, since freeing device memory calls the driver.
         finished = [queue.popleft() for _ in range(queue.index(transfer) + 1)]
         if not queue:
-            del _queues[transfer.stream]
+            del _queues[transfer.copy.stream]
     finished.clear()
 
 

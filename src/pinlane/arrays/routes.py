@@ -11,10 +11,10 @@ import numpy as np
 from pinlane.accelerator import devices
 from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks, DeviceView, Stream, SupportsCopies
-from pinlane.arrays import leaves, pending, placing
+from pinlane.arrays import dlpack, leaves, pending, placing
 from pinlane.arrays.layout import Extent, Form
 from pinlane.arrays.nests import LEAF, Recipe
-from pinlane.arrays.pending import Piece
+from pinlane.arrays.pending import Copy, Piece
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.memory.lease import address_of
 
@@ -42,10 +42,8 @@ class Route(Protocol):
     def hand_over(self, memory: Any, stream: Any) -> None:
         """Memory that another stream filled will be used on this one."""
 
-    def download(self, leaf: Any) -> tuple[Any, Piece]:
-        """Begin to copy a device array into fresh pinned memory, on `stream_of(leaf)`."""
-
-    def stream_of(self, leaf: Any) -> Stream: ...
+    def download(self, leaf: Any) -> tuple[Any, Copy | None]:
+        """Begin to copy a device array into fresh pinned memory. None: it has finished already."""
 
     def key_of(self, leaf: Any) -> Hashable | None:
         """The `key` of a device array's memory; None where it has no one memory."""
@@ -118,6 +116,19 @@ def open_array(obj: Any) -> Recipe | None:
     return LEAF if whole else None
 
 
+def open_source(obj: Any) -> Recipe | None:
+    """`open_array`, and also DLPack objects, which travel as the arrays that they hold."""
+    if (recipe := open_array(obj)) or not hasattr(type(obj), "__dlpack__"):
+        return recipe
+    pinned = dlpack.from_dlpack(obj)
+    opaque = isinstance(pinned.dtype, str)
+    return _same, (torch_routes().torch.from_dlpack(pinned) if opaque else np.asarray(pinned),)
+
+
+def _same(array: Any) -> Any:
+    return array
+
+
 def plain(leaf: Any) -> Any:
     """A host array as `Tensor.to` would lay it out: aligned, with no gaps, repeats or reversals."""
     if not isinstance(leaf, np.ndarray):
@@ -155,7 +166,7 @@ class VendorRoute:
         return self.hooks.new_stream(self._index)
 
     def open(self, obj: Any) -> Recipe | None:
-        return open_array(obj)
+        return open_source(obj)
 
     def dense(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
@@ -190,19 +201,20 @@ class VendorRoute:
     def hand_over(self, memory: Any, stream: Any) -> None:
         pass
 
-    def download(self, leaf: Any) -> tuple[Any, Piece]:
+    def download(self, leaf: Any) -> tuple[Any, Copy | None]:
         view, stream = self.hooks.view_of(leaf)
         low, nbytes = _bounds(view)
         form = Form(view.dtype, view.shape, view.strides, 0)
         if name := _tensor_dtypes.get(id(leaf)):
             form = Form(name, view.shape, tuple(s // view.dtype.itemsize for s in view.strides), 0)
         [(address, [array])] = placing.place(self.hooks, [(nbytes, [(-low, form)])])
-        if nbytes:
-            stream.download(view.memory, view.offset + low, address, nbytes)
-        return array, Piece(array, (address, nbytes), view.memory, view.offset + low)
-
-    def stream_of(self, leaf: Any) -> Any:
-        return self.hooks.view_of(leaf)[1]
+        if not nbytes:
+            return array, None
+        piece, key = Piece((address, nbytes), view.offset + low), self.key(view.memory)
+        pending.before_filling(address, nbytes)
+        stream.download(view.memory, piece.offset, address, nbytes)
+        keep = array, view.memory
+        return array, Copy(self.hooks, stream, True, [piece], view.memory, key, nbytes, keep)
 
     def key_of(self, leaf: Any) -> Hashable | None:
         return self.key(self.hooks.view_of(leaf)[0].memory)

@@ -12,10 +12,10 @@ import torch
 from pinlane.accelerator import devices
 from pinlane.accelerator.fences import PASSED, EventFence
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
-from pinlane.arrays import leaves, placing, routes, tensor_parts, tensors
+from pinlane.arrays import leaves, pending, placing, routes, tensor_parts, tensors
 from pinlane.arrays.layout import Extent, Form
 from pinlane.arrays.nests import Recipe
-from pinlane.arrays.pending import Piece
+from pinlane.arrays.pending import Copy, Piece
 from pinlane.arrays.pinning import pin_for
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.system import torch_private
@@ -106,7 +106,7 @@ class TorchRoute:
     def open(self, obj: Any) -> Recipe | None:
         if isinstance(obj, torch.Tensor) and _can_take_apart(obj):
             return tensor_parts.open_tensor(obj)
-        return routes.open_array(obj)
+        return routes.open_source(obj)
 
     def dense(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -139,23 +139,25 @@ class TorchRoute:
     def hand_over(self, memory: Any, stream: Any) -> None:
         memory.record_stream(stream.stream)
 
-    def download(self, leaf: Any) -> tuple[Any, Piece]:
-        if not _is_strided(leaf):
-            result = pin_for(self.hooks, leaf.cpu())
-            return result, Piece(result, (0, 0), torch.empty(0, device=self.device), 0)
+    def download(self, leaf: Any) -> tuple[Any, Copy | None]:
+        if not is_strided(leaf):
+            return pin_for(self.hooks, leaf.cpu()), None
         strides = torch.empty_like(leaf.detach(), device="meta").stride()
         form = Form(str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), strides, 0)
         [(address, [host])] = placing.place(self.hooks, [(leaf.nbytes, [(0, form)])])
-        result = host.copy_(leaf, non_blocking=self.current_stream().stream is not None)
-        memory = tensors.as_bytes(leaf.untyped_storage())
-        offset = leaf.storage_offset() * leaf.itemsize
-        return result, Piece(host, (address, leaf.nbytes), memory, offset)
+        pending.before_filling(address, leaf.nbytes)
+        result = host.copy_(leaf, non_blocking=_has_events(self.device))
+        return result, self.describe(host, leaf, fills_host=True)
 
-    def stream_of(self, leaf: Any) -> TorchStream:
-        return self.current_stream()
+    def describe(self, host: torch.Tensor, other: torch.Tensor, *, fills_host: bool) -> Copy:
+        """The `copy_` that has just been queued between a dense host tensor and another."""
+        piece = Piece((host.data_ptr(), host.nbytes), int(other.storage_offset()) * other.itemsize)
+        memory, stream = tensors.as_bytes(other.untyped_storage()), self.current_stream()
+        details = [piece], memory, self.key(other), host.nbytes, (host.detach(), memory)
+        return Copy(self.hooks, stream, fills_host, *details)
 
     def key_of(self, leaf: Any) -> Hashable | None:
-        return self.key(leaf) if _is_strided(leaf) else None
+        return self.key(leaf) if is_strided(leaf) else None
 
     def key(self, memory: Any) -> Hashable:
         return memory.device, memory.untyped_storage().data_ptr()
@@ -168,7 +170,7 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _is_strided(tensor: torch.Tensor) -> bool:
+def is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (
         tensor.is_nested or tensor.is_quantized or _is_wrapper(tensor)
     )
@@ -179,12 +181,12 @@ def _can_take_apart(tensor: torch.Tensor) -> bool:
     if not tensor.is_cpu or leaves.is_fake(tensor):
         return False
     sparse = tensor.layout is not torch.strided and type(tensor) is torch.Tensor
-    return _is_strided(tensor) or tensor.layout is torch.jagged or (sparse and not tensor.is_mkldnn)
+    return is_strided(tensor) or tensor.layout is torch.jagged or (sparse and not tensor.is_mkldnn)
 
 
 def bare(tensor: torch.Tensor, accelerator: str) -> torch.Tensor:
     """Just the values, for a device that torch does not drive."""
-    if not tensor.is_cpu or not _is_strided(tensor):
+    if not tensor.is_cpu or not is_strided(tensor):
         raise TypeError(
             f"The {accelerator} accelerator takes dense tensors from the host; got a "
             f"{type(tensor).__name__} with layout {tensor.layout} on {tensor.device}. "

@@ -14,7 +14,6 @@ from pinlane.arrays import leaves, pending, routes
 from pinlane.arrays.nests import LEAF, Nest, Recipe
 from pinlane.arrays.pending import Transfer
 from pinlane.arrays.pinning import pin_for
-from pinlane.arrays.routes import Route
 from pinlane.arrays.uploads import Upload, get_ready, pinned_block
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.memory.budget import budget
@@ -68,26 +67,17 @@ def _unfaked(leaf: Any) -> Any:
 
 def _download(nest: Nest, *, block: bool, results: list[Any] | None = None) -> Any:
     results = results or list(nest.leaves)
-    begun = []
+    begun: list[Transfer] = []
     for index, leaf in enumerate(nest.leaves):
-        if (route := routes.route_from(leaf)) is None:
-            continue
-        if not begun:
-            get_ready(route.hooks)
-        results[index], transfer = _begin_download(route, leaf)
-        begun.append(transfer)
-    if block and begun:
+        if route := routes.route_from(leaf):
+            if not begun:
+                get_ready(route.hooks)
+            results[index], copy = route.download(leaf)
+            begun += [pending.add(copy)] if copy else []
+    if block:
         pending.wait(begun)
+        pending.report()
     return nest.replace(results)
-
-
-def _begin_download(route: Route, leaf: Any) -> tuple[Any, Transfer]:
-    stream = route.stream_of(leaf)
-    result, piece = route.download(leaf)
-    details = piece.span[1], [piece.span], route.key(piece.memory), (piece, leaf)
-    transfer = Transfer(route.hooks, stream, stream.record(), True, *details)
-    pending.add(transfer, [piece])
-    return result, transfer
 
 
 def wait(obj: Any) -> None:
@@ -101,11 +91,12 @@ def wait(obj: Any) -> None:
     chosen = [
         transfer
         for transfer in pending.transfers()
-        if transfer.device in keys or None in keys or transfer.touches(spans)
+        if transfer.copy.device in keys or None in keys or transfer.touches(spans)
     ]
-    for hooks in {transfer.hooks for transfer in chosen}:
+    for hooks in {transfer.copy.hooks for transfer in chosen}:
         get_ready(hooks)
     pending.wait(chosen)
+    pending.report()
 
 
 def _open_parts(obj: Any) -> Recipe | None:
@@ -129,13 +120,15 @@ def synchronize(device: object = None) -> None:
         else:
             fencing(hooks).synchronize()
 
-    if pending.watcher is None:
-        block()
-    else:
-        pending.watcher.waiting(block, None)
-    pending.sweep()
+    pending.wait([t for t in pending.transfers() if _is_on(t, found)], first=block)
     for holder in budget.holders():
         holder.settle(hooks)
+    pending.report()
+
+
+def _is_on(transfer: Transfer, device: devices.Device) -> bool:
+    index = devices.parse(transfer.copy.stream.device)[1]
+    return transfer.copy.hooks is device.hooks and device.index in (None, index)
 
 
 class Uploader:
@@ -172,7 +165,7 @@ class Uploader:
 
     def close(self) -> None:
         """Wait for the copies, and let go of their batches."""
-        pending.wait([t for t in pending.transfers() if t.stream == self._stream])
+        pending.wait([t for t in pending.transfers() if t.copy.stream == self._stream])
         self._in_flight.clear()
 
     def _stage(self, nbytes: int) -> tuple[int, Any]:

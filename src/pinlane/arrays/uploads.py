@@ -7,7 +7,7 @@ from pinlane.accelerator.hooks import AcceleratorHooks, Fence, Stream
 from pinlane.arrays import leaves, packing, pending, placing
 from pinlane.arrays.nests import Nest
 from pinlane.arrays.packing import Parcel, Stage
-from pinlane.arrays.pending import Piece, Transfer
+from pinlane.arrays.pending import Copy, Piece
 from pinlane.arrays.routes import Route
 from pinlane.errors import PinlaneError
 from pinlane.memory import pools
@@ -56,19 +56,18 @@ class Upload:
     def _send(self, parcel: Parcel) -> None:
         route, stream, extents = self._route, self._stream, self._extents
         memory = stream.upload(parcel.address, parcel.nbytes)
-        self.fence = stream.record()
-        arrays, pieces = [], []
+        arrays, pieces, keep = [], [], [parcel.block, route.keep(memory)]
         for region, offset in parcel.contents:
             arrays += [(i, offset + extents[i].origin - region.start) for i in region.members]
             # Whether pinned arrays are packed depends on their neighbours, so all count as in use.
             if parcel.block is None or packing.home(route.hooks, region):
-                owners = [extents[index].array for index in region.members]
-                pieces.append(Piece(owners, (region.start, region.nbytes), memory, offset))
+                pieces.append(Piece((region.start, region.nbytes), offset))
+                keep += [extents[index].array for index in region.members]
         self._sent.append((memory, arrays))
-        spans = [piece.span for piece in pieces]
-        keep = parcel.block, [piece.owner for piece in pieces], route.keep(memory)
-        details = parcel.nbytes, spans, route.key(memory), keep
-        pending.add(Transfer(route.hooks, stream, self.fence, False, *details), pieces)
+        copy = Copy(
+            route.hooks, stream, False, pieces, memory, route.key(memory), parcel.nbytes, keep
+        )
+        self.fence = pending.add(copy).fence
 
 
 def pinned_block(hooks: AcceleratorHooks, nbytes: int) -> tuple[int, Any]:
@@ -86,3 +85,4 @@ def get_ready(hooks: AcceleratorHooks) -> None:
             "memory that has been reused. Copy before the capture, into the graph's own inputs."
         )
     pending.sweep()
+    pending.report()

@@ -10,6 +10,9 @@ from typing import Any
 from pinlane.errors import PinlaneError
 
 NAMES = {
+    "dispatch_mode": "torch._C:_get_dispatch_mode",
+    "fake_mode_key": "torch._C:_TorchDispatchModeKey.FAKE",
+    "dispatch_depth": "torch._C:_len_torch_dispatch_stack",
     "worker_module": "torch.utils.data._utils:worker",
     "WorkerInfo": "torch.utils.data._utils.worker:WorkerInfo",
     "collate_module": "torch.utils.data._utils:collate",

@@ -1,0 +1,172 @@
+"""Tells the sanitizer what torch's operations read, write and copy."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pinlane.accelerator.fences import fencing
+from pinlane.arrays import leaves, pending, routes, tensors
+from pinlane.arrays.pending import Span, overlap
+from pinlane.sanitizer.reports import module_of
+from pinlane.sanitizer.watcher import Sanitizer
+from pinlane.system import torch_private
+from pinlane.system.mappings import bytes_at
+
+# These read a tensor without an operation that a dispatch mode would see.
+_READERS = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"})
+_COPIES = frozenset({"copy_", "_to_copy", "to"})
+_SHAPE_ONLY = ("new_", "sym_", "is_", "_has_", "_unsafe_view", "record_stream", "result_type")
+_MOST_WORK = 100_000  # deciding whether two strided arrays share a byte is NP-hard
+
+_thread = threading.local()
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    if getattr(_thread, "watching", False):
+        yield
+        return
+    _thread.watching = True
+    try:
+        with _Functions(), _Operations():
+            yield
+    finally:
+        _thread.watching = False
+
+
+class _Functions(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READERS and (sanitizer := _active()) and sanitizer.copies and not _by_pinlane():
+            _check(sanitizer, args[:1], f"Tensor.{name}", write=False)
+        return func(*args, **(kwargs or {}))
+
+
+class _Operations(torch_private.TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, sanitizer = kwargs or {}, _active()
+        if sanitizer is None:
+            return func(*args, **kwargs)
+        name, names, reads, writes = _effects(func)
+        if not (sanitizer.copies or name in _COPIES) or _by_pinlane():
+            return func(*args, **kwargs)
+        sanitizer.poll()
+        sanitizer.report()
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if name in _COPIES and _crosses(name, given):  # the device does it, in its stream's order
+            result = func(*args, **kwargs)
+            if given.get("non_blocking"):
+                _note_copy(sanitizer, given.get("src", given["self"]), result)
+            return result
+        _check(sanitizer, [given.get(key) for key in writes], str(func), write=True)
+        _check(sanitizer, [given.get(key) for key in reads], str(func), write=False)
+        return func(*args, **kwargs)
+
+
+def _active() -> Sanitizer | None:
+    return pending.watcher if isinstance(pending.watcher, Sanitizer) else None
+
+
+def _by_pinlane() -> bool:
+    """Our own transfers tell the sanitizer themselves, and more exactly."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and module_of(frame).startswith(("torch.", __name__)):
+        frame = frame.f_back
+    return frame is not None and module_of(frame).startswith("pinlane.arrays.")
+
+
+@cache
+def _effects(func: Any) -> tuple[str, list[str], list[str], list[str]]:
+    """An operation's name, its arguments, and those whose values it reads and writes."""
+    if not isinstance(func, torch_private.OpOverload):
+        return "", [], [], []
+    qualified, _, overload = func.name().partition(".")
+    schema = torch_private.op_schema(qualified, overload)
+    name, arguments = schema.name.partition("::")[2], schema.arguments
+    names = [argument.name for argument in arguments]
+    if torch.Tag.inplace_view in func.tags:
+        return name, names, [], []
+    writes = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    if name.startswith(_SHAPE_ONLY) or name.endswith("_like"):
+        return name, names, [], [] if name == "record_stream" else writes
+    return name, names, [a.name for a in arguments if a.alias_info is None], writes
+
+
+def _crosses(name: str, given: dict[str, Any]) -> bool:
+    """Whether a copy goes between the host and a device."""
+    other = given.get("src" if name == "copy_" else "other")
+    device = other.device if isinstance(other, torch.Tensor) else given.get("device")
+    return device is not None and (device.type == "cpu") != given["self"].is_cpu
+
+
+def _note_copy(sanitizer: Sanitizer, source: torch.Tensor, target: torch.Tensor) -> None:
+    host, other = (source, target) if source.is_cpu else (target, source)
+    with torch_private.no_subclass_functions():
+        if other.is_meta or not (_has_bytes(host) and _has_bytes(other)):
+            return
+        route: Any = routes.route_from(other)
+        # Otherwise torch or the driver goes through a buffer of its own, and is done on return.
+        late = host.is_pinned() or (route.hooks.reads_pageable_late and other.is_mps)
+        if late and _is_gapless(host) and not fencing(route.hooks).is_capturing():
+            copy = route.describe(host, other, fills_host=host is target)
+            sanitizer.started_by_torch(copy, exact=tensors.extent(host).form[:3] == _form(other))
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return None if lazy else tensors.extent(tensor).form[:3]
+
+
+def _is_gapless(tensor: torch.Tensor) -> bool:
+    return tensors.extent(tensor).nbytes == tensor.nbytes and not (
+        tensor.is_conj() or tensor.is_neg()
+    )
+
+
+def _has_bytes(tensor: torch.Tensor) -> bool:
+    return bool(routes.torch_routes().is_strided(tensor) and tensor.numel() and tensor.data_ptr())
+
+
+def _check(sanitizer: Sanitizer, values: Any, name: str, *, write: bool) -> None:
+    with torch_private.no_subclass_functions():
+        for tensor in _host_tensors(values):
+            sanitizer.access(_Bytes(tensor).touch, name, write=write)
+
+
+def _host_tensors(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _host_tensors(value)
+        elif not isinstance(value, torch.Tensor) or not value.is_cpu or leaves.is_fake(value):
+            continue
+        elif _has_bytes(value):
+            yield value
+        elif flatten := getattr(value, "__tensor_flatten__", None):
+            yield from _host_tensors([getattr(value, name) for name in flatten()[0]])
+
+
+class _Bytes:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._extent = tensors.extent(tensor)
+
+    def touch(self, span: Span) -> bool:
+        """Exact for strided views too, such as a column beside the rows that are in use."""
+        start, nbytes, _, width, form, _ = self._extent
+        if not overlap((start, nbytes), span):
+            return False
+        strides = [stride * width for stride in form.strides]
+        mine: Any = np.ndarray(form.shape, f"V{width}", bytes_at(start, nbytes), 0, strides)
+        try:
+            return bool(np.shares_memory(mine, bytes_at(*span), max_work=_MOST_WORK))
+        except np.exceptions.TooHardError:
+            return False
