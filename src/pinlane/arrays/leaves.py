@@ -10,7 +10,8 @@ import numpy as np
 from pinlane.arrays import layout, ndarrays
 from pinlane.arrays.layout import Extent, Form, Region
 from pinlane.arrays.nests import LEAF, Recipe
-from pinlane.memory.lease import Bytes
+from pinlane.memory.lease import Bytes, Part
+from pinlane.system import torch_private
 
 if TYPE_CHECKING:
     import torch
@@ -39,8 +40,11 @@ def is_tensor(obj: Any) -> bool:
 
 
 def is_fake(tensor: "torch.Tensor") -> bool:
-    """Whether it is one of torch's fake tensors, which have a device but no bytes."""
-    return hasattr(tensor, "fake_mode")
+    """Whether torch takes it as a fake tensor, which has a device but no bytes."""
+    return hasattr(tensor, "fake_mode") or (
+        torch_private.dispatch_depth() > 0
+        and torch_private.dispatch_mode(torch_private.fake_mode_key) is not None
+    )
 
 
 def open_leaf(obj: Any) -> Recipe | None:
@@ -83,6 +87,8 @@ def views(buffer: Bytes, offset: int, nbytes: int, members: Sequence[Member]) ->
     """The arrays of a region that lies at `offset`. Its tensors share one storage."""
     if len(members) > 1 and has_tensor(members):
         return views_of_storage(adapter().storage(buffer[offset : offset + nbytes]), members)
+    if nbytes and nbytes < buffer.nbytes and type(members[0][1][0]) is not str:
+        buffer, offset = np.asarray(Part(buffer, offset, nbytes)), 0
     return [
         (adapter().view if type(form[0]) is str else ndarrays.view)(buffer, offset + at, form)
         for at, form in members
