@@ -1,0 +1,96 @@
+"""The shape of the package: its layers, its public names, and what importing it costs."""
+
+import ast
+import importlib
+import pkgutil
+import re
+
+import pytest
+
+import pinlane
+from pinlane.system import torch_private
+from tests.support import ROOT, run_python
+
+SOURCE = ROOT / "src" / "pinlane"
+LAYERS = [
+    {"__init__", "__main__", "hooks", "cli", "integrations", "testing"},
+    {"loader"},
+    {"compute"},
+    {"sanitizer"},
+    {"arrays"},
+    {"transport"},
+    {"workers"},
+    {"memory"},
+    {"backends"},
+    {"accelerator"},
+    {"system", "errors"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+WITHOUT_TORCH = {"transport", "workers", "memory", "accelerator", "system", "errors"}
+
+
+def imports():
+    """(file, its layer, the dotted name imported), for every import in the package."""
+    for path in sorted(SOURCE.rglob("*.py")):
+        layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, layer, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((path, layer, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_imports_go_down_the_layers_only():
+    ours = [
+        (p, layer, f"{n}.__init__".split(".")[1])
+        for p, layer, n in imports()
+        if re.match(r"pinlane\b", n)
+    ]
+    assert len(ours) > 100
+    assert [(p, to) for p, layer, to in ours if DEPTH.get(to, 0) < DEPTH[layer]] == []
+    assert {layer for _, layer, to in ours if to == "compute"} <= {"compute", "cli"}
+
+
+def test_lower_layers_import_no_torch_and_nobody_imports_its_private_modules():
+    of_torch = [
+        (path, layer, name) for path, layer, name in imports() if re.match(r"torch\b", name)
+    ]
+    assert [path for path, layer, _ in of_torch if layer in WITHOUT_TORCH] == []
+    assert [(path, name) for path, _, name in of_torch if "._" in name] == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", torch_private.NAMES)
+def test_private_torch_name_exists_and_is_used(name):
+    assert getattr(torch_private, name) is not None
+    assert any(f"torch_private.{name}" in path.read_text() for path in SOURCE.rglob("*.py"))
+
+
+def test_importing_loads_no_torch_and_no_driver():
+    run_python("""
+        import sys, pinlane, pinlane.hooks, pinlane.testing, pinlane.cli.main
+        loaded = {name.split(".")[0] for name in sys.modules}
+        assert not loaded & {"torch", "cuda", "dpctl", "pyopencl", "pynvml", "scipy"}, loaded
+        assert not [name for name in sys.modules if name.startswith("pinlane.backends")]
+    """)
+
+
+def test_every_module_imports():
+    names = [m.name for m in pkgutil.walk_packages(pinlane.__path__, "pinlane.")]
+    optional = ("pinlane.integrations.", "pinlane.backends.", "pinlane.__main__")
+    assert all(importlib.import_module(name) for name in names if not name.startswith(optional))
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["pinlane", "pinlane.hooks", "pinlane.testing"]
+    + [f"pinlane.compute.{name}" for name in ("fake", "precision", "sparse", "tunable")],
+)
+def test_public_names_are_those_of_the_reference(module):
+    reference = (ROOT / "docs" / "api.md").read_text()
+    section = reference.split(f"\n## `{module}`\n")[1].split("\n## ")[0]
+    rows = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
+    documented = {name for row in rows for name in re.findall(r"`(\w+)", row)}
+    imported = importlib.import_module(module)
+    assert documented == set(imported.__all__)
+    assert all(hasattr(imported, name) for name in documented)
