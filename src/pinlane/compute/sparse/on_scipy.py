@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from pinlane.compute.sparse.matrix import Matrix
@@ -20,9 +21,18 @@ def combine(c: Matrix, factors: Sequence[Matrix], alpha: complex) -> Matrix:
     if alpha != 1:
         term.data = (torch.from_numpy(term.data) * alpha).numpy()
     total = _as_array(c) + term
-    total.sort_indices()
+    if not _is_sorted(total.indptr, total.indices):
+        total.sort_indices()
     parts = (torch.from_numpy(part) for part in (total.indptr, total.indices, total.data))
     return Matrix(c.by_rows, c.shape, *parts)
+
+
+def _is_sorted(offsets: Any, indices: Any) -> bool:
+    """Vectorised: SciPy's own check branches on every row, and takes a tenth of a sum's time."""
+    falls = np.zeros(len(indices) + 1, dtype=bool)
+    np.less(indices[1:], indices[:-1], out=falls[1:-1])
+    falls[offsets] = False  # a new row may start anywhere
+    return not falls.any()
 
 
 def _as_array(matrix: Matrix) -> Any:
