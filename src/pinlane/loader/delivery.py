@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pinlane.accelerator.fences import fencing
-from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
+from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import leaves, nests, pinning, placing
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.loader import unpacking
@@ -22,6 +21,7 @@ from pinlane.loader.unpacking import Parcel
 from pinlane.memory.budget import Account
 from pinlane.system.warn import warn
 from pinlane.transport import codec
+from pinlane.transport.lending import Lending
 from pinlane.transport.slots import Slot, SlotPool
 
 T = TypeVar("T")
@@ -57,23 +57,14 @@ class Delivery:
         self._recorder = recorder
         self._hooks = hooks = route.hooks
         self._pin_for = hooks if route.pin else None
-        self._fencing = None if hooks is None else fencing(hooks)
-        # With `device=` the uploader keeps the lease until its own copy has ended.
-        exposed = (
-            hooks is not None and not route.uploads and (route.pin or hooks.reads_pageable_late)
-        )
-        record = self._fencing.record_stream if self._fencing and route.current_stream else None
-        self._needs_device_fence = exposed and record is None
-        self._can_register = not route.pin or isinstance(hooks, SupportsRegister)
+        self._lending = Lending(hooks, route.pin, route.uploads, route.current_stream)
         self._retry_in = 0
         self._warned = False
-        self.pool = SlotPool(hooks, exposed, record)
+        self.pool = SlotPool(hooks, self._lending.fenced, self._lending.record)
         weakref.finalize(self, self.pool.close).atexit = False
 
     def lends(self) -> bool:
-        if self._needs_device_fence and self._fencing is not None:
-            return self._can_register and self._fencing.can_fence()
-        return self._can_register
+        return self._lending.allowed()
 
     def unpack(self, parcel: Parcel, busy: int, copier: Executor | None = None) -> Unpacked:
         """Make the batch's arrays. With a `copier`, they are filled in the background."""
@@ -91,7 +82,8 @@ class Delivery:
         )
         if lend and self._pin_for and not slot.pinned:
             self._register(slot)
-            lend, result.pinned = self._can_register, slot.pinned or not self._can_register
+            lend = self._lending.can_register
+            result.pinned = slot.pinned or not lend
         if not lend:
             self._copy(parcel, layout.pieces, result, copier)
             return result
@@ -155,7 +147,7 @@ class Delivery:
         try:
             self._try(lambda: self.pool.pin(slot))
         except Exception as error:
-            self._can_register = False
+            self._lending.can_register = False
             warn(
                 f"The driver of {self._hooks} refused to register shared memory ({error}). "
                 "Batches are still pinned, at the cost of one copy each.",
