@@ -43,6 +43,7 @@ from pinlane.memory.pools import MemPool, snapshot, use_mem_pool
 from pinlane.sanitizer import sanitize
 
 if TYPE_CHECKING:
+    from pinlane.arrays.patch import patch_torch
     from pinlane.loader.dataloader import DataLoader
     from pinlane.loader.shared_list import SharedList
     from pinlane.loader.stats import LoaderStats, SlowSample, WorkerStats
@@ -53,6 +54,7 @@ _NEED_TORCH = {
     "SharedList": "pinlane.loader.shared_list",
     "SlowSample": "pinlane.loader.stats",
     "WorkerStats": "pinlane.loader.stats",
+    "patch_torch": "pinlane.arrays.patch",
 }
 
 __all__ = [
@@ -84,6 +86,7 @@ __all__ = [
     "list_processes",
     "mem_get_info",
     "memory_stats",
+    "patch_torch",
     "pin_in_place",
     "pin_memory",
     "record_history",
