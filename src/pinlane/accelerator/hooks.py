@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -57,6 +58,10 @@ class AcceleratorHooks(ABC):
     @abstractmethod
     def pinned_allocator(self) -> RawAllocator:
         """The source of pinned memory."""
+
+    def around_torch_pool(self) -> AbstractContextManager[None]:
+        """Entered for each allocation from torch's pool, whose driver calls we cannot see."""
+        return nullcontext()
 
     def __repr__(self) -> str:
         return f"<accelerator {self.name or type(self).__name__}>"

@@ -8,7 +8,7 @@ from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import leaves
 from pinlane.arrays.layout import ALIGNMENT_BYTES
 from pinlane.arrays.leaves import Member
-from pinlane.memory import pools
+from pinlane.memory import in_place, pools
 from pinlane.memory.allocator import SMALL_BYTES
 from pinlane.memory.lease import address_of
 from pinlane.system.sizes import round_up
@@ -23,6 +23,15 @@ Placed = tuple[int, list[Any]]
 def uses_torch_pool(hooks: AcceleratorHooks) -> bool:
     """Without a cheap fence of our own, only torch knows when its copies of a tensor end."""
     return hooks.torch_device_type is not None and not fencing(hooks).can_fence()
+
+
+def covers(hooks: AcceleratorHooks, start: int, nbytes: int) -> bool:
+    """Whether these bytes are pinned."""
+    if (known := in_place.verdict(hooks, start, start + (nbytes or 1))) is not None:
+        return known
+    return bool(start and hooks.is_pinned_ptr(start)) and (
+        nbytes < 2 or hooks.is_pinned_ptr(start + nbytes - 1)
+    )
 
 
 def place(hooks: AcceleratorHooks, requests: Sequence[Request]) -> list[Placed]:

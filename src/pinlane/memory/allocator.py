@@ -1,6 +1,5 @@
 """The caching allocator: heaps of segments above a vendor's raw allocator."""
 
-import threading
 import time
 
 import numpy as np
@@ -8,10 +7,14 @@ import numpy as np
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import OutOfPinnedMemoryError, PinlaneError
+from pinlane.memory import history
+from pinlane.memory.bounds import bounds
 from pinlane.memory.budget import Account, Holder, budget
 from pinlane.memory.heap import Block, Heap, Segment
 from pinlane.memory.lease import Bytes, Lease
 from pinlane.memory.quarantine import Quarantine
+from pinlane.memory.spans import AWAITING, FREE, LIVE, Span
+from pinlane.system.locks import Guard
 from pinlane.system.mappings import PAGE_BYTES
 from pinlane.system.sizes import GIB, KIB, MIB, round_up
 
@@ -25,7 +28,13 @@ UNSAFE_THREAD_BYTES = GIB  # the same for a thread that could break a graph capt
 
 
 class Allocator(Holder):
-    """One accelerator's cache in one pool. The lock covers the heaps and no driver call."""
+    """One accelerator's cache in one pool.
+
+    `_lock` covers the heaps and no driver call. `_returning` is held while memory is on its way
+    back, so that a thread at the limit waits for it instead of failing; no cache hit waits for it.
+    """
+
+    kind = "allocator"
 
     def __init__(self, hooks: AcceleratorHooks, label: str, account: Account | None = None) -> None:
         self.label = label
@@ -37,36 +46,72 @@ class Allocator(Holder):
         self._fencing = fencing(hooks)
         self._cached = self._fencing.can_synchronize()
         self._quarantine: Quarantine[Block] = Quarantine(self._fencing)
-        self._lock = threading.Lock()
+        self._lock, self._returning = Guard(), Guard()
         self._small, self._large = Heap(), Heap()
         self._requested = self._peak_requested = 0
         self._next_sweep = time.monotonic() + IDLE_SECONDS
 
     def allocate(self, nbytes: int) -> Bytes:
         """Pinned bytes, which return to the cache once their last view has died."""
+        if self._lock.is_mine():  # a `__del__` or signal handler has interrupted the heap's surgery
+            spare = Allocator(self._hooks, self.label, self.account)
+            spare.closed = True
+            return spare.allocate(nbytes)
         nbytes = nbytes or 1
-        if self._quarantine:
+        if time.monotonic() > self._next_sweep:
+            budget.collect()  # sweeps this cache, and those that nobody allocates from any more
+        elif self._quarantine:
             self.collect()
         block = self._take(nbytes) or self._miss(nbytes)
-        array = np.asarray(Lease(block.address, nbytes, block, self._quarantine.released))
-        if time.monotonic() > self._next_sweep:
-            self._sweep()
-        return array
+        released = self._quarantine.released
+        if history.on:
+            released = history.lend(self, block.address, nbytes, released)
+        return np.asarray(Lease(block.address, nbytes, block, released))
 
     def requested_bytes(self) -> int:
         return self._requested - sum(block.requested for block in self._quarantine.waiting())
 
+    def segments(self) -> list[list[Span]]:
+        waiting = set(self._quarantine.waiting())
+
+        def span(block: Block) -> Span:
+            state = FREE if block.free else AWAITING if block in waiting else LIVE
+            return Span(block.address, block.nbytes, 0 if block.free else block.requested, state)
+
+        with self._lock:
+            return [list(map(span, segment.blocks())) for segment in self._segments()]
+
     def collect(self) -> None:
-        # Where nothing can wait for the device, the vendor's `free` does.
-        self._give(self._quarantine.poll() if self._cached else self._quarantine.wait())
-        if (self.closed or not self._cached) and self._fencing.may_wait():
-            self._free_idle()
+        if self._lock.is_mine() or not self._returning.acquire(False):
+            return
+        try:
+            if self._cached and not self.closed:
+                self._give(self._quarantine.poll())
+            elif self._fencing.may_wait():
+                # No later miss will synchronise for these. Where nothing can, `free` waits.
+                self._give(
+                    self._quarantine.poll() if self._fencing.record else self._quarantine.wait()
+                )
+                self._free_idle()
+            if time.monotonic() > self._next_sweep:
+                self._sweep()
+        finally:
+            self._returning.release()
 
     def reclaim(self) -> None:
-        if not self._fencing.is_capturing():
-            self._give(self._quarantine.wait())
-            self._free_idle()
+        if not (self._lock.is_mine() or self._fencing.is_capturing()):
+            with self._returning.patiently():
+                self._give(self._quarantine.wait())
+                self._free_idle()
             self._peak_requested = self._requested
+
+    def settle(self, hooks: AcceleratorHooks) -> None:
+        if hooks is self._hooks and not self._lock.is_mine():
+            with self._returning.patiently():
+                self._give(self._quarantine.wait())
+
+    def _segments(self) -> list[Segment]:
+        return [*self._small.segments.values(), *self._large.segments.values()]
 
     def _heap(self, nbytes: int) -> Heap:
         return self._small if nbytes <= SMALL_BYTES else self._large
@@ -88,6 +133,9 @@ class Allocator(Holder):
         return block
 
     def _give(self, blocks: list[Block]) -> None:
+        if history.on:
+            for block in blocks:
+                history.note("free_completed", self, block.address, block.requested)
         with self._lock:
             for block in blocks:
                 self._requested -= block.requested
@@ -95,11 +143,14 @@ class Allocator(Holder):
 
     def _miss(self, nbytes: int) -> Block:
         if self._backlogged(nbytes):
-            while self._quarantine and (blocks := self._quarantine.wait(everything=False)):
-                self._give(blocks)
-                if block := self._take(nbytes):
-                    return block
+            with self._returning.patiently():
+                while blocks := self._quarantine.wait(everything=False):
+                    self._give(blocks)
+                    if block := self._take(nbytes):
+                        return block
         budget.collect()
+        if block := self._take(nbytes):  # other holders may have let blocks go
+            return block
         exact = round_up(nbytes, PAGE_BYTES)
         size = SMALL_SEGMENT_BYTES if nbytes <= SMALL_BYTES and self._cached else exact
         if self._fencing.may_wait():
@@ -109,8 +160,7 @@ class Allocator(Holder):
             return self._grow(nbytes, size)
         except OutOfPinnedMemoryError:
             pass
-        budget.reclaim()
-        return self._take(nbytes) or self._grow(nbytes, exact)
+        return budget.last_try(self, exact, lambda: self._take(nbytes) or self._grow(nbytes, exact))
 
     def _backlogged(self, nbytes: int) -> bool:
         """Whether so much awaits the device that waiting is better than growing."""
@@ -122,6 +172,9 @@ class Allocator(Holder):
 
     def _grow(self, nbytes: int, size: int) -> Block:
         address = budget.try_pin(self, size, lambda: self._raw_allocate(size))
+        bounds(self._hooks).add(address, size)
+        if history.on:
+            history.note("segment_alloc", self, address, size)
         block = self._take(nbytes, fresh=(address, size))
         assert block is not None
         return block
@@ -141,22 +194,28 @@ class Allocator(Holder):
         if self._fencing.may_wait():
             self._free_idle(only_unused=True)
             with self._lock:
-                for heap in (self._small, self._large):
-                    for segment in heap.segments.values():
-                        segment.used = False
+                for segment in self._segments():
+                    segment.used = False
 
     def _free_idle(self, keep: int = 0, *, only_unused: bool = False) -> None:
-        excess = self.reserved_bytes - keep
-        if excess <= 0:
+        if self.reserved_bytes <= keep:
             return
-        doomed: list[Segment] = []
         with self._lock:
-            for heap in (self._large, self._small):
-                for segment in heap.idle():
-                    if excess > 0 and not (only_unused and segment.used):
-                        heap.remove(segment)
-                        doomed.append(segment)
-                        excess -= segment.nbytes
-        for segment in doomed:
-            self._raw.free(segment.address, segment.nbytes)
-            budget.unpinned(self, segment.nbytes)
+            idle = [
+                (heap, segment) for heap in (self._large, self._small) for segment in heap.idle()
+            ]
+        with self._returning.patiently():
+            for heap, segment in idle:  # one by one, so that a `free` that raises loses no others
+                if self.reserved_bytes > keep and not (only_unused and segment.used):
+                    self._free(heap, segment)
+
+    def _free(self, heap: Heap, segment: Segment) -> None:
+        with self._lock:
+            if not segment.is_idle() or heap.segments.get(segment.address) is not segment:
+                return  # another thread was faster
+            heap.remove(segment)
+        if history.on:
+            history.note("segment_free", self, segment.address, segment.nbytes)
+        bounds(self._hooks).remove(segment.address, segment.nbytes)
+        self._raw.free(segment.address, segment.nbytes)
+        budget.unpinned(self, segment.nbytes)

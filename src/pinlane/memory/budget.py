@@ -1,5 +1,6 @@
 """One hard limit over everything that pinlane pins."""
 
+import contextlib
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -8,7 +9,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
+from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import OutOfPinnedMemoryError
+from pinlane.memory import history
+from pinlane.memory.spans import Span
 from pinlane.system import forks, limits
 from pinlane.system.sizes import GIB, format_size, parse_limit
 
@@ -37,6 +41,8 @@ class Account:
     name: str
     limit: int | None
     remedy: str
+    pool_id: int = 0
+    pool_name: str = ""
     reserved: int = 0
 
     def has_room(self, nbytes: int) -> bool:
@@ -47,9 +53,18 @@ class Holder(ABC):
     """Something that keeps memory pinned. The budget keeps it alive for as long as it does."""
 
     label: str
+    kind: str
     account: Account | None = None
     """A second, narrower limit."""
     reserved_bytes = 0
+
+    @property
+    def pool_id(self) -> int:
+        return 0 if self.account is None else self.account.pool_id
+
+    @abstractmethod
+    def segments(self) -> list[list[Span]]:
+        """What it reserves, for a snapshot."""
 
     @abstractmethod
     def requested_bytes(self) -> int:
@@ -57,16 +72,21 @@ class Holder(ABC):
 
     @abstractmethod
     def collect(self) -> None:
-        """Do what finalizers could not. Never blocks."""
+        """Do what finalizers could not. Blocks only to give memory back where no fence can tell."""
 
     @abstractmethod
     def reclaim(self) -> None:
         """Wait for fences and give back all that is idle."""
 
+    def settle(self, hooks: AcceleratorHooks) -> None:
+        """The user waits for this accelerator, so waiting for its fences is safe on any thread."""
+        self.collect()
+
 
 class Budget:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # Re-entrant, since a `__del__` or a signal handler may call us from under it.
+        self._lock = threading.RLock()
         self._holders: dict[Holder, None] = {}
         self._total = Account(
             "pinlane's limit", None, "raise it with set_memory_limit() or PINLANE_MEMORY_LIMIT"
@@ -100,30 +120,62 @@ class Budget:
 
     def pin(self, holder: Holder, nbytes: int, driver_call: Callable[[], T]) -> T:
         """Charge `nbytes` and call the driver. If either refuses, give caches back and retry."""
-        try:
+
+        def attempt() -> T:
             return self.try_pin(holder, nbytes, driver_call)
+
+        try:
+            return attempt()
         except OutOfPinnedMemoryError:
             pass
-        self.reclaim()
-        return self.try_pin(holder, nbytes, driver_call)
+        return self.last_try(holder, nbytes, attempt)
+
+    def last_try(self, holder: Holder, nbytes: int, attempt: Callable[[], T]) -> T:
+        """After a refusal: make room, at a pool's own cost if only its limit is in the way."""
+        account = holder.account
+        if account is not None and not account.has_room(nbytes):
+            self.reclaim(account)
+            with contextlib.suppress(OutOfPinnedMemoryError):
+                return attempt()
+        if account is None or account.has_room(nbytes):
+            self.reclaim()
+        try:
+            return attempt()
+        except OutOfPinnedMemoryError:
+            if history.on:
+                rooms = [a.limit - a.reserved for a in (account, self._total) if a and a.limit]
+                history.note("oom", holder, 0, nbytes, room=max(min(rooms, default=0), 0))
+            raise
 
     def try_pin(self, holder: Holder, nbytes: int, driver_call: Callable[[], T]) -> T:
-        self._charge(holder, nbytes)
+        self.charge(holder, nbytes)
         try:
             result = driver_call()
         except BaseException as error:
-            with self._lock:
-                self._book(holder, -nbytes)
-            if isinstance(error, MemoryError) and not isinstance(error, OutOfPinnedMemoryError):
-                raise OutOfPinnedMemoryError(
-                    f"The driver refused to pin {format_size(nbytes)} ({error}). "
-                    f"Largest holders: {self._largest(self._total)}. Drop some pinned arrays."
-                ) from error
+            self.adjust(holder, -nbytes)
+            self.explain(error, nbytes)
             raise
+        self.pinned()
+        return result
+
+    def explain(self, error: BaseException, nbytes: int) -> None:
+        """Raise our own error in place of a driver's bare MemoryError."""
+        if isinstance(error, MemoryError) and not isinstance(error, OutOfPinnedMemoryError):
+            raise OutOfPinnedMemoryError(
+                f"The driver refused to pin {format_size(nbytes)} ({error}). "
+                f"Largest holders: {self._largest(self._total)}. Drop some pinned arrays."
+            ) from error
+
+    def pinned(self) -> None:
+        """Call once the driver has pinned bytes that were charged."""
         with self._lock:
             self._allocations += 1
             self._peak = max(self._peak, self._total.reserved)
-        return result
+
+    def adjust(self, holder: Holder, nbytes: int) -> None:
+        """Correct the books, whatever the limit."""
+        with self._lock:
+            self._book(holder, nbytes)
 
     def unpinned(self, holder: Holder, nbytes: int) -> None:
         """Call once the driver has let go, so that the books never show less than is pinned."""
@@ -137,12 +189,13 @@ class Budget:
         for holder in self.holders():
             holder.collect()
 
-    def reclaim(self) -> None:
+    def reclaim(self, account: Account | None = None) -> None:
         for drop_finished in self.keepers:
             drop_finished(True)
         self.collect()  # first, since one holder may keep another's memory alive
         for holder in self.holders():
-            holder.reclaim()
+            if account is None or holder.account is account:
+                holder.reclaim()
 
     def stats(self) -> MemoryStats:
         self.collect()
@@ -151,13 +204,14 @@ class Budget:
             counts = (self._total.reserved, self._peak, self._allocations, self._frees)
         return MemoryStats(requested, *counts, limit)
 
-    def _charge(self, holder: Holder, nbytes: int) -> None:
+    def charge(self, holder: Holder, nbytes: int) -> None:
         _ = self.limit
         with self._lock:
-            full = [a for a in (holder.account, self._total) if a and not a.has_room(nbytes)]
+            self._book(holder, nbytes)  # first, so that a re-entrant call cannot take the same room
+            full = [a for a in (holder.account, self._total) if a and not a.has_room(0)]
             if not full:
-                self._book(holder, nbytes)
                 return
+            self._book(holder, -nbytes)
         account = full[0]
         raise OutOfPinnedMemoryError(
             f"Cannot pin {format_size(nbytes)} more: {account.name} is "
@@ -184,7 +238,7 @@ class Budget:
 
     def _abandon(self) -> None:
         """A forked child inherits no locks on pages, and must not call its parent's driver."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         _inherited.extend(self._holders)
         for holder in self._holders:
             if holder.account is not None:

@@ -13,7 +13,10 @@ class Segment:
     nbytes: int
     first: "Block" = field(init=False, repr=False)
     used: bool = True
-    """Whether it was allocated from since the last sweep for idle segments."""
+    """Whether a block of it was taken or given since the last sweep for idle segments."""
+
+    def is_idle(self) -> bool:
+        return self.first.free and self.first.after is None
 
     def blocks(self) -> Iterator["Block"]:
         block: Block | None = self.first
@@ -36,7 +39,6 @@ class Block:
 class Heap:
     def __init__(self) -> None:
         self.segments: dict[int, Segment] = {}
-        self.free_bytes = 0
         self._free: list[tuple[int, int, Block]] = []  # by size, then address
 
     def add(self, address: int, nbytes: int) -> Segment:
@@ -56,7 +58,6 @@ class Heap:
         if at == len(self._free):
             return None
         size, address, block = self._free.pop(at)
-        self.free_bytes -= size
         if size > nbytes:
             rest = Block(block.segment, address + nbytes, size - nbytes, block, block.after)
             if rest.after is not None:
@@ -68,7 +69,7 @@ class Heap:
         return block
 
     def give(self, block: Block) -> None:
-        block.free = True
+        block.free = block.segment.used = True
         if block.after is not None and block.after.free:
             self._unlist(block.after)
             _join(block, block.after)
@@ -88,11 +89,12 @@ class Heap:
 
     def _list(self, block: Block) -> None:
         bisect.insort(self._free, (block.nbytes, block.address, block))
-        self.free_bytes += block.nbytes
 
     def _unlist(self, block: Block) -> None:
-        del self._free[bisect.bisect_left(self._free, (block.nbytes, block.address))]
-        self.free_bytes -= block.nbytes
+        at = bisect.bisect_left(self._free, (block.nbytes, block.address))
+        # Ctrl-C inside `take` or `give` can leave a free block unlisted.
+        if at < len(self._free) and self._free[at][2] is block:
+            del self._free[at]
 
 
 def _join(left: Block, right: Block) -> None:

@@ -35,6 +35,16 @@ class Lease:
         raise TypeError("A lease on pinned memory cannot be copied. Copy the array instead.")
 
 
+class Part:
+    """Some bytes of a block. Arrays over it count their views apart from their neighbours'."""
+
+    __slots__ = ("__array_interface__", "base")
+
+    def __init__(self, base: Bytes, offset: int, nbytes: int) -> None:
+        self.base = base
+        self.__array_interface__ = base[offset : offset + nbytes].__array_interface__
+
+
 def address_of(buffer: NDArray[Any]) -> int:
     address: int = buffer.__array_interface__["data"][0]
     return address

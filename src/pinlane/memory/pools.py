@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from pinlane.accelerator.hooks import AcceleratorHooks
+from pinlane.memory import snapshots
 from pinlane.memory.allocator import Allocator
 from pinlane.memory.budget import Account
 from pinlane.system import forks
@@ -22,16 +23,26 @@ class MemPool:
     """
 
     def __init__(self, name: str | None = None, limit: int | str | None = None) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"A pool's name must be a string; got {name!r}. Did you mean limit=?")
+        nbytes = None if limit is None else parse_limit(limit, "The limit of a MemPool")
         self.id = next(_ids)
         self.name = name or f"pool {self.id}"
-        self.limit = None if limit is None else parse_limit(limit, "The limit of a MemPool")
-        self._account = Account(
-            f"the limit of MemPool {self.name!r}", self.limit, "give the pool a larger limit"
-        )
+        title, remedy = f"the limit of MemPool {self.name!r}", "give the pool a larger limit"
+        self._account = Account(title, nbytes, remedy, self.id, self.name)
         self._allocators: dict[AcceleratorHooks, Allocator] = {}
         self._scopes: list[None] = []  # a counter that is atomic
         weakref.finalize(self, _close, self._allocators).atexit = False
         _pools.add(self)
+
+    @property
+    def limit(self) -> int | None:
+        """The most that may be pinned through this pool, in bytes."""
+        return self._account.limit
+
+    def snapshot(self) -> snapshots.Snapshot:
+        """As `pinlane.snapshot()` inside `use_mem_pool(self)`."""
+        return snapshots.take(self._account)
 
     def use_count(self) -> int:
         """One for this object, plus one for each open `use_mem_pool`."""
@@ -69,6 +80,15 @@ def use_mem_pool(pool: MemPool) -> Iterator[MemPool]:
     finally:
         pool._scopes.pop()
         active.reset(token)
+
+
+def snapshot() -> snapshots.Snapshot:
+    """Every pinned segment and its blocks, with the trace that `record_history` has kept.
+
+    Inside `use_mem_pool`, only that pool's.
+    """
+    pool = active.get()
+    return snapshots.take(None if pool is DEFAULT else pool._account)
 
 
 def allocator_for(hooks: AcceleratorHooks) -> Allocator:

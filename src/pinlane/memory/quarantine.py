@@ -43,14 +43,7 @@ class Quarantine(Generic[T]):
         record = self._record or (fencing.record if fencing.thread_may_wait() else None)
         if record is not None and self.released:
             self._fence(record)
-        safe: list[T] = []
-        try:
-            while self._fenced and self._pass_oldest(safe, wait=False):
-                pass
-        except BaseException:
-            self._fenced.appendleft((PASSED, safe))
-            raise
-        return safe
+        return self._pass(wait=False, everything=True)
 
     def wait(self, *, everything: bool = True) -> list[T]:
         """Block for the oldest fence, or for all. Without a fence, share one synchronise."""
@@ -58,9 +51,16 @@ class Quarantine(Generic[T]):
             return []
         if self.released and (everything or not self._fenced):
             self._fence(self._synchronize)
+        return self._pass(wait=True, everything=everything)
+
+    def _pass(self, *, wait: bool, everything: bool) -> list[T]:
         safe: list[T] = []
-        while self._pass_oldest(safe, wait=True) and everything:
-            pass
+        try:
+            while self._fenced and self._pass_oldest(safe, wait=wait) and everything:
+                pass
+        except BaseException:  # such as Ctrl-C in a later wait: keep what had passed
+            self._fenced.appendleft((PASSED, safe))
+            raise
         return safe
 
     def _synchronize(self) -> Fence:

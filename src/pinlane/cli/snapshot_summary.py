@@ -1,0 +1,208 @@
+"""What a snapshot file says, as checked records. Nothing in the file is trusted."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pinlane.memory import dumps
+from pinlane.memory.history import MAX_FRAMES
+from pinlane.memory.spans import AWAITING, FREE, LIVE
+
+MAX_TEXT = 300
+MAX_RECORDS = 5_000_000  # a pickle can repeat a list for a few bytes each time
+MAX_SITES = 50
+MAX_REFUSALS = 20
+
+
+@dataclass(frozen=True)
+class Block:
+    nbytes: int
+    requested: int
+    state: str
+    frames: list[Any]
+
+
+@dataclass(frozen=True)
+class Segment:
+    address: int
+    nbytes: int
+    owner: str
+    pool: str
+    blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class Holding:
+    owner: str
+    pool: str
+    segments: int
+    reserved_bytes: int
+    requested_bytes: int
+    awaiting_bytes: int
+    idle_bytes: int
+
+
+@dataclass(frozen=True)
+class Site:
+    """The live blocks that one stack allocated."""
+
+    owner: str
+    blocks: int
+    requested_bytes: int
+    stack: list[str]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    seconds: float
+    owner: str
+    requested_bytes: int
+    stack: list[str]
+
+
+@dataclass(frozen=True)
+class Moment:
+    seconds: float
+    reserved_bytes: int
+    requested_bytes: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    limit_bytes: int | None
+    reserved_bytes: int
+    requested_bytes: int
+    peak_reserved_bytes: int
+    """Within the trace."""
+    holders: list[Holding]
+    sites: list[Site]
+    refusals: list[Refusal]
+    segments: list[Segment]
+    timeline: list[Moment]
+
+
+def read(path: Path, max_bytes: int | None) -> Summary:
+    data = dumps.load(path, max_bytes)
+    try:
+        return _summarize(data)
+    except ValueError as error:
+        raise dumps.damaged(path, str(error)) from error
+
+
+def printable(text: str) -> str:
+    """Short, and with nothing in it that a terminal would obey."""
+    text = text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+
+
+def _get(record: Any, key: str, kind: type) -> Any:
+    value: Any = record.get(key) if isinstance(record, dict) else None
+    if value.__class__ is not kind or (kind is int and not 0 <= value < 1 << 64):
+        raise ValueError(f"{key!r} is missing or is not a valid {kind.__name__}")
+    return printable(value) if kind is str else value
+
+
+def _summarize(data: dict[str, Any]) -> Summary:
+    records, traces = _get(data, "segments", list), _get(data, "device_traces", list)
+    if sum(1 + len(_get(record, "blocks", list)) for record in records) > MAX_RECORDS:
+        raise ValueError(f"it lists more than {MAX_RECORDS:,} blocks")
+    if len(traces) != 1 or type(events := traces[0]) is not list or len(events) > MAX_RECORDS:
+        raise ValueError(f"it must have one trace, of at most {MAX_RECORDS:,} events")
+    header = data["pinlane"]
+    limit = None if header.get("limit_bytes") is None else _get(header, "limit_bytes", int)
+    segments = [_segment(record) for record in records]
+    holders = sorted(_holdings(segments), key=lambda holding: -holding.reserved_bytes)
+    reserved = sum(holding.reserved_bytes for holding in holders)
+    requested = sum(holding.requested_bytes for holding in holders)
+    timeline = _timeline(events, reserved, requested)
+    peak = max((moment.reserved_bytes for moment in timeline), default=reserved)
+    pairs = zip(events, timeline[1:], strict=True)
+    refused = [(event, moment) for event, moment in pairs if event["action"] == "oom"]
+    refusals = [
+        Refusal(moment.seconds, _get(e, "owner", str), e["size"], _stack(_get(e, "frames", list)))
+        for e, moment in refused[-MAX_REFUSALS:]
+    ]
+    sites = _sites(segments)
+    return Summary(limit, reserved, requested, peak, holders, sites, refusals, segments, timeline)
+
+
+def _segment(record: Any) -> Segment:
+    blocks = [
+        Block(
+            _get(block, "size", int),
+            _get(block, "requested_size", int),
+            _get(block, "state", str),
+            _get(block, "frames", list),
+        )
+        for block in record["blocks"]
+    ]
+    nbytes = _get(record, "total_size", int)
+    if not nbytes or sum(block.nbytes for block in blocks) != nbytes:
+        raise ValueError("the blocks of a segment do not add up to its size")
+    if any(b.state not in (LIVE, AWAITING, FREE) or b.requested > b.nbytes for b in blocks):
+        raise ValueError("a block has an unknown state, or is smaller than its request")
+    names = _get(record, "owner", str), _get(record, "pool_name", str)
+    return Segment(_get(record, "address", int), nbytes, *names, blocks)
+
+
+def _holdings(segments: list[Segment]) -> Iterator[Holding]:
+    groups: dict[tuple[str, str], list[Segment]] = {}
+    for segment in segments:
+        groups.setdefault((segment.owner, segment.pool), []).append(segment)
+    for names, group in groups.items():
+        sizes: Counter[str] = Counter()
+        for block in (block for segment in group for block in segment.blocks):
+            sizes[block.state] += block.requested if block.state == LIVE else block.nbytes
+        reserved = sum(segment.nbytes for segment in group)
+        yield Holding(*names, len(group), reserved, sizes[LIVE], sizes[AWAITING], sizes[FREE])
+
+
+def _sites(segments: list[Segment]) -> list[Site]:
+    """A dump stores equal stacks as one list, so they are grouped without being read."""
+    groups: dict[tuple[str, int], list[Block]] = {}
+    for segment in segments:
+        for block in segment.blocks:
+            if block.state == LIVE and block.frames:
+                groups.setdefault((segment.owner, id(block.frames)), []).append(block)
+    totals = Counter({key: sum(b.requested for b in blocks) for key, blocks in groups.items()})
+    return [
+        Site(key[0], len(groups[key]), nbytes, _stack(groups[key][0].frames))
+        for key, nbytes in totals.most_common(MAX_SITES)
+    ]
+
+
+def _stack(frames: list[Any]) -> list[str]:
+    return [
+        f"{_get(frame, 'filename', str)}:{_get(frame, 'line', int)} in {_get(frame, 'name', str)}"
+        for frame in frames[:MAX_FRAMES]
+    ]
+
+
+def _timeline(events: list[Any], reserved: int, requested: int) -> list[Moment]:
+    """The state before the trace and after each event. A trace may lack its beginning, so the
+    changes are anchored at the end, which the segments give.
+    """
+    if not events:
+        return []
+    start = now = _get(events[0], "time_us", int)
+    steps = [(now, 0, 0)]
+    awaiting: set[int] = set()
+    for event in events:
+        action, size = _get(event, "action", str), _get(event, "size", int)
+        address, now = _get(event, "addr", int), max(now, _get(event, "time_us", int))
+        pinned = size * ((action == "segment_alloc") - (action == "segment_free"))
+        used = size * (action == "alloc")
+        if action == "free_requested":
+            awaiting.add(address)
+            used = -size
+        elif action == "free_completed":
+            used = 0 if address in awaiting else -size
+            awaiting.discard(address)
+        steps.append((now, steps[-1][1] + pinned, steps[-1][2] + used))
+    reserved, requested = reserved - steps[-1][1], requested - steps[-1][2]
+    return [
+        Moment((time - start) / 1e6, max(reserved + pinned, 0), max(requested + used, 0))
+        for time, pinned, used in steps
+    ]

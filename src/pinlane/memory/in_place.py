@@ -1,0 +1,261 @@
+"""Memory that the user owns, registered where it lies.
+
+A pin keeps its memory allocated and polls for other users, so the pin ends before the memory does.
+"""
+
+import bisect
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from pinlane.accelerator.fences import fencing
+from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
+from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError, PinlaneError
+from pinlane.memory import history, pools
+from pinlane.memory.bounds import bounds
+from pinlane.memory.budget import Account, Holder, budget
+from pinlane.memory.registrations import Memory, Pin, Range, Registration, cluster
+from pinlane.memory.spans import LIVE, Span
+from pinlane.system import forks
+from pinlane.system.locks import Guard
+
+Claim = tuple[Memory, Range]
+"""An array: all the memory that it is a view of, and its own bytes."""
+
+
+class InPlace(Holder):
+    """The share of a table that one pool pays for."""
+
+    kind = "in_place"
+
+    def __init__(self, table: "Table", account: Account) -> None:
+        self.label = f"pinned in place ({table.hooks.name})"
+        self.account = account
+        self._table = table
+
+    def segments(self) -> list[list[Span]]:
+        return [r.spans() for r in self._table.registrations if r.holder is self]
+
+    def requested_bytes(self) -> int:
+        return sum(s.requested for spans in self.segments() for s in spans if s.state == LIVE)
+
+    def collect(self) -> None:
+        self._table.collect()
+
+    def reclaim(self) -> None:
+        self._table.reclaim()
+
+
+class Table:
+    """One accelerator's registrations. Writers hold the lock across their driver calls, which
+    must not interleave; readers need none, since the list is replaced and never changed.
+    """
+
+    def __init__(self, hooks: AcceleratorHooks, driver: SupportsRegister) -> None:
+        self.hooks = hooks
+        self.registrations: list[Registration] = []
+        self._driver = driver
+        self._fencing = fencing(hooks)
+        self._lock = Guard()
+        self._holders: weakref.WeakValueDictionary[Account, InPlace] = weakref.WeakValueDictionary()
+
+    def near(self, start: int, end: int) -> list[Registration]:
+        """Those that share a page with these bytes."""
+        known = self.registrations
+        first = bisect.bisect_right(known, start, key=lambda r: r.first_page + r.nbytes)
+        return known[first : bisect.bisect_left(known, end, key=lambda r: r.first_page)]
+
+    def pin(self, claims: Sequence[Claim]) -> None:
+        """All or nothing."""
+        if self._lock.is_mine():
+            raise PinlaneError(
+                "pin_in_place() was called from a __del__ or signal handler that interrupted "
+                "another change of the pins. Call it from ordinary code."
+            )
+        account = pools.account()
+        holder = self._holders.setdefault(account, InPlace(self, account))
+        self.collect()
+        try:
+            return self._try_pin(claims, holder)
+        except OutOfPinnedMemoryError:
+            pass
+        nbytes = sum(memory.end - memory.start for memory in {memory for memory, _ in claims})
+        budget.last_try(holder, nbytes, lambda: self._try_pin(claims, holder))
+
+    def unpin(self, ranges: Iterable[Range]) -> None:
+        interrupted = self._lock.is_mine()
+        with self._lock:
+            touched: dict[Registration, None] = {}
+            for start, end in ranges:
+                for registration in self.near(start, end):
+                    touched[registration] = None
+                    for pin in registration.pins:
+                        if pin.memory.start < end and start < pin.memory.end:
+                            pin.claims = {c for c in pin.claims if c[0] < start or c[1] > end}
+            if not interrupted and not self._fencing.is_capturing():  # else a later call does it
+                self._shrink(touched)
+
+    def collect(self) -> None:
+        """End what is wholly unwanted, once a fence has passed. Neighbours are not disturbed."""
+        if self._lock.is_mine() or not self._fencing.may_wait() or not self._lock.acquire(False):
+            return
+        try:
+            dead = [r for r in self.registrations if not any(pin.wanted() for pin in r.pins)]
+            if record := self._fencing.record:
+                if unfenced := [r for r in dead if r.fence is None]:
+                    fence = record()
+                    for registration in unfenced:
+                        registration.fence = fence
+                dead = [r for r in dead if r.fence is not None and r.fence.done()]
+            elif dead:
+                self._fencing.synchronize()
+            if dead:
+                self._replace(dead, [])
+        finally:
+            self._lock.release()
+
+    def reclaim(self) -> None:
+        if not self._lock.is_mine() and not self._fencing.is_capturing():
+            with self._lock:
+                self._shrink(self.registrations)
+
+    def _try_pin(self, claims: Sequence[Claim], holder: Holder) -> None:
+        with self._lock:
+            asked: dict[Memory, set[Range]] = {}
+            for memory, view in claims:
+                if not self._pinned_elsewhere(memory):
+                    asked.setdefault(memory, set()).add(view)
+            near = {r: None for memory in asked for r in self.near(memory.start, memory.end)}
+            known = {pin.memory: pin for registration in near for pin in registration.pins}
+            fresh = [Pin(m, holder, views) for m, views in asked.items() if m not in known]
+            old = {r: None for p in fresh for r in self.near(p.memory.start, p.memory.end)}
+            kept = [p for r in old for p in r.pins if p.memory in asked or p.wanted()]
+            if fresh:
+                self._change(list(old), cluster(fresh + kept))
+            for pin in fresh:
+                pin.memory.guard()
+            for memory in asked.keys() & known.keys():
+                known[memory].claims = known[memory].claims | asked[memory]
+            for registration in near:
+                registration.fence = None
+
+    def _pinned_elsewhere(self, memory: Memory) -> bool:
+        return not self.near(memory.start, memory.end) and _is_pinned(self.hooks, memory)
+
+    def _shrink(self, registrations: Iterable[Registration]) -> None:
+        old, new = [], []
+        for registration in registrations:
+            if len(wanted := registration.wanted()) < len(registration.pins):
+                old.append(registration)
+                for part in cluster(wanted):
+                    part.holder = registration.holder  # so that no limit can refuse it
+                    new.append(part)
+        self._change(old, new)
+
+    def _change(self, old: list[Registration], new: list[Registration]) -> None:
+        if old:
+            if self._fencing.is_capturing():
+                raise PinlaneError(
+                    "This memory shares a page with memory that is pinned in place, so pinning it "
+                    "must wait for the device, which would break the graph capture. Pin it first."
+                )
+            self._fencing.synchronize()
+        self._replace(old, new)
+
+    def _replace(self, old: list[Registration], new: list[Registration]) -> None:
+        """The room for both outcomes is held throughout, so `old` can always be put back."""
+        held, needed = _sizes(old), _sizes(new)
+        same = {(r.start, r.end) for r in old} & {(r.start, r.end) for r in new}
+        now = set(old)
+        try:
+            for holder, nbytes in (needed - held).items():
+                budget.charge(holder, nbytes)
+                held[holder] += nbytes
+            try:
+                self._swap(now, old, new, same)
+            except BaseException as error:
+                self._swap(now, new, old, same)
+                budget.explain(error, needed.total() - _sizes(old).total())
+                raise
+        finally:
+            gone = set(old)
+            others = [r for r in self.registrations if r not in gone]
+            self.registrations = sorted([*others, *now], key=lambda r: r.start)
+            used = _sizes(now)
+            for holder, nbytes in held.items():
+                budget.adjust(holder, used[holder] - nbytes)
+
+    def _swap(
+        self,
+        now: set[Registration],
+        old: list[Registration],
+        new: list[Registration],
+        same: set[Range],
+    ) -> None:
+        """Keeps `now` true after every step. The driver need not hear of ranges that stay."""
+        for gone in [r for r in old if r in now]:
+            if (gone.start, gone.end) not in same:
+                self._driver.unregister(gone.start, gone.end - gone.start)
+                bounds(self.hooks).remove(gone.start, gone.end - gone.start)
+                budget.unpinned(gone.holder, 0)
+            now.remove(gone)
+            if history.on:
+                for run in gone.runs():
+                    history.note("free_completed", gone.holder, run.address, run.nbytes)
+                history.note("segment_free", gone.holder, gone.first_page, gone.nbytes)
+        for made in [r for r in new if r not in now]:
+            if (made.start, made.end) not in same:
+                self._driver.register(made.start, made.end - made.start)
+                bounds(self.hooks).add(made.start, made.end - made.start)
+                budget.pinned()
+            now.add(made)
+            if history.on:
+                history.note("segment_alloc", made.holder, made.first_page, made.nbytes)
+                for run in made.runs():
+                    history.note("alloc", made.holder, run.address, run.nbytes)
+
+
+def _sizes(registrations: Iterable[Registration]) -> Counter[Holder]:
+    sizes: Counter[Holder] = Counter()
+    for registration in registrations:
+        sizes[registration.holder] += registration.nbytes
+    return sizes
+
+
+tables: dict[AcceleratorHooks, Table] = {}
+forks.in_child(tables.clear)
+
+
+def pin(hooks: AcceleratorHooks, claims: Sequence[Claim]) -> None:
+    """Memory that something else has pinned is left to it."""
+    if isinstance(hooks, SupportsRegister):
+        (tables.get(hooks) or tables.setdefault(hooks, Table(hooks, hooks))).pin(claims)
+    elif not all(_is_pinned(hooks, memory) for memory, _ in claims):
+        raise AcceleratorUnavailableError(
+            f"The {hooks.name} accelerator cannot register memory that exists already, so it "
+            "cannot pin in place. Use pin_memory() for a pinned copy, or fill a pinlane.empty()."
+        )
+
+
+def unpin(ranges: Sequence[Range]) -> None:
+    """Drop the claims that lie within `ranges`, whichever accelerator they were made for."""
+    for table in list(tables.values()):
+        table.unpin(ranges)
+
+
+def verdict(hooks: AcceleratorHooks, start: int, end: int) -> bool | None:
+    """Whether these bytes are pinned in place; None if they share no page with a pin.
+
+    The driver cannot tell: it also says yes to a stranger that lies between two pins.
+    """
+    table = tables.get(hooks)
+    if table is None or not (near := table.near(start, end)):
+        return None
+    for pin in near[0].pins:
+        if pin.claims and pin.memory.start <= start < pin.memory.end:
+            start = pin.memory.end
+    return start >= end
+
+
+def _is_pinned(hooks: AcceleratorHooks, memory: Memory) -> bool:
+    return hooks.is_pinned_ptr(memory.start) and hooks.is_pinned_ptr(memory.end - 1)

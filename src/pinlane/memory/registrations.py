@@ -1,0 +1,101 @@
+"""Which registrations a set of in-place pins needs. No driver and no lock.
+
+A copy may not span two registrations, and a page may not be in two. So pins that share a page
+share a registration. It runs from the first byte of its pins to the last and no further: rounding
+it up would leave strangers partly registered, and a driver refuses to copy those.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from pinlane.accelerator.hooks import Fence
+from pinlane.memory.budget import Holder
+from pinlane.memory.spans import AWAITING, LIVE, Span
+from pinlane.system.mappings import PAGE_BYTES
+from pinlane.system.sizes import round_up
+
+Range = tuple[int, int]
+"""The first address, and the one after the last."""
+
+
+class Memory(Protocol):
+    """Keeps some bytes allocated."""
+
+    start: int
+    end: int
+
+    def in_use(self) -> bool:
+        """Whether anything but this object still leads to them."""
+
+    def guard(self) -> None:
+        """Keep them from moving, now that they are pinned."""
+
+
+@dataclass(eq=False)
+class Pin:
+    memory: Memory
+    holder: Holder
+    claims: set[Range]
+    """The views that the user has pinned and not unpinned."""
+
+    def wanted(self) -> bool:
+        return bool(self.claims) and self.memory.in_use()
+
+
+@dataclass(eq=False)
+class Registration:
+    pins: list[Pin]
+    start: int
+    end: int
+    holder: Holder
+    fence: Fence | None = None
+    """Recorded once no pin was wanted any more."""
+
+    @property
+    def first_page(self) -> int:
+        return self.start - self.start % PAGE_BYTES
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(self.end, PAGE_BYTES) - self.first_page
+
+    def wanted(self) -> list[Pin]:
+        return [pin for pin in self.pins if pin.wanted()]
+
+    def runs(self) -> list[Span]:
+        """The bytes of its pins, with those that overlap taken together."""
+        runs: list[Span] = []
+        for pin in self.pins:
+            start, end, state = pin.memory.start, pin.memory.end, LIVE if pin.wanted() else AWAITING
+            if runs and start < runs[-1].address + runs[-1].nbytes:
+                last = runs.pop()
+                start, end = last.address, max(end, last.address + last.nbytes)
+                state = LIVE if last.state == LIVE else state
+            runs.append(Span(start, end - start, end - start, state))
+        return runs
+
+    def spans(self) -> list[Span]:
+        spans, at = [], self.first_page
+        for run in self.runs():
+            spans += [Span(at, run.address - at), run]
+            at = run.address + run.nbytes
+        spans.append(Span(at, self.first_page + self.nbytes - at))
+        return [span for span in spans if span.nbytes]
+
+
+def cluster(pins: Iterable[Pin]) -> list[Registration]:
+    """The registrations that these pins need. Each is charged to the pool of its largest pin."""
+    found: list[Registration] = []
+    largest = 0
+    for pin in sorted(pins, key=lambda pin: pin.memory.start):
+        start, end = pin.memory.start, pin.memory.end
+        if not found or start >= round_up(found[-1].end, PAGE_BYTES):
+            found.append(Registration([], start, end, pin.holder))
+            largest = 0
+        last = found[-1]
+        last.pins.append(pin)
+        last.end = max(last.end, end)
+        if end - start > largest:
+            largest, last.holder = end - start, pin.holder
+    return found
