@@ -1,0 +1,129 @@
+"""Train one small classifier twice on crops of photographs: with torch's loader, then pinlane's.
+
+    python examples/demo.py [FOLDER]
+
+The photographs in FOLDER are labelled by sub-folder, or each by itself if there are none. Without
+FOLDER they are the two that scikit-learn ships.
+"""
+
+import dataclasses
+import functools
+import importlib.util
+import time
+from pathlib import Path
+
+import click
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from torch import nn
+
+import pinlane
+
+CROP = 224
+SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp"}
+
+
+@functools.lru_cache(maxsize=256)
+def decode(path: Path) -> torch.Tensor:
+    with Image.open(path) as photo:
+        pixels = np.array(ImageOps.fit(photo.convert("RGB"), (480, 320)))
+    return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+
+
+class Crops(torch.utils.data.Dataset):
+    """Random crops of random photographs, so equal losses need equal seeds in every worker."""
+
+    def __init__(self, folder: Path, length: int) -> None:
+        found = folder.rglob("[!.]*")
+        self.paths = sorted(p for p in found if p.suffix.lower() in SUFFIXES and p.is_file())
+        names = [path.relative_to(folder).parts[0] for path in self.paths]
+        self.classes, self.labels = np.unique(names, return_inverse=True)
+        self.length = length
+        if len(self.classes) < 2:
+            raise click.UsageError(f"{folder} needs two photographs, or two sub-folders of them.")
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        choice = int(torch.randint(len(self.paths), ()))
+        photo = decode(self.paths[choice])
+        top, left = (int(torch.randint(side - CROP + 1, ())) for side in photo.shape[1:])
+        crop = photo[:, top : top + CROP, left : left + CROP]
+        return crop.float().div_(255), int(self.labels[choice])
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    losses: list[float]
+    waiting_s: float
+    total_s: float
+    pinned: bool
+
+
+def train(name: str, loader: torch.utils.data.DataLoader) -> Run:
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.AvgPool2d(1, stride=8),
+        nn.Conv2d(3, 16, 3, stride=2),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(16, len(loader.dataset.classes)),
+    )
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    losses, waiting = [], 0.0
+    began = asked = time.perf_counter()
+    for crops, labels in track(loader, f"{name:<8}", auto_refresh=False):
+        waiting += time.perf_counter() - asked
+        loss = nn.functional.cross_entropy(model(crops), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        asked = time.perf_counter()
+    return Run(losses, waiting, asked - began, pinlane.is_pinned(crops))
+
+
+def show(stock: Run, ours: Run) -> None:
+    table = Table("", "torch", "pinlane")
+    for step in sorted(set(np.linspace(0, len(stock.losses) - 1, 5, dtype=int))):
+        table.add_row(f"loss, step {step + 1}", *(f"{r.losses[step]:.8f}" for r in (stock, ours)))
+    table.add_section()
+    table.add_row("waiting for data", *(f"{run.waiting_s:.2f} s" for run in (stock, ours)))
+    table.add_row("whole run", *(f"{run.total_s:.2f} s" for run in (stock, ours)))
+    table.add_row("batches pinned", *("yes" if run.pinned else "no" for run in (stock, ours)))
+    Console().print(table)
+
+
+def sample_photographs() -> Path:
+    sklearn = importlib.util.find_spec("sklearn")
+    if sklearn is None:
+        raise click.UsageError("Name a FOLDER of photographs, or pip install scikit-learn.")
+    return Path(sklearn.origin).parent / "datasets" / "images"
+
+
+@click.command(help=__doc__)
+@click.argument("folder", required=False, type=click.Path(True, file_okay=False, path_type=Path))
+@click.option("--steps", type=click.IntRange(min=1), default=100, show_default=True)
+@click.option("--batch-size", type=click.IntRange(min=1), default=64, show_default=True)
+def main(folder: Path | None, steps: int, batch_size: int) -> None:
+    crops = Crops(folder or sample_photographs(), steps * batch_size)
+    click.echo(f"{len(crops.paths)} photographs in {len(crops.classes)} classes")
+    torch.set_num_threads(1)  # the model is tiny; leave the cores to the workers
+    options = {"batch_size": batch_size, "shuffle": True, "num_workers": 2}
+    can_pin = torch.accelerator.is_available()  # torch pins only where it finds a GPU
+    stock = train("torch", torch.utils.data.DataLoader(crops, pin_memory=can_pin, **options))
+    ours = train("pinlane", pinlane.DataLoader(crops, pin_memory=True, **options))
+    show(stock, ours)
+    if stock.losses != ours.losses:
+        raise click.ClickException("The losses differ. That is a bug in pinlane: please report it.")
+    click.echo(f"All {steps} losses are equal, bit for bit.")
+
+
+if __name__ == "__main__":
+    main()
