@@ -71,7 +71,7 @@ def churn(contender: str, count: int, seed: int) -> Reading:
         "locked_mib": locked_peak / MIB,
         "asked_mib": live_peak / MIB,
         "calls_per_1000": 1000 * (calls - cold_calls) / (steps // 2),
-        "replace_us": 1e6 * statistics.mean(times[-steps // 2 :]),
+        "replace_us": 1e6 * statistics.median(times[-steps // 2 :]),
     }
 
 

@@ -19,6 +19,7 @@ Reading = dict[str, float]
 Trial = Callable[[], Reading]
 MIB = 2**20
 TRIAL_TIMEOUT_S = 300
+STEADY_SPREAD = 1.5
 
 
 class Readings(dict[str, list[Reading]]):
@@ -27,6 +28,11 @@ class Readings(dict[str, list[Reading]]):
     def median(self, trial: str, figure: str) -> float | None:
         """None if that trial was not run."""
         return statistics.median(r[figure] for r in self[trial]) if trial in self else None
+
+    def unsteady(self) -> list[str]:
+        """The trials whose main figure, which is their first, varies too much to be trusted."""
+        main = {name: [next(iter(r.values())) for r in rounds] for name, rounds in self.items()}
+        return [name for name, values in main.items() if max(values) > STEADY_SPREAD * min(values)]
 
 
 def locked_bytes() -> int:

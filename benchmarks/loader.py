@@ -52,7 +52,8 @@ def _peers(readings: Readings, name: str) -> Iterator[Row]:
         fastest = max(ran, key=lambda row: row.theirs)
         note = "the fastest peer" if len(ran) == len(PEERS) else f"the fastest of {len(ran)} run"
         yield dataclasses.replace(fastest, at_least=OVER_PEERS.get(name), note=note)
-    yield row("limit", at_least=OF_LIMIT.get(name), note="__getitem__ alone")
+    if name in OF_LIMIT:
+        yield row("limit", at_least=OF_LIMIT[name], note="__getitem__ alone")
 
 
 def _no_workers(readings: Readings, name: str) -> Iterator[Row]:

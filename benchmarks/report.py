@@ -14,7 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.harness import Readings
+from benchmarks.harness import STEADY_SPREAD, Readings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +105,8 @@ def publish(tables: Mapping[str, list[Row]], readings: Readings, json_path: str 
         show(title, header[:width], (cells[:width] for cells in shown), left={0, 1, 3, 7, 8})
     verdicts = [row.met for rows in tables.values() for row in rows]
     click.echo(f"{verdicts.count(True)} met, {verdicts.count(False)} missed on {machine()}")
+    if names := ", ".join(readings.unsteady()):
+        click.echo(f"Rounds differ by over {STEADY_SPREAD}x (is the machine busy?): {names}")
 
 
 def choose(*flags: str, among: Iterable[str]) -> Callable[[Callable], Callable]:

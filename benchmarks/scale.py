@@ -15,7 +15,8 @@ UNITS = {
     "cpu_ms": "trainer CPU, ms/batch",
     "locked_mib": "locked MiB",
     "resident_mib": "resident MiB, all processes",
-    "replace_us": "microseconds per replacement",
+    "replace_us": "median microseconds per replacement",
+    "calls_per_1000": "driver allocations per 1,000, warm",
 }
 LOADER_FIGURES = ("batch_ms", "cpu_ms", "locked_mib", "resident_mib")
 
@@ -58,7 +59,9 @@ AXES = {
     "leaves": Axis("leaves a batch", 50, 500, _leaves, LOADER_FIGURES),
     # More blocks or workers make no single replacement or batch more work, so there is no factor
     # to hold those times to: they should stay near 1.
-    "blocks": Axis("live blocks", 64, 640, _blocks, ("locked_mib",), ("replace_us",)),
+    "blocks": Axis(
+        "live blocks", 64, 640, _blocks, ("locked_mib",), ("replace_us", "calls_per_1000")
+    ),
     "workers": Axis("workers", 2, 16, _workers, LOADER_FIGURES[2:], LOADER_FIGURES[:2]),
 }
 
