@@ -23,7 +23,7 @@ def running_accelerator() -> AcceleratorHooks | None:
     """The current accelerator, or None where having it would take starting a driver."""
     if name := _scoped.get() or os.environ.get("PINLANE_ACCELERATOR", "").strip():
         return named_accelerator() if is_running(name) else None
-    return registry.get(name) if (name := detect_quietly()) else None
+    return registry.get(found) if (found := detect_quietly()) else None
 
 
 def named_accelerator() -> AcceleratorHooks | None:

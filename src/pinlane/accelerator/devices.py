@@ -41,7 +41,7 @@ def parse(device: Any) -> tuple[str | None, int | None]:
         if (match := _TEXT.fullmatch(device)) is None or match[1].isdigit():
             raise ValueError(problem)
         return match[1], None if match[2] is None else int(match[2])
-    if isinstance(device, getattr(sys.modules.get("torch"), "device", ())):
+    if type(device) is getattr(sys.modules.get("torch"), "device", None):
         return device.type, device.index
     if isinstance(device, bool) or not hasattr(device, "__index__"):
         raise TypeError(problem)

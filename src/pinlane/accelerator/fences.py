@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -55,6 +56,12 @@ class EventFence:
         self.event.synchronize()
 
 
+own_streams_only = ContextVar("pinlane_own_streams_only", default=False)
+"""Set inside a loader with `device=` or `fence="current_stream"`. Those are for programs that may
+capture on another thread, so even its small blocks must cause no device-wide fence.
+"""
+
+
 class Fencing:
     """An accelerator's ways of waiting, looked up once because protocol checks are slow."""
 
@@ -77,7 +84,9 @@ class Fencing:
         """Only the current stream can be asked about a capture, and programs capture on the main
         thread. Any other thread could break a capture without being able to see it.
         """
-        return self._is_capturing is None or threading.current_thread() is threading.main_thread()
+        return self._is_capturing is None or (
+            threading.current_thread() is threading.main_thread() and not own_streams_only.get()
+        )
 
     def may_wait(self) -> bool:
         """Whether a device-wide fence, wait or free is safe here and now."""

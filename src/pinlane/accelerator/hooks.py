@@ -1,8 +1,8 @@
 """The contract with a vendor: two required hooks, and capabilities that are found by their methods."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np

@@ -109,9 +109,9 @@ def from_torch_pool(hooks: AcceleratorHooks, nbytes: int) -> torch.UntypedStorag
 
     def allocate() -> torch.UntypedStorage:
         try:
-            return torch.empty(
-                nbytes, dtype=torch.uint8, device="cpu", pin_memory=True
-            ).untyped_storage()
+            with hooks.around_torch_pool():
+                block = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            return block.untyped_storage()
         except RuntimeError as error:
             raise OutOfPinnedMemoryError(
                 f"torch could not pin {format_size(nbytes)} for {hooks.name}: {error}"

@@ -86,6 +86,9 @@ class Gpu(AcceleratorHooks):
     def pinned_allocator(self) -> RawAllocator:
         return self
 
+    def around_torch_pool(self) -> AbstractContextManager[None]:
+        return self._on(self.current_device())
+
     def allocate(self, nbytes: int) -> int:
         with self._pinning(nbytes):
             ptr = self._driver.allocate(nbytes)

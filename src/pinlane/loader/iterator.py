@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import torch
 from torch.utils.data import IterableDataset
 
+from pinlane.accelerator.fences import own_streams_only
 from pinlane.arrays.transfers import Uploader
 from pinlane.loader.delivery import Delivery
 from pinlane.loader.epoch import Epochs
@@ -52,6 +53,7 @@ class LoaderIterator(ABC):
         self.failure: str | None = None
         """Why it can give no more batches. Ending quietly would look like a short epoch."""
         self._uploader = uploader
+        self._own_streams_only = delivery.route.uploads or delivery.route.current_stream
         self._recorder = recorder
         self._index_sampler = loader._index_sampler
         self._has_workers = loader.num_workers > 0
@@ -83,11 +85,16 @@ class LoaderIterator(ABC):
         if progress.finished:
             raise StopIteration
         began = perf_counter()
-        if torch_private.profiler_enabled():
-            with span(self._span):
+        token = own_streams_only.set(True) if self._own_streams_only else None
+        try:
+            if torch_private.profiler_enabled():
+                with span(self._span):
+                    batch = self._next()
+            else:
                 batch = self._next()
-        else:
-            batch = self._next()
+        finally:
+            if token is not None:
+                own_streams_only.reset(token)
         progress.yielded += 1
         if self._reported_length is not None and progress.yielded > self._reported_length:
             self._warn_of_length()

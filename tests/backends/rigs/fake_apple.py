@@ -163,7 +163,7 @@ class FakeApple:
         for name in ("Event", "synchronize", "recommended_max_memory", "driver_allocated_memory"):
             assert hasattr(torch.mps, name)
             setattr(torch.mps, name, getattr(self.mps, name))
-        torch.backends.mps.is_available = lambda: True
+        torch.backends.mps.is_available = torch.backends.mps.is_built = lambda: True
         torch.backends.mps.is_macos_or_newer = lambda major, minor: (major, minor) <= (15, 0)
         torch.accelerator.current_accelerator = lambda check_available=False: torch.device("mps")
         torch.accelerator.is_available = lambda: True

@@ -50,11 +50,12 @@ class StandIn:
         assert self.end_capture(stream) == 0, "the capture was invalidated"
 
     def fake_torch_build(self):
-        """Make the CPU build of torch look like one for this GPU. It gets no pinned pool."""
+        """Make the CPU build of torch look like one for this GPU."""
         import torch
 
         torch.version.cuda, torch.version.hip = self.torch_versions
         torch.cuda = fake = FakeTorchCuda(self, torch.cuda)
+        torch.empty = fake.with_pinned_pool(torch, torch.empty)
         torch.accelerator.current_accelerator = lambda check_available=False: (
             None if check_available and not fake.is_available() else torch.device("cuda")
         )
@@ -159,10 +160,28 @@ class FakeTorchCuda:
     def __init__(self, rig, real):
         self._rig, self._real = rig, real
         self._initialized = False
+        self.pool_allocations = 0
         self._thread = threading.local()
 
     def __getattr__(self, name):
         return getattr(self._real, name)
+
+    def with_pinned_pool(self, torch, empty):
+        """Like torch's, the pool calls the driver on a device in use, or else on the first.
+        It never reuses a block.
+        """
+
+        def allocate(*size, pin_memory=False, **options):
+            like = empty(*size, **options)
+            if not pin_memory:
+                return like
+            self.init()
+            self._rig.set_device(min(self._rig.touched() or [self._rig.thread_device()]))
+            self.pool_allocations += 1
+            block = (ctypes.c_char * like.nbytes).from_address(self._rig.allocate(like.nbytes))
+            return torch.frombuffer(block, dtype=like.dtype).view(like.shape)
+
+        return allocate
 
     def is_available(self):
         return self._rig.start() == 0  # the real one starts the driver too
