@@ -81,8 +81,9 @@ def _runs(hooks: AcceleratorHooks, regions: list[Region]) -> list[tuple[Span | N
 
 
 def _in_place(span: Span, run: list[Region]) -> Parcel:
-    first = run[0].start - run[0].lead
-    start = max(span[0], first - first % ALIGNMENT_BYTES)  # keeps all of them aligned on the device
+    start = run[0].start - run[0].lead
+    if len(run) > 1:  # keep each as well aligned on the device as it is here
+        start = max(span[0], start - start % ALIGNMENT_BYTES)
     end = max(region.start + region.nbytes for region in run)
     return Parcel(start, end - start, [(region, region.start - start) for region in run])
 

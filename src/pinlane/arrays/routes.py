@@ -132,10 +132,9 @@ def _same(array: Any) -> Any:
 def plain(leaf: Any) -> Any:
     """A host array as `Tensor.to` would lay it out: aligned, with no gaps, repeats or reversals."""
     if not isinstance(leaf, np.ndarray):
-        fits = not leaf.data_ptr() % leaf.itemsize and (
-            leaf.is_contiguous() or leaves.extent(leaf).nbytes == leaf.nbytes
-        )
-        return leaf if fits else readable(leaf).clone()
+        dense = leaf.is_contiguous() or leaves.extent(leaf).nbytes == leaf.nbytes
+        odd = leaf.is_conj() or leaf.is_neg() or leaf.data_ptr() % leaf.itemsize
+        return leaf if dense and not odd else readable(leaf).clone()
     if "numpy.ma" in sys.modules and isinstance(leaf, np.ma.MaskedArray):
         raise TypeError("A device has no masked arrays. Send `.filled()` and `.mask` instead.")
     leaf = np.asarray(leaf)

@@ -86,7 +86,7 @@ class TorchRoute:
                 f"The installed torch cannot use {kind} devices. Install a build that can, or "
                 "pass device='cpu'."
             )
-        self.device = torch.device(kind, index)
+        self.device = torch.device(kind) if index is None else torch.device(kind, index)
 
     def current_stream(self) -> TorchStream:
         return current_stream(self.device)
@@ -193,10 +193,7 @@ def bare(tensor: torch.Tensor, accelerator: str) -> torch.Tensor:
             "Convert it, or send its parts."
         )
     with torch_private.no_subclass_functions():
-        tensor = tensor.detach()
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = routes.readable(tensor).resolve_conj().resolve_neg()
-    return tensor
+        return tensor.detach()
 
 
 def move_fake(tensor: torch.Tensor, device: Any) -> torch.Tensor:

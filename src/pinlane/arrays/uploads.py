@@ -58,11 +58,14 @@ class Upload:
         memory = stream.upload(parcel.address, parcel.nbytes)
         arrays, pieces, keep = [], [], [parcel.block, route.keep(memory)]
         for region, offset in parcel.contents:
-            arrays += [(i, offset + extents[i].origin - region.start) for i in region.members]
             # Whether pinned arrays are packed depends on their neighbours, so all count as in use.
-            if parcel.block is None or packing.home(route.hooks, region):
-                pieces.append(Piece((region.start, region.nbytes), offset))
-                keep += [extents[index].array for index in region.members]
+            in_use = parcel.block is None or packing.home(route.hooks, region)
+            for index in region.members:
+                extent = extents[index]  # `route.dense` has made it begin with its first item
+                arrays.append((index, at := offset + extent.start - region.start))
+                if in_use:
+                    pieces.append(Piece((extent.start, extent.nbytes), at))
+                    keep.append(extent.array)
         self._sent.append((memory, arrays))
         copy = Copy(
             route.hooks, stream, False, pieces, memory, route.key(memory), parcel.nbytes, keep

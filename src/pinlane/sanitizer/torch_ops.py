@@ -24,7 +24,7 @@ from pinlane.system.mappings import bytes_at
 _READERS = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"})
 _COPIES = frozenset({"copy_", "_to_copy", "to"})
 _SHAPE_ONLY = ("new_", "sym_", "is_", "_has_", "_unsafe_view", "record_stream", "result_type")
-_MOST_WORK = 100_000  # deciding whether two strided arrays share a byte is NP-hard
+_MOST_WORK: Any = 100_000  # deciding whether two strided arrays share a byte is NP-hard
 
 _thread = threading.local()
 

@@ -32,6 +32,9 @@ class Sim:
     def gate(self, stream=None):
         return nullcontext()
 
+    def on_stream(self, array, stream):
+        return self.hooks.array_of(self.hooks.view_of(array)[0], stream)
+
     def order(self, later, earlier):
         later.wait_for(earlier.record())
 
@@ -135,16 +138,15 @@ class Sycl(_Gated):
 
     def _bar(self, queue):
         # dpctl has no user events, but it drops these arguments in a host task, which can block.
-        opened, handed_over = threading.Event(), threading.Event()
+        opened, caller, too_soon = threading.Event(), threading.get_ident(), [True]
 
         class Bar:
             def __del__(self):
-                handed_over.set()
-                opened.wait()
+                too_soon.append(True) if threading.get_ident() == caller else opened.wait()
 
-        holder = [Bar()]
-        hold = queue._submit_keep_args_alive
-        task = hold(holder.pop(), [queue.submit_barrier()])
+        while too_soon:  # the task ran before this thread had dropped its own reference
+            too_soon.clear()
+            task = queue._submit_keep_args_alive(Bar(), [queue.submit_barrier()])
         queue.submit_barrier([task])
         return opened.set
 

@@ -65,6 +65,9 @@ class Lazydev:
     def use_stream(self, stream):
         return stream
 
+    def on_stream(self, array, stream):
+        return array
+
     def order(self, later, earlier):
         later.wait_stream(earlier)
 

@@ -1,0 +1,159 @@
+"""How many copies a batch takes, and from where."""
+
+import mmap
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import pinlane
+from pinlane.arrays import packing, pending
+from pinlane.memory.bounds import bounds
+from pinlane.testing import Sim
+from tests.support import assert_same
+
+PAGE = mmap.PAGESIZE
+
+
+def send(sim, batch):
+    """The batch on the device, the copies it took, and the bytes that were packed for it."""
+    copies, before = sim.copies, pinlane.memory_stats().requested_bytes
+    moved = pinlane.to_device(batch)
+    cost = sim.copies - copies, pinlane.memory_stats().requested_bytes - before
+    assert_same(pinlane.to_host(moved), batch)
+    return moved, *cost
+
+
+def test_many_unpinned_leaves_go_in_one_copy(sim):
+    assert send(sim, {index: torch.randn(index * 20) for index in range(200)})[1] == 1
+
+
+def test_leaves_of_one_block_go_in_one_copy_from_where_they_lie(sim):
+    block = pinlane.pin_memory(np.arange(1 << 16))
+    assert send(sim, [block[at : at + 1000] for at in range(0, 60_000, 1600)])[1:] == (1, 0)
+
+
+def test_small_leaves_of_different_segments_are_packed_into_one_copy(sim):
+    far = pinlane.pin_memory(np.arange(1 << 18))
+    assert send(sim, [far[:9], pinlane.pin_memory(np.ones(9)), np.ones(9)])[1] == 1
+
+
+def test_a_large_gap_is_not_copied(sim):
+    block = pinlane.pin_memory(np.arange(1 << 18))
+    moved, copies, _ = send(sim, [block[:9], block[-9:]])
+    assert (copies, moved[0].view.memory.nbytes) == (1, 256)
+
+
+def test_a_kept_label_does_not_hold_the_images_on_the_device(sim):
+    (_, *labels), copies, _ = send(sim, [torch.ones(2 << 20), torch.arange(8), torch.arange(8)])
+    assert copies == 2
+    assert [label.view.memory.nbytes for label in labels] == [128, 128]
+
+
+def test_a_huge_nest_is_packed_a_part_at_a_time(sim, monkeypatch):
+    monkeypatch.setattr(packing, "PACK_BYTES", 1 << 20)
+    pinlane.set_memory_limit("2MiB")
+    moved = pinlane.to_device([torch.full((1 << 18,), float(step)) for step in range(8)])
+    assert [set(one.numpy()) for one in moved] == [{step} for step in range(8)]
+
+
+def test_no_copy_spans_two_registrations_that_are_neighbours(sim):
+    memory = mmap.mmap(-1, 64 * PAGE)
+    halves = [np.frombuffer(memory, np.uint8, 32 * PAGE, at) for at in (0, 32 * PAGE)]
+    for half in halves:
+        sim.register(half.ctypes.data, half.nbytes)
+        bounds(sim).add(half.ctypes.data, half.nbytes)
+    try:
+        whole = np.frombuffer(memory, np.uint8)
+        whole[:] = np.arange(whole.size)
+        with pytest.raises(pinlane.PinlaneError, match="cross the end"):
+            sim.current_stream().upload(whole.ctypes.data, whole.nbytes)
+        assert send(sim, whole)[1] == 1
+        assert send(sim, [halves[0][:-64], halves[1]])[1:] == (2, 0)
+    finally:
+        for half in halves:
+            bounds(sim).remove(half.ctypes.data, half.nbytes)
+            sim.unregister(half.ctypes.data, half.nbytes)
+
+
+def test_segments_and_in_place_pins_are_listed_just_while_they_are_pinned(sim):
+    arrays = [pinlane.empty(1 << 20, np.uint8), pinlane.pin_in_place(np.ones(1 << 16))]
+    addresses = [array.ctypes.data for array in arrays]
+    assert all(map(bounds(sim).find, addresses))
+    del arrays
+    pinlane.empty_cache()
+    assert not any(map(bounds(sim).find, addresses))
+
+
+def test_a_lone_slice_arrives_aligned(sim):
+    moved, *cost = send(sim, pinlane.pin_memory(np.arange(99))[1:])
+    assert (moved.view.offset, cost) == (0, [1, 0])
+
+
+def test_tied_leaves_stay_tied(sim):
+    weight = torch.randn(8, 8)
+    first, second, third = send(sim, [weight, weight, weight.t()])[0]
+    assert first is second
+    assert (first.view.memory.nbytes, third.view.offset) == (256, first.view.offset)
+
+
+def test_copies_that_nobody_waits_for_do_not_pile_up(sim):
+    for _ in range(pending.MOST_TRANSFERS + 20):
+        pinlane.to_device(np.ones(4))
+    assert len(pending.transfers()) == pending.MOST_TRANSFERS
+
+
+class WithGraphs(Sim):
+    capturing = False
+
+    def is_capturing(self):
+        return self.capturing
+
+
+pinlane.register_accelerator("sim-with-graphs", WithGraphs)
+
+
+def test_synchronize_frees_blocks_on_a_thread_that_may_not_wait_by_itself():
+    addresses = []
+
+    def work():
+        with pinlane.use_accelerator("sim-with-graphs"):
+            addresses.extend(pinlane.empty(64, np.uint8).ctypes.data for _ in range(2))
+            pinlane.synchronize()
+            addresses.append(pinlane.empty(64, np.uint8).ctypes.data)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert addresses[0] == addresses[2] != addresses[1]
+
+
+def test_a_graph_capture_is_refused_rather_than_broken(monkeypatch):
+    with pinlane.use_accelerator("sim-with-graphs") as hooks:
+        moved = pinlane.to_device(np.ones(4))
+        monkeypatch.setattr(hooks, "capturing", True)
+        for call in (pinlane.to_device, pinlane.to_host, pinlane.wait):
+            with pytest.raises(pinlane.PinlaneError, match="graph is being captured"):
+                call(moved)
+        pinlane.empty_cache()
+        assert not pending.transfers()[-1].fence.done()
+
+
+def test_arrays_come_home_outside_their_accelerators_scope(host):
+    back = pinlane.to_host(pinlane.to_device(np.arange(3), "sim"))
+    assert_same(back, np.arange(3))
+
+
+def test_a_device_that_torch_does_not_drive_refuses_sparse_tensors(sim):
+    with pytest.raises(TypeError, match="dense tensors"):
+        pinlane.to_device(torch.eye(2).to_sparse())
+
+
+def test_a_back_end_that_cannot_copy_says_what_it_lacks():
+    class TwoHooks(pinlane.AcceleratorHooks):
+        is_pinned_ptr = pinned_allocator = None
+
+    pinlane.register_accelerator("cannot-copy", TwoHooks)
+    with pytest.raises(pinlane.AcceleratorUnavailableError, match="SupportsCopies"):
+        pinlane.to_device(np.ones(2), "cannot-copy")
