@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import threading
 import weakref
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
@@ -81,20 +82,19 @@ class Owner:
     def __init__(self, root: Any) -> None:
         self._export: memoryview | None = None  # while it lasts, `close` and `resize` refuse
         self._root = root
-        before = sys.getrefcount(root)
         if isinstance(root, SharedMemory):
             if root.buf is None:
                 raise ValueError(f"The SharedMemory {root.name!r} is closed.")
             self._export = memoryview(root.buf)
         elif not isinstance(root, np.ndarray):
             self._export = memoryview(root)
-        self._own_references = 2 + sys.getrefcount(root) - before
         array = root if self._export is None else np.asarray(self._export)
         self.start, nbytes = ndarrays.extent(array)[:2]
         self.end = self.start + nbytes
 
     def in_use(self) -> bool:
-        return sys.getrefcount(self._root) > self._own_references
+        exported = self._export is not None and self._export.obj is self._root
+        return sys.getrefcount(self._root) > 2 + exported  # ours, and the argument
 
     def guard(self) -> None:
         """Nothing can move these bytes while they are held."""
@@ -111,7 +111,7 @@ class StorageOwner(Owner):
     """torch can also move the bytes of a live storage, which would free them under the pin."""
 
     def __init__(self, root: Any) -> None:
-        self._root, self._own_references = root, 2
+        self._root, self._export = root, None
         self.start = root.data_ptr()
         self.end = self.start + root.nbytes()
 
@@ -137,21 +137,25 @@ def _unpinning_first(move: Any, reference: "weakref.ref[Any]") -> Any:
 
 
 _owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
 
 
 def owner_of(root: Any) -> Owner:
-    owner = _owners.get(id(root))
     is_storage = hasattr(root, "data_ptr")
-    if owner is None or (is_storage and owner.start != root.data_ptr()):
-        if owner is not None:
-            owner.let_go()
-            _owners.pop(id(root), None)
-        owner = _owners.setdefault(id(root), StorageOwner(root) if is_storage else Owner(root))
+    with _lock:
+        owner = _owners.get(id(root))
+        if owner is not None and is_storage and owner.start != root.data_ptr():
+            owner.let_go()  # native code has moved its bytes
+            owner = None
+        if owner is None:
+            owner = _owners[id(root)] = StorageOwner(root) if is_storage else Owner(root)
     return owner
 
 
 @forks.in_child
 def _abandon() -> None:
+    global _lock
+    _lock = threading.RLock()
     for owner in list(_owners.values()):
         owner.let_go()
     _owners.clear()

@@ -99,9 +99,9 @@ def printable(text: str) -> str:
 
 def _get(record: Any, key: str, kind: type) -> Any:
     value: Any = record.get(key) if isinstance(record, dict) else None
-    if value.__class__ is not kind or (kind is int and not 0 <= value < 1 << 64):
+    if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 1 << 64):
         raise ValueError(f"{key!r} is missing or is not a valid {kind.__name__}")
-    return printable(value) if kind is str else value
+    return printable(value) if isinstance(value, str) else value
 
 
 def _summarize(data: dict[str, Any]) -> Summary:
