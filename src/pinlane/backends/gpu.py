@@ -11,7 +11,7 @@ from pinlane.accelerator.facts import DeviceInfo, ProcessList
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence, RawAllocator
 from pinlane.accelerator.registry import forked_error
 from pinlane.errors import OutOfPinnedMemoryError, PinlaneError
-from pinlane.system import forks
+from pinlane.system import forks, limits
 from pinlane.system.ranges import Ranges
 from pinlane.system.sizes import format_size
 
@@ -252,7 +252,7 @@ class Events:
 
 def _refusal(name: str, nbytes: int, error: DriverError) -> str:
     advice = "Keep fewer pinned batches, or lower prefetch_factor."
-    if "microsoft" in os.uname().release.lower():
+    if limits.is_wsl():
         advice += " WSL allows little pinned memory, however much is free."
     return (
         f"The {name} driver refused to pin {format_size(nbytes)} of host memory: {error}. {advice}"

@@ -1,5 +1,6 @@
 """How much memory the system lets this process use and lock."""
 
+import os
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,12 +9,27 @@ import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_OWN_STATUS = Path("/proc/self/status")
+_CAP_IPC_LOCK = 14
 
 
 def memlock_limit() -> int | None:
     """`ulimit -l` in bytes; None when unlimited. Root is exempt from it."""
     soft, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return None if soft == resource.RLIM_INFINITY else soft
+
+
+def is_memlock_exempt() -> bool:
+    """Whether this process has CAP_IPC_LOCK, which root in a container often lacks."""
+    try:
+        status = _OWN_STATUS.read_text(errors="replace")
+    except OSError:
+        return False
+    return bool(int(status.partition("CapEff:")[2].split()[0], 16) >> _CAP_IPC_LOCK & 1)
+
+
+def is_wsl() -> bool:
+    return "microsoft" in os.uname().release.lower()
 
 
 def cgroup_memory() -> tuple[int, int] | None:
