@@ -1,5 +1,7 @@
+import functools
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,8 +18,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish(session):
-    gc.freeze()  # the collections below then skip torch's half a million objects
+@functools.cache
+def _freeze(modules):
+    """After each import, so that later collections skip torch's half a million objects."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +31,7 @@ def _no_memory_left_over(monkeypatch):
     yield
     monkeypatch.undo()
     gc.collect()
+    _freeze(len(sys.modules))
     pinlane.set_memory_limit(None)
     pinlane.empty_cache()
 

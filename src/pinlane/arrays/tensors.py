@@ -70,6 +70,15 @@ def view(buffer: Bytes, offset: int, form: Form) -> torch.Tensor:
     return _flagged(tensor, flags) if flags else tensor
 
 
+def as_numpy_arguments(form: Form) -> tuple[Any, ...] | None:
+    """Shape, dtype and strides, if `torch.from_numpy` alone can make the tensor from them."""
+    name, shape, strides, flags = form
+    if type(name) is not str or flags or 0 in shape or _CARRIERS[name][1] is not None:
+        return None
+    carrier = _CARRIERS[name][0]
+    return shape, carrier, tuple([stride * carrier.itemsize for stride in strides])
+
+
 def contiguous(buffer: Bytes, offset: int, shape: Any, dtype: torch.dtype) -> torch.Tensor:
     """`view` for the common case."""
     carrier, other = _CARRIERS[_NAMES[dtype]]

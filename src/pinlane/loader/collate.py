@@ -1,20 +1,30 @@
 """torch's default collation, stacking into memory of our choice."""
 
-import math
+import ctypes
+import struct
 from collections.abc import Callable, Sequence
 from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import has_torch_function_unary
 
 from pinlane.arrays import tensors
+from pinlane.memory.lease import Bytes
 from pinlane.system import torch_private
 from pinlane.system.sizes import KIB
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
+Sink = Callable[[tuple[int, ...], torch.dtype, int], tuple[Any, Bytes, int, int] | None]
+"""Room for a contiguous leaf of this shape, dtype and size, if there is any: what stands for the
+leaf in the batch, a buffer, the leaf's offset in it, and its address. No user code sees the first
+before the batch is whole, so a worker need not make a tensor at all.
+"""
+
 LARGE_BYTES = 32 * KIB  # below this, copying a leaf again costs less than avoiding the copy
+ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
 
 _stock = torch_private.collate_module
 _STOCK_MAP = {
@@ -26,20 +36,25 @@ _STOCK_MAP = {
     str: _stock.collate_str_fn,
     bytes: _stock.collate_str_fn,
 }
-_TYPE_AND_DTYPE = attrgetter("__class__", "dtype")
-_DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
-ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
+_NUMBERS = {int: ("q", torch.int64), float: ("d", torch.float64)}
+_TYPE_DTYPE_GRAD = attrgetter("__class__", "dtype", "requires_grad")
 
 
 class Collator:
-    """Gives what `default_collate` gives with no workers, where it promotes mixed dtypes."""
+    """Gives what `default_collate` gives with no workers, where it promotes mixed dtypes.
 
-    def __init__(self, allocate: Allocate, in_worker: bool) -> None:
-        self.allocate: Allocate | None = allocate
+    It has short cuts for the commonest types. All else, and every error, is left to torch.
+    """
+
+    def __init__(self, allocate: Allocate | None, sink: Sink | None, in_worker: bool) -> None:
+        self.allocate = allocate
+        self.sink = sink
+        self.all_sunk = False
+        """Whether every array of the last batch went to the sink."""
         self.stacked: dict[int, tuple[list[Any], torch.Tensor]] = {}
         """Rows that lie in their batch already, and that batch, by the id of the first row."""
         self._in_worker = in_worker
-        self._ours = {torch.Tensor: self.stack_tensors, np.ndarray: self.stack_arrays}
+        self._ours = {torch.Tensor: self._stack_tensors, np.ndarray: self._stack_arrays}
         self._usual_map = _STOCK_MAP | self._ours
         self._unchanged = self._usual_map if in_worker else _STOCK_MAP
 
@@ -48,13 +63,26 @@ class Collator:
         _stock.default_collate_fn_map.update(self._map())
 
     def is_usual(self) -> bool:
-        """Whether the user has left torch's table of collate functions alone."""
-        return bool(_stock.default_collate_fn_map == self._unchanged)
+        """False once the user has changed torch's table, or under `torch.set_default_device`."""
+        return _stock.default_collate_fn_map == self._unchanged and not has_torch_function_unary(0)
 
     def collate(self, samples: Any) -> Any:
-        if self.is_usual():
+        self.all_sunk = self.is_usual()
+        if self.all_sunk:
             return self._collate(samples)
         return _stock.collate(samples, collate_fn_map=self._map())
+
+    def fits(self, sample: Any) -> bool:
+        """Whether stock would stack such samples into a plain, contiguous batch on the CPU."""
+        if type(sample) in ARRAY_TYPES:
+            return sample.dtype in tensors.TORCH_DTYPES and (
+                self._in_worker or sample.flags.c_contiguous
+            )
+        return (
+            tensors.is_dense(sample)
+            and not sample.requires_grad
+            and (self._in_worker or sample.is_contiguous())
+        )
 
     def _map(self) -> dict[Any, Any]:
         return {
@@ -63,26 +91,74 @@ class Collator:
         }
 
     def _collate(self, samples: Any) -> Any:
-        """Short cuts for the commonest types. All else, and every error, is left to torch."""
         first = samples[0]
         kind = type(first)
-        if kind is torch.Tensor:
-            return self.stack_tensors(samples)
-        if kind is np.ndarray:
-            return self.stack_arrays(samples)
+        if (sink := self.sink) is not None and not (self.stacked and id(first) in self.stacked):
+            leaf = None
+            if kind is torch.Tensor:
+                leaf = self._sink_tensors(samples, sink)
+            elif kind in ARRAY_TYPES:
+                leaf = self._sink_arrays(samples, sink)
+            elif kind is int or kind is float:
+                leaf = _sink_numbers(samples, sink)
+            if leaf is not None:
+                return leaf
+        if kind is str:
+            return samples
         if kind is dict and len(first) > 1:
             columns = zip(*map(itemgetter(*first), samples), strict=True)
             return dict(zip(first, map(self._collate, map(list, columns)), strict=True))
         if (kind is tuple or kind is list) and len(set(map(len, samples))) == 1:
             return list(map(self._collate, zip(*samples, strict=True)))
-        if (kind is int or kind is float) and len(set(map(type, samples))) == 1 and _on_cpu():
-            try:
-                return torch.from_numpy(np.array(samples, np.int64 if kind is int else np.float64))
-            except OverflowError:
-                pass
+        self.all_sunk = False
         return _stock.collate(samples, collate_fn_map=self._usual_map)
 
-    def stack_tensors(self, samples: Any, collate_fn_map: Any = None) -> Any:
+    def _sink_tensors(self, samples: Any, sink: Sink) -> Any:
+        first = samples[0]
+        if first.layout is not torch.strided or first.is_nested:
+            return None
+        if (nbytes := first.nbytes * len(samples)) >= LARGE_BYTES:
+            shape, dtype = (len(samples), *first.shape), first.dtype
+            if not (
+                self.fits(first) and all_alike(samples) and (room := sink(shape, dtype, nbytes))
+            ):
+                return None
+            torch.stack(samples, out=tensors.contiguous(room[1], room[2], shape, dtype))
+            return room[0]
+        batch = torch.stack(samples)
+        if (
+            type(batch) is torch.Tensor
+            and batch.is_cpu
+            and batch.is_contiguous()
+            and not (batch.requires_grad or batch.is_quantized)
+            and (nbytes := batch.nbytes)
+            and (room := sink(batch.shape, batch.dtype, nbytes))
+        ):
+            ctypes.memmove(room[3], batch.data_ptr(), nbytes)
+            return room[0]
+        self.all_sunk = False
+        return batch.contiguous() if self._in_worker else batch
+
+    def _sink_arrays(self, samples: Any, sink: Sink) -> Any:
+        first, count = samples[0], len(samples)
+        if not (first.size and self._arrays_alike(samples)):
+            return None
+        dtype = first.dtype
+        room = sink((count, *first.shape), tensors.TORCH_DTYPES[dtype], count * first.nbytes)
+        if room is None:
+            return None
+        rows = (count * len(first), *first.shape[1:])
+        np.concatenate(samples, out=np.ndarray(rows, dtype, room[1], room[2]))
+        return room[0]
+
+    def _arrays_alike(self, samples: Any) -> bool:
+        first = samples[0]
+        if not (first.ndim and self.fits(first) and ARRAY_TYPES.issuperset(map(type, samples))):
+            return False
+        dtype, shape = first.dtype, first.shape
+        return all([sample.dtype is dtype and sample.shape == shape for sample in samples])  # noqa: C419
+
+    def _stack_tensors(self, samples: Any, collate_fn_map: Any = None) -> Any:
         if self.stacked and (batch := self._stacked(samples)) is not None:
             return batch
         first = samples[0]
@@ -92,7 +168,7 @@ class Collator:
             self.allocate is not None
             and first.nbytes * len(samples) >= LARGE_BYTES
             and self.fits(first)
-            and all_alike(samples, first)
+            and all_alike(samples)
         ):
             return torch.stack(
                 samples, out=self.allocate((len(samples), *first.shape), first.dtype)
@@ -100,41 +176,16 @@ class Collator:
         batch = torch.stack(samples)
         return batch.contiguous() if self._in_worker else batch
 
-    def stack_arrays(self, samples: Sequence[Any], collate_fn_map: Any = None) -> Any:
+    def _stack_arrays(self, samples: Any, collate_fn_map: Any = None) -> Any:
         if self.stacked and (batch := self._stacked(samples)) is not None:
             return batch
-        first = samples[0]
-        if not (
-            self.fits(first)
-            and first.ndim
-            and ARRAY_TYPES.issuperset(map(type, samples))
-            and len(set(map(_DTYPE_AND_SHAPE, samples))) == 1
-        ):
-            return _stock.collate_numpy_array_fn(
-                samples, collate_fn_map=collate_fn_map or self._usual_map
-            )
-        if collate_fn_map and collate_fn_map.get(torch.Tensor) != self.stack_tensors:
+        first, count = samples[0], len(samples)
+        if collate_fn_map != self._usual_map or not self._arrays_alike(samples) or _on_device():
             return _stock.collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
-        shape, dtype = (len(samples), *first.shape), tensors.TORCH_DTYPES[first.dtype]
-        large = first.nbytes * len(samples) >= LARGE_BYTES
-        batch = (self.allocate if large and self.allocate else on_heap)(shape, dtype)
-        rows = (math.prod(shape[:2]), *shape[2:])
-        np.concatenate(samples, out=batch.numpy().reshape(rows))
+        allocate = self.allocate if first.nbytes * count >= LARGE_BYTES else None
+        batch = (allocate or on_heap)((count, *first.shape), tensors.TORCH_DTYPES[first.dtype])
+        np.concatenate(samples, out=batch.numpy().reshape(count * len(first), *first.shape[1:]))
         return batch
-
-    def fits(self, sample: Any) -> bool:
-        """Whether stock would stack such samples into a plain, contiguous batch on the CPU."""
-        if type(sample) in ARRAY_TYPES:
-            return (
-                sample.dtype in tensors.TORCH_DTYPES
-                and (self._in_worker or sample.flags.c_contiguous)
-                and _on_cpu()
-            )
-        return (
-            tensors.is_dense(sample)
-            and not sample.requires_grad
-            and (self._in_worker or sample.is_contiguous())
-        )
 
     def _stacked(self, samples: Sequence[Any]) -> torch.Tensor | None:
         rows, batch = self.stacked.get(id(samples[0]), ((), None))
@@ -143,19 +194,30 @@ class Collator:
         return batch if len(batch) == len(rows) else batch[: len(rows)]
 
 
-def all_alike(samples: Sequence[Any], first: torch.Tensor) -> bool:
+def _sink_numbers(samples: Any, sink: Sink) -> Any:
+    if len(set(map(type, samples))) != 1:
+        return None
+    code, dtype = _NUMBERS[type(samples[0])]
+    try:
+        data = struct.pack(f"{len(samples)}{code}", *samples)
+    except struct.error:  # too large for 64 bits
+        return None
+    if room := sink((len(samples),), dtype, len(data)):
+        ctypes.memmove(room[3], data, len(data))
+    return room[0] if room else None
+
+
+def all_alike(samples: Sequence[Any]) -> bool:
     """Whether `out=` is safe: it would cast other dtypes silently, and refuses gradients."""
     try:
-        kinds = set(map(_TYPE_AND_DTYPE, samples))
+        return set(map(_TYPE_DTYPE_GRAD, samples)) == {(torch.Tensor, samples[0].dtype, False)}
     except AttributeError:
         return False
-    return kinds == {(torch.Tensor, first.dtype)} and not any(s.requires_grad for s in samples)
 
 
 def on_heap(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def _on_cpu() -> bool:
-    """False under `torch.set_default_device`, which redirects what stock makes of numbers."""
-    return not torch.overrides.has_torch_function_unary(0)
+def _on_device() -> bool:
+    return has_torch_function_unary(0) and torch.get_default_device().type != "cpu"

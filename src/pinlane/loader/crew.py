@@ -44,6 +44,8 @@ class _Member:
         self.owed: deque[Task] = deque()
         self.layout = Layout([])
         self.pool_version = -1
+        self.slots: set[int] = set()
+        """Those whose descriptors it has."""
 
 
 class Crew:
@@ -73,9 +75,8 @@ class Crew:
 
     def send(self, task: Task) -> None:
         member = self.members[task.worker]
-        message = self._message(member, task)
+        self._post(member, task)
         member.owed.append(task)
-        self._post(member, task, message)
 
     def wait(self, seconds: float) -> list[tuple[int, int]]:
         """The only call that blocks. It changes nothing, so Ctrl-C may interrupt it."""
@@ -135,7 +136,7 @@ class Crew:
         self.restarts += 1
         self._launch(worker, member)
         for task in member.owed:
-            self._post(member, task, self._message(member, task))
+            self._post(member, task)
         warn(
             f"Restart {self.restarts} of {self._allowed_restarts}: replaying the batches of "
             f"worker {worker}. {report}",
@@ -157,7 +158,7 @@ class Crew:
                 "worker_init_fn must be picklable. Or pass multiprocessing_context='fork'."
             )
             raise
-        member.pool_version = -1
+        member.slots = set()
         self._by_descriptor[member.process.channel.socket.fileno()] = worker
         self._poll.register(member.process.channel.socket, select.POLLIN)
 
@@ -166,17 +167,19 @@ class Crew:
         if self._by_descriptor.pop(descriptor, None) is not None:
             self._poll.unregister(descriptor)
 
-    def _message(self, member: _Member, task: Task) -> bytes:
-        if task.grant is None:
-            return pickle.dumps(task.request)
-        slot, pool = task.grant.slot, self._pool
-        reusable = None if member.pool_version == pool.version else set(pool.reusable)
-        member.pool_version = pool.version
-        return _dumps((*task.request, slot.id, slot.nbytes, reusable))
-
-    def _post(self, member: _Member, task: Task, message: bytes) -> None:
+    def _post(self, member: _Member, task: Task) -> None:
         channel = member.process.channel
-        channel.send(message, None if task.grant is None else task.grant.slot.descriptor)
+        if task.grant is None:
+            channel.send(pickle.dumps(task.request))
+        else:
+            slot, version, reusable = task.grant.slot, self._pool.version, None
+            if member.pool_version != version:
+                reusable = member.slots = member.slots & set(self._pool.reusable)
+            is_new = slot.id not in member.slots
+            message = _dumps((*task.request, slot.id, slot.nbytes, is_new, reusable))
+            channel.send(message, slot.descriptor if is_new else None)
+            member.pool_version = version
+            member.slots.add(slot.id)
         if channel.outbox:
             self._poll.modify(channel.socket, select.POLLIN | select.POLLOUT)
 

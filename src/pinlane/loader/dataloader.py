@@ -1,8 +1,10 @@
 """The public class: its options, and the life of its iterators."""
 
+import copy
 import dataclasses
+import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -13,7 +15,7 @@ from pinlane.accelerator.current import current_accelerator, named_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays.transfers import Uploader
 from pinlane.errors import AcceleratorUnavailableError
-from pinlane.loader import randomness, state
+from pinlane.loader import epoch, randomness, state
 from pinlane.loader.delivery import Delivery, Route
 from pinlane.loader.epoch import Epochs, world
 from pinlane.loader.inline import InlineIterator
@@ -39,6 +41,8 @@ class _Session:
         self.iterators = Census[LoaderIterator]()
         self.delivery: Delivery | None = None
         self.progress = Progress([], finished=True)
+        self.one_back: dict[str, Any] | None = None
+        """The state before the latest batch, for a trainer that reads one ahead."""
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -126,7 +130,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 self._iterator = iterator
         else:
             self._begin(iterator, None)
-        return iterator
+        self._own_session().one_back = None
+        return self._remembering(iterator) if epoch.lightning_reads_ahead() else iterator
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, as plain data. Cheap enough to take every batch."""
@@ -134,9 +139,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             return state.encode(self._decode(self._loaded), self._config(), self._loaded["rank"])
         session = self._own_session()
         progress, epochs = session.progress.settled(), getattr(self._iterator, "epochs", None)
-        if progress.finished:
+        next_epoch = None
+        if loop := epoch.lightning_loop("on_save_checkpoint"):
+            if session.one_back is not None and loop.max_batches == math.inf:
+                return copy.deepcopy(session.one_back)
+            next_epoch = epoch.lightning_next_epoch(loop)
+        if progress.finished or next_epoch:
             epochs = epochs or Epochs(self, isinstance(self.dataset, IterableDataset))
-            progress = epochs.upcoming(progress)
+            progress = epochs.upcoming(dataclasses.replace(progress, finished=True))
+            if next_epoch:  # Lightning sets it only after iter(), too late for workers
+                progress.sampler_epochs = [next_epoch for _ in epochs.order.epochs()]
         if self.track_rng:
             progress = dataclasses.replace(progress, rng=randomness.capture())
         return state.encode(progress, self._config(), world()[1])
@@ -161,6 +173,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             iterator.close()
         self._iterator = None
         if session.delivery is not None:
+            session.delivery.pinner.rest()
             session.delivery.pool.close()
             session.delivery.pool.reclaim()
             session.delivery = None
@@ -198,6 +211,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         session = self._own_session()
         iterator.begin(self._IterableDataset_len_called, session.progress, saved)
         session.progress = iterator.progress
+
+    def _remembering(self, iterator: LoaderIterator) -> Iterator[Any]:
+        session, before = self._own_session(), self.state_dict()
+        for batch in iterator:
+            session.one_back = before
+            yield batch
+            before = self.state_dict()
+        session.one_back = None
 
     def _route(self) -> tuple[Route, Uploader | None]:
         hooks = self._accelerator()

@@ -1,7 +1,9 @@
 """Starting an epoch with stock's sequence of draws, or replaying the start of a saved one."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,6 +23,42 @@ def world() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size(), dist.get_rank()
     return 1, 0
+
+
+def lightning_loop(*methods: str) -> Any:
+    """Lightning's fit loop, if one of these methods of its training loops is the caller.
+
+    Its checkpoints count batches differently from the loader, and it has no hook to say so.
+    """
+    if "lightning" not in sys.modules and "pytorch_lightning" not in sys.modules:
+        return None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        package, _, module = frame.f_globals.get("__name__", "").partition(".loops.")
+        if package in ("lightning.pytorch", "pytorch_lightning") and module != "fetchers":
+            ours = module in ("fit_loop", "training_epoch_loop") and frame.f_code.co_name in methods
+            return frame.f_locals["self"].trainer.fit_loop if ours else None
+        frame = frame.f_back
+    return None
+
+
+def lightning_reads_ahead() -> bool:
+    """Where a training loader has no length, it holds one batch that it has not trained on."""
+    if (loop := lightning_loop("setup_data", "on_run_start", "advance")) is None:
+        return False
+    try:
+        sum(map(len, loop._combined_loader.flattened))
+    except Exception:
+        return True
+    return False
+
+
+def lightning_next_epoch(loop: Any) -> int | None:
+    """From a checkpoint at its last batch it begins the next epoch, with the resumed iterator."""
+    batches = loop.epoch_loop.batch_progress
+    if batches.is_last_batch and batches.total.completed < batches.total.processed:
+        return int(loop.epoch_progress.current.processed) + 1
+    return None
 
 
 class Epochs:
@@ -60,13 +98,14 @@ class Epochs:
         assert saved.at_iter is not None
         generators, when_saved = self.order.generators, saved.at_iter
         pulled = saved.begun and (self._workers > 0 or saved.at_first_pull is not None)
-        if saved.begun:
-            self.order.set_epochs(saved.sampler_epochs)
+        self.order.set_epochs(saved.sampler_epochs)
+        saved.sampler_epochs = self.order.epochs()
         randomness.restore(saved.at_iter, generators)
         self.base_seed = saved.base_seed
         self._draw(saved, saved.mark.state)
         if saved.at_first_pull is not None:
             randomness.restore(saved.at_first_pull, generators)
+            self.order.set_epochs(saved.at_first_pull.get("sampler_epochs", []))
         elif not self._workers:
             if saved.begun and saved.rng is not None:
                 randomness.restore(saved.rng)
@@ -74,7 +113,7 @@ class Epochs:
             when_saved = saved.at_first_pull if saved.begun else when_saved
         self.order.seek()
         tracked, saved.rng = saved.rng, None
-        saved.begun, saved.sampler_epochs = True, self.order.epochs()
+        saved.begun = True
         if pulled:
             return tracked or ambient
         # These draws were still to come when the state was saved. Generators that have been put

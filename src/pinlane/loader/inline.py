@@ -13,6 +13,7 @@ from pinlane.loader.epoch import world
 from pinlane.loader.iterator import LoaderIterator, span
 from pinlane.loader.progress import Stream
 from pinlane.loader.source import END, Source
+from pinlane.system import forks
 
 
 class InlineIterator(LoaderIterator):
@@ -21,7 +22,11 @@ class InlineIterator(LoaderIterator):
     def _begin(self) -> None:
         if isinstance(self.recipe.dataset, IterDataPipe | MapDataPipe):
             apply_sharding(self.recipe.dataset, *world())
-        self._source = Source(self.recipe, Collator(self.delivery.allocate, in_worker=False))
+        self._pinner = pinner = self.delivery.pinner
+        # The uploader packs what is not pinned by itself.
+        self._pins = self.delivery.route.pin and self._uploader is None
+        self._collator = Collator(pinner.allocate, pinner.sink if self._pins else None, False)
+        self._source = Source(self.recipe, self._collator)
         self._source.begin(self.progress.streams[0] if self.progress.resumed else Stream())
         if self._source.is_stateful():
             self.progress.ask_source = functools.partial(self._source.snapshot, rng=False)
@@ -29,10 +34,14 @@ class InlineIterator(LoaderIterator):
     def _next(self) -> Any:
         if self.failure is not None:
             raise PinlaneError(f"This iterator cannot go on: {self.failure}. Call iter() again.")
+        if self.generation != forks.generation and self.delivery.route.pin:
+            raise PinlaneError("This iterator pins for the parent process. Call iter() again.")
         progress, order = self.progress, self.epochs.order
         if progress.at_first_pull is None:
             progress.at_first_pull = randomness.capture(order.generators)
         drawn, batch = order.pull(), END
+        counted, pinner = self._recorder.bytes, self._pinner
+        pinner.next_batch()
         if drawn is not None:
             try:
                 batch = self._source.batch(drawn[0])
@@ -41,10 +50,13 @@ class InlineIterator(LoaderIterator):
                 raise
         if drawn is None or batch is END:
             progress.finished = True
+            pinner.rest()
             raise StopIteration
         self._recorder.timed(self._source.timing)
-        with span("pinlane.pin"):
-            batch = self.delivery.pin(batch)
+        if self._pins and not self._collator.all_sunk:
+            with span("pinlane.pin"):
+                batch = pinner.pin(batch, counted)
+        self._recorder.unpinned += pinner.refused
         if self._uploader is not None:
             batch = self._uploader.start(batch).finish()
         self._count(drawn[1])

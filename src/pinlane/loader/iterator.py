@@ -15,7 +15,7 @@ from pinlane.loader.epoch import Epochs
 from pinlane.loader.progress import Progress
 from pinlane.loader.source import Recipe
 from pinlane.loader.stats import Recorder
-from pinlane.system import torch_private
+from pinlane.system import forks, torch_private
 from pinlane.system.warn import warn
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class LoaderIterator(ABC):
         )
         self.epochs = Epochs(loader, self.recipe.iterable)
         self.delivery = delivery
+        self.generation = forks.generation
         self.progress: Progress
         self.failure: str | None = None
         """Why it can give no more batches. Ending quietly would look like a short epoch."""

@@ -82,7 +82,7 @@ def _plain(parts: Any) -> bool:
         type(parts) in (list, tuple)
         and len(parts) > 0
         and type(parts[0]) is torch.Tensor
-        and all_alike(parts, parts[0])
+        and all_alike(parts)
         and all(map(tensors.is_dense, parts))
         and sum(part.nbytes for part in parts) >= 8 * LARGE_BYTES
         and not torch.is_autocast_enabled("cpu")

@@ -95,6 +95,9 @@ class Order:
         return None
 
     def _draw(self) -> tuple[Any, Mark] | None:
+        if self._stateful is None and self._progress.at_first_pull is not None:
+            # Without workers, a `set_epoch` that comes after `iter()` still counts.
+            self._progress.at_first_pull.setdefault("sampler_epochs", self.epochs())
         try:
             indices = next(self._batches)
         except StopIteration:

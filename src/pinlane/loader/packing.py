@@ -10,7 +10,7 @@ from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
 from pinlane.arrays.layout import Form
 from pinlane.errors import WorkerError
 from pinlane.loader.diagnosis import unpicklable
-from pinlane.memory.lease import address_of
+from pinlane.memory.lease import Bytes, address_of
 from pinlane.system.sizes import KIB, MIB
 from pinlane.transport.codec import DIVERT, Encoder
 from pinlane.transport.writer import SlotWriter
@@ -28,39 +28,47 @@ class Packer:
         self._writer = writer
         self._encoder = Encoder(self._classify)
         self._layout: list[Piece] | None = None
-        self._pins_itself = False
+        self._sunk: list[Any] | None = None
+        self._pins_itself = self._has_arrays = False
+
+    def sink(self, shape: Any, dtype: torch.dtype, nbytes: int) -> tuple[Any, Bytes, int, int]:
+        buffer, offset, address = self._writer.reserve(nbytes)
+        return self._encoder.gap((offset, nbytes, shape, dtype)), buffer, offset, address
 
     def pack(self, batch: Any) -> tuple[Any, ...]:
-        self._pins_itself = False
+        self._pins_itself = self._has_arrays = False
         try:
-            payload, arrays = self._encoder.encode(batch)
+            payload, items = self._encoder.encode(batch)
         except Exception as error:
             culprit = unpicklable(batch, self._encoder.encode)
             raise WorkerError(
                 f"The batch cannot be sent to the trainer: {culprit}, cannot be pickled "
                 f"({error}). Leave it out of the batch, or use num_workers=0."
             ) from error
-        layout = self._place(arrays)
-        used = self._writer.used
-        body = (
-            payload
-            if len(payload) <= _INLINE_BYTES
-            else (self._writer.append(payload), len(payload))
-        )
-        # Most batches have the last one's layout, which then need not travel.
-        news, self._layout = (None if layout == self._layout else layout), layout
+        # Most batches have the last one's layout, which then need not be worked out or sent.
+        news = None
+        if self._has_arrays or items != self._sunk:
+            layout, self._sunk = self._place(items), None if self._has_arrays else items
+            news, self._layout = (None if layout == self._layout else layout), layout
+        used, large = self._writer.used, len(payload) > _INLINE_BYTES
+        body = (self._writer.append(payload), len(payload)) if large else payload
         return used, body, news, self._pins_itself
 
-    def forget_layout(self) -> None:
-        self._layout = None
+    def clear(self, *, sent: bool) -> None:
+        """Let go of the batch."""
+        self._encoder.clear()
+        if not sent:
+            self._layout = self._sunk = None
 
     def _classify(self, obj: Any) -> Any:
         kind = type(obj)
         if isinstance(obj, torch.Tensor):
             if tensors.is_dense(obj):
+                self._has_arrays = True
                 return DIVERT
             return tensor_parts.parts(obj) if obj.is_cpu else NotImplemented
         if kind is np.ndarray:
+            self._has_arrays = True
             return DIVERT if ndarrays.holds_bytes(obj) else NotImplemented
         if isinstance(obj, np.ndarray):
             return ndarrays.open_array(obj) or NotImplemented
@@ -73,8 +81,14 @@ class Packer:
 
     def _place(self, arrays: list[Any]) -> list[Piece]:
         self.copied_bytes = self.placed_bytes = 0
-        layout, extents, places = [], [], []
+        layout: list[Piece] = []
+        extents, places = [], []
         for place, array in enumerate(arrays):
+            if type(array) is tuple:  # from the sink
+                offset, nbytes, shape, dtype = array
+                form = tuple(tensors.contiguous_form(tuple(shape), dtype))
+                layout.append((offset, nbytes, [(0, form)], [place]))
+                continue
             if type(array) is np.ndarray:
                 layout.append(self._place_array(array, place))
                 continue
@@ -96,8 +110,8 @@ class Packer:
         if offset is not None:
             self.placed_bytes += nbytes
             return offset - lead
-        _, offset = self._writer.reserve(lead + nbytes)
-        ctypes.memmove(self._writer.address(offset + lead), start, nbytes)
+        _, offset, address = self._writer.reserve(lead + nbytes)
+        ctypes.memmove(address + lead, start, nbytes)
         self.copied_bytes += nbytes
         return offset
 
@@ -106,7 +120,7 @@ class Packer:
         if array.flags.c_contiguous or array.flags.f_contiguous:
             offset, strides = self._place_bytes(address_of(array), array.nbytes, 0), array.strides
         else:
-            buffer, offset = self._writer.reserve(array.nbytes)
+            buffer, offset, _ = self._writer.reserve(array.nbytes)
             compact = np.ndarray(array.shape, array.dtype, buffer, offset)
             compact[...] = array
             strides = compact.strides

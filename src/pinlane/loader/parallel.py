@@ -37,7 +37,6 @@ class ParallelIterator(LoaderIterator):
     def __init__(self, loader: "DataLoader[Any]", *arguments: Any) -> None:
         super().__init__(loader, *arguments)
         assert loader.prefetch_factor is not None
-        self.generation = forks.generation
         self._context = loader.multiprocessing_context or torch.multiprocessing
         self._init_fn = loader.worker_init_fn
         self._depth = loader.prefetch_factor * loader.num_workers
@@ -126,6 +125,7 @@ class ParallelIterator(LoaderIterator):
                 finally:
                     del outcome  # or the traceback would keep this frame, and the workers, alive
         self.progress.finished = True
+        self.delivery.pinner.rest()
         if not self._persistent:
             crew.stop()
             if self._copier is not None:

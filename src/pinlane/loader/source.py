@@ -106,11 +106,12 @@ class Source:
 
     def _skip(self, batches: int) -> None:
         size = self._recipe.batch_size
-        allocate, self._collator.allocate = self._collator.allocate, None
+        collator = self._collator
+        places, collator.allocate, collator.sink = (collator.allocate, collator.sink), None, None
         for _ in range(batches):
             with contextlib.suppress(Exception):  # it was reported when it first happened
                 self.batch(None if size is None else [None] * size)
-        self._collator.allocate = allocate
+        collator.allocate, collator.sink = places
 
     def _fetch(self, indices: Any) -> tuple[Any, float, Any]:
         recipe = self._recipe

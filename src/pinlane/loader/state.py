@@ -56,14 +56,27 @@ def decode(state: Mapping[str, Any], config: dict[str, Any], rank: int) -> Progr
         )
     except (KeyError, TypeError) as error:
         raise ValueError(f"This loader state is damaged: {error!r}. Use another.") from error
+    if progress.other_rank:
+        _forget_generators(progress)
     return progress
+
+
+def _forget_generators(progress: Progress) -> None:
+    """Another rank's would give both the same augmentation and dropout."""
+    progress.rng = None
+    for stream in progress.streams:
+        for snapshot in (stream.start, stream.now):
+            if snapshot:
+                snapshot.pop("rng", None)
 
 
 def warn_of_other_rank(progress: Progress, saved_rank: int, rank: int) -> None:
     """Lightning gives every rank the state of the first, which is enough for a position."""
-    if progress.other_rank and any(stream.resumable() for stream in progress.streams):
+    own_state = any(stream.resumable() for stream in progress.streams)
+    if progress.other_rank and (own_state or progress.ahead):
+        what = "data set's state" if own_state else "out-of-order position"
         warn(
-            f"Rank {rank} is resuming from the data set's state of rank {saved_rank}. "
+            f"Rank {rank} is resuming from the {what} of rank {saved_rank}. "
             "Unless all ranks have the same state, save and load one for each."
         )
 

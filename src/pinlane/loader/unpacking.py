@@ -3,17 +3,15 @@
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
+from torch import from_numpy
 
-from pinlane.arrays import leaves
-from pinlane.arrays.layout import ALIGNMENT_BYTES
-from pinlane.arrays.placing import Placed, Request
+from pinlane.arrays import leaves, tensors
 from pinlane.loader.packing import Piece
-from pinlane.memory.lease import address_of
+from pinlane.memory.lease import Bytes
 from pinlane.system.sizes import KIB
 from pinlane.transport.slots import Grant
 
@@ -21,26 +19,49 @@ _TINY_BATCH_BYTES = 16 * KIB
 _SMALL_LEAF_BYTES = 64 * KIB
 
 
+class Part:
+    """One region of a slot, ready to be viewed in batch after batch."""
+
+    __slots__ = ("_plain", "members", "nbytes", "offset", "places")
+
+    def __init__(self, piece: Piece) -> None:
+        self.offset, self.nbytes, self.members, self.places = piece
+        (at, form), *others = self.members
+        self._plain = None if at or others else tensors.as_numpy_arguments(form)
+
+    def view(self, buffer: Bytes, offset: int, arrays: list[Any]) -> None:
+        if self._plain is None:
+            self.put(leaves.views(buffer, offset, self.nbytes, self.members), arrays)
+        else:
+            shape, dtype, strides = self._plain
+            arrays[self.places[0]] = from_numpy(ndarray(shape, dtype, buffer, offset, strides))
+
+    def put(self, views: list[Any], arrays: list[Any]) -> None:
+        for place, view in zip(self.places, views, strict=True):
+            arrays[place] = view
+
+
 class Layout:
-    """The regions of a batch, split into those viewed in the slot and those copied out of it.
+    """The parts of a batch, split into those viewed in the slot and those copied out of it.
 
     A label that the user keeps must not hold an image's slot, and a tiny batch is not worth one.
     """
 
     def __init__(self, pieces: list[Piece]) -> None:
-        self.pieces = pieces
-        self.arrays = sum(len(piece[3]) for piece in pieces)
-        self.nbytes = sum(piece[1] for piece in pieces)
-        self.large: list[Piece] = []
-        self.small: list[Piece] = []
-        allowance = self.nbytes if self.nbytes <= _TINY_BATCH_BYTES else self.nbytes // 16
-        for piece in sorted(pieces, key=lambda piece: piece[1]):
-            allowance -= piece[1]
-            small = allowance >= 0 and piece[1] <= _SMALL_LEAF_BYTES
-            (self.small if small else self.large).append(piece)
-        # Among many leaves of one size, none is a label.
-        while self.small and self.large and self.small[-1][1] * 4 > self.large[-1][1]:
-            self.large.insert(0, self.small.pop())
+        self.parts = list(map(Part, pieces))
+        self.arrays = sum(len(part.places) for part in self.parts)
+        self.nbytes = sum(part.nbytes for part in self.parts)
+        by_size = sorted(self.parts, key=lambda part: part.nbytes)
+        count, allowance = 0, self.nbytes // 16
+        for part in by_size:
+            allowance -= part.nbytes
+            # Among many leaves of one size, none is a label.
+            if allowance < 0 or part.nbytes > min(_SMALL_LEAF_BYTES, by_size[-1].nbytes // 4):
+                break
+            count += 1
+        if self.nbytes <= _TINY_BATCH_BYTES:
+            count = len(by_size)
+        self.small, self.large = by_size[:count], by_size[count:]
 
 
 @dataclass(slots=True)
@@ -63,21 +84,10 @@ class Parcel:
         return b"".join(chunks)
 
 
-def place_on_heap(requests: Sequence[Request]) -> list[Placed]:
-    placed = []
-    for nbytes, members in requests:
-        buffer = np.empty(nbytes + 2 * ALIGNMENT_BYTES, np.uint8)
-        address = address_of(buffer)
-        offset = -address % ALIGNMENT_BYTES  # as torch aligns: some kernels' rounding depends on it
-        placed.append((address + offset, leaves.views(buffer, offset, nbytes, members)))
-    return placed
-
-
-def copy_out(grant: Grant, pieces: list[Piece], placed: list[Placed]) -> None:
-    """Its arguments keep both sides alive, so it may outlast the iterator that began it."""
+def copy_out(grant: Grant, copies: list[tuple[int, Part]]) -> None:
     base = grant.slot.address
-    for (offset, nbytes, _, _), (address, _) in zip(pieces, placed, strict=True):
-        ctypes.memmove(address, base + offset, nbytes)
+    for address, part in copies:
+        ctypes.memmove(address, base + part.offset, part.nbytes)
 
 
 _not_forking = threading.Lock()
@@ -88,6 +98,7 @@ os.register_at_fork(
 )
 
 
-def copy_out_on_thread(*arguments: Any) -> None:
+def copy_out_on_thread(grant: Grant, copies: list[tuple[int, Part]], targets: object) -> None:
+    """Its arguments keep both sides alive, so it may outlast the iterator that began it."""
     with _not_forking:
-        copy_out(*arguments)
+        copy_out(grant, copies)

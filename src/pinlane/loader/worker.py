@@ -28,7 +28,8 @@ from pinlane.transport.writer import SlotWriter
 from pinlane.workers.channel import WorkerEnd
 from pinlane.workers.exceptions import Failure
 
-# A request is (FETCH, indices, slot id, slot size, reusable slots or None) or (BEGIN, shared seed).
+# A request is (BEGIN, shared seed), or (FETCH, indices, slot id, slot size, whether the slot's
+# descriptor comes with it, the slots still in use or None).
 FETCH, BEGIN = range(2)
 # A reply is (kind, body, snapshot or None, timing, whether the worker kept a view of the slot).
 BATCH, FAILURE, ENDED, BEGUN = range(4)
@@ -61,7 +62,7 @@ class _Worker:
         self._job = job
         self._writer = SlotWriter()
         self._packer = Packer(self._writer)
-        self._collator = Collator(self._allocate, in_worker=True)
+        self._collator = Collator(self._allocate, self._packer.sink, in_worker=True)
         self._source = Source(job.recipe, self._collator)
         self._custom = job.recipe.collate_fn is not default_collate
         self._joins: Joins | None = None
@@ -101,11 +102,14 @@ class _Worker:
         request = pickle.loads(channel.receive())
         if request[0] == BEGIN:
             return pickle.dumps((BEGUN, None, self._begin(request[1]), None, False))
-        _, indices, slot, nbytes, reusable = request
+        _, indices, slot, nbytes, is_new, reusable = request
         if reusable is not None:
             self._writer.keep_only(reusable)
-        self._writer.begin(slot, channel.descriptor(), nbytes)
+        if is_new:
+            self._writer.learn(slot, channel.descriptor())
+        self._writer.begin(slot, nbytes)
         kind, body, snapshot = self._fetch(indices)
+        self._packer.clear(sent=kind == BATCH)
         kept = self._writer.end()
         if kind == BATCH and self._custom:
             self._adapt(kept)
@@ -147,7 +151,6 @@ class _Worker:
             return kind, body, pickle.dumps(snapshot, 5)
         except Exception as error:
             error.add_note("While saving the data set's state_dict().")
-            self._packer.forget_layout()
             return FAILURE, Failure.of(error, self._job.id), None
 
     def _pack(self, batch: Any, indices: Any) -> tuple[Any, ...]:
@@ -188,11 +191,11 @@ class _Worker:
             self._in_slot = False
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        buffer, offset = self._writer.reserve(math.prod(shape) * dtype.itemsize)
+        buffer, offset, _ = self._writer.reserve(math.prod(shape) * dtype.itemsize)
         return tensors.contiguous(buffer, offset, shape, dtype)
 
     def _bytes(self, nbytes: int) -> Bytes:
         if not self._collating:
             return np.empty(nbytes, np.uint8)
-        buffer, offset = self._writer.reserve(nbytes)
+        buffer, offset, _ = self._writer.reserve(nbytes)
         return buffer[offset : offset + nbytes]

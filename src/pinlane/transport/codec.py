@@ -9,37 +9,49 @@ from typing import Any
 DIVERT: Any = object()
 """A classifier's answer for an array that travels outside the pickle."""
 
-_MARK = bytearray(1)
+_NOTHING = bytearray(1)
 
 
 class Encoder(pickle.Pickler):
+    """An out-of-band buffer is pickle's own way to leave a gap that the reader fills."""
+
     def __init__(self, classify: Callable[[Any], Any]) -> None:
         """`classify` gives DIVERT, a recipe as `__reduce__` does, or NotImplemented."""
         self._file = io.BytesIO()
         self._classify = classify
-        self._arrays: list[Any] = []
-        self._mark = pickle.PickleBuffer(_MARK)
-        super().__init__(self._file, 5, buffer_callback=self._mark.__ne__)
+        self._gaps: dict[int, tuple[pickle.PickleBuffer, Any]] = {}
+        self._met: list[Any] = []
+        super().__init__(self._file, 5, buffer_callback=self._is_data)
         # multiprocessing's reducers, which stock applies too: connections, device tensors.
         self.dispatch_table = ForkingPickler(io.BytesIO()).dispatch_table
 
+    def gap(self, item: Any) -> object:
+        """Something to put in the batch, once, for which `encode` lists `item`."""
+        gap = pickle.PickleBuffer(_NOTHING)
+        self._gaps[id(gap)] = gap, item
+        return gap
+
     def reducer_override(self, obj: Any) -> Any:
         recipe = self._classify(obj)
-        if recipe is not DIVERT:
-            return recipe
-        # An out-of-band buffer is pickle's own way to leave a gap that the reader fills.
-        self._arrays.append(obj)
-        return _same, (self._mark,)
+        return (_same, (self.gap(obj),)) if recipe is DIVERT else recipe
 
     def encode(self, batch: Any) -> tuple[bytes, list[Any]]:
         try:
             self.dump(batch)
-            return self._file.getvalue(), self._arrays
+            return self._file.getvalue(), self._met
         finally:
-            self._arrays = []
+            self._met = []
             self.memo = {}  # clear_memo() keeps a large table
             self._file.seek(0)
             self._file.truncate()
+
+    def clear(self) -> None:
+        self._gaps.clear()
+
+    def _is_data(self, buffer: pickle.PickleBuffer) -> bool:
+        if (gap := self._gaps.get(id(buffer))) is not None:
+            self._met.append(gap[1])
+        return gap is None
 
 
 def decode(payload: bytes, arrays: Sequence[Any]) -> Any:

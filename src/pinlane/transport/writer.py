@@ -12,6 +12,8 @@ from pinlane.system.sizes import KIB, round_up
 
 ALIGNMENT_BYTES = 64
 
+_NO_BYTES: Bytes = np.empty(0, np.uint8)
+
 
 class SlotWriter:
     """What does not fit spills past the part that the parent has pinned, in the same file.
@@ -21,63 +23,68 @@ class SlotWriter:
 
     def __init__(self) -> None:
         self.used = 0
+        self.is_open = False
+        self._descriptors: dict[int, int] = {}
         self._mappings: dict[int, Mapping] = {}
-        self._slot = self._descriptor = -1
-        self._buffers: list[tuple[int, Bytes]] = []  # older ones have views from before a growth
+        self._slot = self._address = 0
+        self._buffer = _NO_BYTES
+        self._exports: list[tuple[Mapping, weakref.ref[Bytes]]] = []  # more after a growth
 
-    @property
-    def is_open(self) -> bool:
-        return self._descriptor >= 0
+    def learn(self, slot: int, descriptor: int) -> None:
+        self._descriptors[slot] = descriptor
 
     def keep_only(self, slots: Collection[int]) -> None:
-        self._mappings = {slot: m for slot, m in self._mappings.items() if slot in slots}
+        for slot in [slot for slot in self._descriptors if slot not in slots]:
+            os.close(self._descriptors.pop(slot))
+            self._mappings.pop(slot, None)
 
-    def begin(self, slot: int, descriptor: int, nbytes: int) -> None:
-        self._slot, self._descriptor, self.used = slot, descriptor, 0
+    def begin(self, slot: int, nbytes: int) -> None:
+        self._slot, self.used, self.is_open = slot, 0, True
         mapping = self._mappings.get(slot)
         if nbytes and (mapping is None or mapping.nbytes < nbytes):
-            mapping = self._mappings[slot] = Mapping(nbytes, descriptor)
+            mapping = Mapping(nbytes, self._descriptors[slot])
         if mapping is not None:
-            self._buffers.append((mapping.address, np.asarray(mapping)))
+            self._use(mapping)
 
-    def reserve(self, nbytes: int) -> tuple[Bytes, int]:
-        """The slot's bytes, and the offset of `nbytes` of them that nothing else uses."""
+    def reserve(self, nbytes: int) -> tuple[Bytes, int, int]:
+        """The slot's bytes, and the offset and address of `nbytes` that nothing else uses."""
         offset = self.used
-        end = offset + round_up(nbytes or 1, ALIGNMENT_BYTES)
-        if not self._buffers or end > len(self._buffers[-1][1]):
+        end = offset - (-(nbytes or 1) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        if end > len(self._buffer):
             self._grow(end)
         self.used = end
-        return self._buffers[-1][1], offset
-
-    def address(self, offset: int) -> int:
-        return self._buffers[-1][0] + offset
+        return self._buffer, offset, self._address + offset
 
     def offset_of(self, address: int) -> int | None:
-        for start, buffer in self._buffers:
-            if start <= address < start + len(buffer):
-                return address - start
+        for mapping, _ in self._exports:
+            if 0 <= address - mapping.address < mapping.nbytes:
+                return address - mapping.address
         return None
 
     def append(self, data: bytes) -> int:
         """Store bytes that need no pinning after the arrays. Returns their offset."""
         rest, offset = memoryview(data), self.used
         while rest:
-            written = os.pwrite(self._descriptor, rest, offset)
+            written = os.pwrite(self._descriptors[self._slot], rest, offset)
             rest, offset = rest[written:], offset + written
         return self.used
 
     def end(self) -> bool:
         """Returns whether something in the worker still has a view of the slot."""
-        os.close(self._descriptor)
-        self._descriptor = -1
-        exports = [weakref.ref(buffer) for _, buffer in self._buffers]
-        self._buffers = []
-        return any(export() is not None for export in exports)
+        exports, self._exports, self._buffer, self.is_open = self._exports, [], _NO_BYTES, False
+        for _, export in exports:  # noqa: SIM110
+            if export() is not None:
+                return True
+        return False
+
+    def _use(self, mapping: Mapping) -> None:
+        self._mappings[self._slot] = mapping
+        self._buffer, self._address = np.asarray(mapping), mapping.address
+        self._exports.append((mapping, weakref.ref(self._buffer)))
 
     def _grow(self, needed: int) -> None:
-        needed = round_up(needed, PAGE_BYTES)
-        size = max(needed, 2 * len(self._buffers[-1][1]) if self._buffers else 64 * KIB)
-        grow_file(self._descriptor, size)
+        needed, descriptor = round_up(needed, PAGE_BYTES), self._descriptors[self._slot]
+        size = max(needed, 2 * len(self._buffer), 64 * KIB)
+        grow_file(descriptor, size)
         # Room beyond what is needed stays a hole, and costs nothing.
-        mapping = self._mappings[self._slot] = Mapping(size, self._descriptor, size == needed)
-        self._buffers.append((mapping.address, np.asarray(mapping)))
+        self._use(Mapping(size, descriptor, populate=size == needed))
