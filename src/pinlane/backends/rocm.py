@@ -47,13 +47,19 @@ def _library() -> ctypes.CDLL:
                 "The installed torch brings its own HIP runtime, which the rocm accelerator "
                 "must share. Import torch first."
             )
+    problems = []
     for folder in ("", os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")):
         for suffix in (".7", ".6", ""):
-            with contextlib.suppress(OSError):
-                return ctypes.CDLL(os.path.join(folder, f"libamdhip64.so{suffix}"))
+            path = os.path.join(folder, f"libamdhip64.so{suffix}")
+            try:
+                return ctypes.CDLL(path)
+            except OSError as error:
+                if not str(error).startswith(f"{path}: cannot open"):  # there, but broken
+                    problems.append(str(error))
+    cause = problems[0] if problems else "there is no libamdhip64.so"
     raise AcceleratorUnavailableError(
-        "The HIP runtime (libamdhip64.so) could not be loaded. Install ROCm 6 or later and set "
-        "ROCM_PATH, or import a ROCm build of torch first."
+        f"The HIP runtime could not be loaded: {cause}. "
+        "Install ROCm 6 or later and set ROCM_PATH, or import a ROCm build of torch first."
     )
 
 
