@@ -34,6 +34,23 @@ def test_leaves_of_one_block_go_in_one_copy_from_where_they_lie(sim):
     assert send(sim, [block[at : at + 1000] for at in range(0, 60_000, 1600)])[1:] == (1, 0)
 
 
+class Wide(torch.utils.data.Dataset):
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return [torch.full((2048,), index + column) for column in range(30)]
+
+
+def test_a_loaders_batch_goes_in_one_copy_from_its_slot(sim, monkeypatch):
+    monkeypatch.delattr(packing, "_packed")
+    copies = sim.copies
+    with pinlane.DataLoader(Wide(), 4, num_workers=2, device="sim") as loader:
+        batches = list(loader)
+    assert sim.copies - copies == len(batches) == 6
+    assert_same(pinlane.to_host(batches), list(torch.utils.data.DataLoader(Wide(), 4)))
+
+
 def test_small_leaves_of_different_segments_are_packed_into_one_copy(sim):
     far = pinlane.pin_memory(np.arange(1 << 18))
     assert send(sim, [far[:9], pinlane.pin_memory(np.ones(9)), np.ones(9)])[1] == 1

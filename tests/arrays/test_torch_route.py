@@ -51,6 +51,12 @@ def test_every_kind_of_tensor_arrives_as_its_kind(host):
     assert moved[0].note == "kept"
 
 
+def test_a_jagged_tensor_keeps_its_shape(host):
+    ragged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    moved = pinlane.to_device(ragged, "meta")
+    assert (moved.is_meta, moved.shape) == (True, ragged.shape)
+
+
 def test_numpy_arrays_become_tensors(host):
     moved = pinlane.to_device(np.ones((2, 3), np.int16).T, "meta")
     assert (moved.dtype, moved.shape, moved.stride()) == (torch.int16, (3, 2), (1, 3))

@@ -263,7 +263,7 @@ def train(device_argument):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("device_argument", [None, 0])
+@pytest.mark.parametrize("device_argument", [None, pytest.param(0, marks=pytest.mark.full)])
 def test_a_whole_training_run_raises_no_alarm_and_learns_the_same(rig, device_argument):
     with watched(rig):
         weights = train(device_argument)

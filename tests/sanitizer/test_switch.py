@@ -39,6 +39,21 @@ def test_scopes_nest_and_can_switch_it_off(sim):
             race()
 
 
+def test_compiled_functions_are_watched_and_compile_again_afterwards(sim):
+    graphs, source = [], pinlane.pin_memory(torch.ones(8))
+
+    @torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    def double(tensor):
+        return tensor.mul_(2)
+
+    with pinlane.sanitize():
+        pinlane.to_device(source)
+        with pytest.raises(pinlane.RaceError):
+            double(source)
+    double(torch.ones(8))
+    assert len(graphs) == 1
+
+
 def test_it_sees_through_wrapper_subclasses(sim):
     source = pinlane.pin_memory(torch.ones(8))
     both = TwoTensor(torch.ones(8), source)
@@ -80,6 +95,7 @@ def test_it_works_at_the_memory_limit(sim):
             pinlane.wait(source)
 
 
+@pytest.mark.full
 def test_the_variable_loads_no_torch_yet_watches_it_and_is_silent_at_exit():
     result = run_python(
         """

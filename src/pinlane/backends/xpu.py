@@ -62,7 +62,7 @@ class _Usm:
 
 
 class UsmArray:
-    """An array in SYCL's device memory. `dpnp.asarray` and its like take it without a copy."""
+    """An array in SYCL's device memory. dpctl has no array type; dpnp's can wrap this one."""
 
     def __init__(self, view: DeviceView, queue: Any) -> None:
         self.shape, self.dtype, self.sycl_queue = view.shape, view.dtype, queue

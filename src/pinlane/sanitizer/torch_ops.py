@@ -36,7 +36,8 @@ def watching() -> Iterator[None]:
         return
     _thread.watching = True
     try:
-        with _Functions(), _Operations():
+        # A compiled function that meets a dispatch mode would stay uncompiled for good.
+        with torch.compiler.set_stance("force_eager"), _Functions(), _Operations():
             yield
     finally:
         _thread.watching = False
