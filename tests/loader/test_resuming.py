@@ -223,3 +223,52 @@ def test_stored_state_of_version_1_resumes_in_a_new_process():
         loader.load_state_dict(saved["state"])
         assert_same(list(loader), saved["remaining"])
     """)
+
+
+@pytest.mark.parametrize("batch_size", [2, None])
+@pytest.mark.parametrize("options", WORKERS[:2])
+def test_epoch_set_after_iter_resumes(batch_size, options):
+    def make():
+        sampler = stock.DistributedSampler(range(12), 1, 0)
+        return DataLoader(range(12), batch_size, sampler=sampler, **options)
+
+    loader = make()
+    batches = iter(loader)
+    loader.sampler.set_epoch(3)
+    next(batches)
+    state = loader.state_dict()
+    for _ in range(2):
+        resumed = make()
+        resumed.load_state_dict(stored(state))
+        assert_same(next(iter(resumed)), next(batches))
+        state = resumed.state_dict()
+
+
+def test_out_of_order_position_of_another_rank_warns():
+    loader = DataLoader(range(8), num_workers=2, in_order=False)
+    with pytest.warns(UserWarning, match="out-of-order position of rank 1"):
+        loader.load_state_dict(loader.state_dict() | {"rank": 1, "ahead": [2]})
+
+
+class Skipping:
+    """As torchdata's distributed sampler: a loaded state applies to the next pass, whenever."""
+
+    done = skip = 0
+
+    def __iter__(self):
+        self.done, self.skip = self.skip, 0
+        while self.done < 7:
+            self.done += 1
+            yield self.done - 1
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.skip = state["done"]
+
+
+@pytest.mark.parametrize("batch_size", [4, 9])
+@pytest.mark.parametrize("sampler", [Skipping, Counting])
+def test_state_after_a_short_last_batch_keeps_the_next_epoch(sampler, batch_size):
+    check_every_step(lambda: DataLoader(range(7), batch_size, sampler=sampler()))

@@ -146,7 +146,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             next_epoch = epoch.lightning_next_epoch(loop)
         if progress.finished or next_epoch:
             epochs = epochs or Epochs(self, isinstance(self.dataset, IterableDataset))
-            progress = epochs.upcoming(dataclasses.replace(progress, finished=True))
+            whole = progress.finished or progress.yielded == operator.length_hint(self, -1)
+            progress = epochs.upcoming(dataclasses.replace(progress, finished=whole))
             if next_epoch:  # Lightning sets it only after iter(), too late for workers
                 progress.sampler_epochs = [next_epoch for _ in epochs.order.epochs()]
         if self.track_rng:

@@ -49,10 +49,8 @@ class Order:
             if name in saved:
                 part.load_state_dict(saved[name])
         self._inner, self._stateful, self._mark, self._peeked = None, None, Mark(), []
-        self._exhausted = "exhausted" in saved
-        if self._exhausted:
-            self._batches = iter(())
-        elif type(self._sampler) is BatchSampler:
+        self._exhausted = False
+        if type(self._sampler) is BatchSampler:
             self._batches = self._batch(saved.get("inner iterator"))
         else:
             self._batches = iter(self._sampler)
@@ -67,6 +65,9 @@ class Order:
         goal = self._progress.mark
         if self._iterable or goal.state is not None:
             self._mark = goal
+        if "exhausted" in (goal.state or {}):
+            next(self._batches, None)  # the short last batch, which takes the sampler to its end
+            self._batches = iter(())
         while self._mark.position < goal.position and self._draw():
             pass
         if self._mark.position != goal.position or (
@@ -107,11 +108,14 @@ class Order:
             self._stateful = self._stateful_samplers() | {
                 name: part for name, part in iterators.items() if is_stateful(part)
             }
-        position, checksum, _ = self._mark
-        if self._stateful:
-            # A short last batch has run the sampler to its end, where it may reset its state.
-            ending = {"exhausted": True} if self._exhausted else {}
-            self._mark = Mark(position + 1, checksum, _states(self._stateful) | ending)
+        position, checksum, before = self._mark
+        if self._stateful and self._exhausted:
+            # A short last batch has run the sampler to its end, where one sampler's state means
+            # "all again" and another's "nothing left". The state before that batch is plain.
+            before = before or self._progress.mark.state or {}
+            self._mark = Mark(position + 1, checksum, before | {"exhausted": True})
+        elif self._stateful:
+            self._mark = Mark(position + 1, checksum, _states(self._stateful))
         else:
             self._mark = Mark(position + 1, 0 if self._iterable else _sum(indices, checksum))
         return indices, self._mark
