@@ -89,9 +89,8 @@ class Allocator(Holder):
                 self._give(self._quarantine.poll())
             elif self._fencing.may_wait():
                 # No later miss will synchronise for these. Where nothing can, `free` waits.
-                self._give(
-                    self._quarantine.poll() if self._fencing.record else self._quarantine.wait()
-                )
+                fenced = self._fencing.record is not None
+                self._give(self._quarantine.poll() if fenced else self._quarantine.wait())
                 self._free_idle()
             if time.monotonic() > self._next_sweep:
                 self._sweep()
@@ -204,6 +203,8 @@ class Allocator(Holder):
             idle = [
                 (heap, segment) for heap in (self._large, self._small) for segment in heap.idle()
             ]
+        if not idle:
+            return
         with self._returning.patiently():
             for heap, segment in idle:  # one by one, so that a `free` that raises loses no others
                 if self.reserved_bytes > keep and not (only_unused and segment.used):

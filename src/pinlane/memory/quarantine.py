@@ -42,7 +42,10 @@ class Quarantine(Generic[T]):
             return []
         record = self._record or (fencing.record if fencing.thread_may_wait() else None)
         if record is not None and self.released:
-            self._fence(record)
+            fence, items = self._fence(record)
+            if fence is PASSED and not self._fenced:  # an idle device, and the host always
+                return items
+            self._fenced.append((fence, items))
         return self._pass(wait=False, everything=True)
 
     def wait(self, *, everything: bool = True) -> list[T]:
@@ -50,7 +53,7 @@ class Quarantine(Generic[T]):
         if self._fencing.is_capturing():
             return []
         if self.released and (everything or not self._fenced):
-            self._fence(self._synchronize)
+            self._fenced.append(self._fence(self._synchronize))
         return self._pass(wait=True, everything=everything)
 
     def _pass(self, *, wait: bool, everything: bool) -> list[T]:
@@ -67,10 +70,10 @@ class Quarantine(Generic[T]):
         self._fencing.synchronize()
         return PASSED
 
-    def _fence(self, record: Callable[[], Fence]) -> None:
+    def _fence(self, record: Callable[[], Fence]) -> tuple[Fence, list[T]]:
         items = drain(self.released)
         try:
-            self._fenced.append((record(), items))
+            return record(), items
         except BaseException:
             self.released.extend(items)
             raise
