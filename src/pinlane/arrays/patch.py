@@ -10,7 +10,8 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from pinlane.arrays import leaves, pinning
-from pinlane.system import forks, torch_private
+from pinlane.system import forks
+from pinlane.system.warn import deprecated
 
 _lock = threading.RLock()
 _scopes = 0
@@ -38,26 +39,26 @@ def patch_torch() -> Iterator[None]:
                 _undo.close()
 
 
-def _patch(name: str, ours: Callable[[torch.Tensor, object], Any]) -> None:
+def _patch(name: str, ours: Callable[[torch.Tensor], Any]) -> None:
     original = getattr(torch.Tensor, name)
+    ours = torch.compiler.disable(ours)  # or torch.compile would trace into the allocator
 
     @functools.wraps(original)
     def method(self: torch.Tensor, device: object = None) -> Any:
         given = () if device is None else (device,)
         if has_torch_function_unary(self):  # subclasses and modes see the call first, as before
             return handle_torch_function(method, (self,), self, *given)
-        return ours(self, device) if _has_host_bytes(self) else original(self, *given)
+        if not self.is_cpu or leaves.is_fake(self):
+            return original(self, *given)
+        if given:
+            deprecated(f"The device argument of {name}()", "leave it out.")
+        return ours(self)
 
     if name in vars(torch.Tensor):  # somebody else's patch
         _undo.callback(setattr, torch.Tensor, name, original)
     else:
         _undo.callback(delattr, torch.Tensor, name)
     setattr(torch.Tensor, name, method)
-
-
-def _has_host_bytes(tensor: torch.Tensor) -> bool:
-    """Under a fake mode even a real tensor is only traced."""
-    return tensor.is_cpu and not leaves.is_fake(tensor) and not torch_private.active_fake_mode()
 
 
 @forks.in_child

@@ -39,7 +39,6 @@ NAMES = {
     "op_schema": "torch._C:_get_schema",
     "OpOverload": "torch._ops:OpOverload",
     "storage_use_count": "torch._C:_storage_Use_Count",
-    "active_fake_mode": "torch._guards:active_fake_mode",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "unset_fake_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
