@@ -1,5 +1,6 @@
 """Tools for testing programs and back ends without a device."""
 
+from pinlane.testing.conformance import check_accelerator
 from pinlane.testing.sim import Sim
 
-__all__ = ["Sim"]
+__all__ = ["Sim", "check_accelerator"]
