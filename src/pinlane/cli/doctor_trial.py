@@ -1,0 +1,87 @@
+"""The doctor's live self-test: pin, copy, verify."""
+
+import os
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+import pinlane
+from pinlane.accelerator.hooks import AcceleratorHooks, Stream, SupportsRegister
+from pinlane.arrays import routes
+from pinlane.memory.lease import Bytes, address_of
+from pinlane.system.mappings import PAGE_BYTES, Mapping, grow_file, shared_file
+from pinlane.system.sizes import MIB
+
+HOST_BYTES = 2 * MIB  # fits the usual memlock limit
+DEVICE_BYTES = 32 * MIB  # enough to hide what it costs to start a copy
+ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    passed: bool
+    nbytes: int = 0
+    error: str | None = None
+    pinned_gb_per_s: float | None = None
+    pageable_gb_per_s: float | None = None
+    """To the device. None where nothing was copied to one."""
+
+
+def self_test(hooks: AcceleratorHooks) -> SelfTest:
+    """Of the current accelerator. Whatever goes wrong is the result, not an exception."""
+    copies = can_copy(hooks)
+    nbytes = DEVICE_BYTES if copies else HOST_BYTES
+    # Unseeded, or what an earlier run left in memory could pass for a copy.
+    source = np.random.default_rng().integers(0, 256, nbytes, np.uint8)
+    try:
+        pinned = pinlane.pin_memory(source)
+        if not pinlane.is_pinned(pinned) or pinlane.is_pinned(source):
+            return SelfTest(False, nbytes, "is_pinned() cannot tell pinned from ordinary memory.")
+        back = pinlane.to_host(pinlane.to_device(pinned)) if copies else pinned
+        if not np.array_equal(back, source):
+            return SelfTest(False, nbytes, "The bytes that came back differ from those sent.")
+        if not copies or (route := routes.route_to(None)) is None:
+            return SelfTest(True, nbytes)
+        stream = route.current_stream()
+        return SelfTest(True, nbytes, None, _gb_per_s(stream, pinned), _gb_per_s(stream, source))
+    except Exception as error:
+        return SelfTest(False, nbytes, describe(error))
+
+
+def can_copy(hooks: AcceleratorHooks) -> bool:
+    return hooks.torch_device_type is not None or routes.has_arrays(hooks)
+
+
+def _gb_per_s(stream: Stream, source: Bytes) -> float:
+    """Straight on the stream, since `to_device` would pin a pageable source first."""
+    seconds = []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        memory = stream.upload(address_of(source), source.nbytes)
+        stream.record().wait()
+        seconds.append(time.perf_counter() - start)
+        del memory
+    return source.nbytes / min(seconds) / 1e9
+
+
+def refusal_to_register(hooks: SupportsRegister) -> str | None:
+    """Why the driver will not pin a loader's slot, if it will not."""
+    descriptor = shared_file()
+    try:
+        grow_file(descriptor, PAGE_BYTES)
+        slot = Mapping(PAGE_BYTES, descriptor)
+        hooks.register(slot.address, slot.nbytes)
+        hooks.unregister(slot.address, slot.nbytes)
+    except MemoryError:  # a matter of limits, not of the route
+        pass
+    except Exception as error:
+        return describe(error)
+    finally:
+        os.close(descriptor)
+    return None
+
+
+def describe(error: Exception) -> str:
+    ours = isinstance(error, pinlane.PinlaneError)
+    return (str(error) if ours else f"{type(error).__name__}: {error}").partition("\n")[0]
