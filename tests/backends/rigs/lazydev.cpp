@@ -76,7 +76,8 @@ struct DeviceAllocator : c10::Allocator {
 struct PinnedImpl : at::CachingHostAllocatorImpl<c10::Stream, Mark> {
   void allocate_host_memory(size_t size, void** ptr) override {
     Lock lock(mutex);
-    pinned[static_cast<char*>(*ptr = aligned_alloc(512, size / 512 * 512 + 512))] = size;
+    TORCH_CHECK(*ptr = aligned_alloc(512, size / 512 * 512 + 512), "out of memory");
+    pinned[static_cast<char*>(*ptr)] = size;
   }
   void free_block(at::HostBlock<c10::Stream>* block) override {
     Lock lock(mutex);
