@@ -250,7 +250,7 @@ def test_at_the_limit_the_uploader_goes_on_unpinned_and_to_device_refuses(rig):
     pinlane.set_memory_limit(0)
     with pytest.warns(UserWarning, match="unpinned") as warned:
         moved = [uploader.start(torch.full((99,), step)).finish() for step in range(2)]
-    assert len(warned) == 1
+    assert len(warned) == 2
     with pytest.raises(pinlane.OutOfPinnedMemoryError):
         pinlane.to_device(torch.ones(99))
     pinlane.set_memory_limit(None)

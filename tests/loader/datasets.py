@@ -26,6 +26,7 @@ SAMPLES = {
     "tuple": lambda i: (torch.full((3, 2), i + noise()), i),
     "large": lambda i: (torch.full((3, 64, 64), i + noise()), np.full(9000, i), float(i)),
     "dict": lambda i: {"a": np.full(4, noise()), "b": [i, "text", np.float32(i)], "c": i % 2 == 0},
+    "wide": lambda i: {n: torch.full((n % 3, 2), i + n) for n in range(12)},
     "named": lambda i: Point(torch.tensor(i, dtype=torch.bfloat16), {"only": noise()}),
     "strided": lambda i: collections.OrderedDict(x=torch.rand(96, 64, 3).permute(2, 0, 1), y=b"b"),
 }

@@ -208,6 +208,16 @@ def test_mixed_dtypes_are_promoted_as_with_no_workers(framework, items, workers)
     assert_same(batch, stock.default_collate(data))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_promotion_of_one_key_among_many_alike_touches_no_other(workers):
+    data = [
+        {key: torch.full((2,), key + n, dtype=torch.int32) for key in range(9)} for n in range(4)
+    ]
+    data[3][5] = torch.full((2,), 0.5)
+    batches = pinlane.DataLoader(data, 2, num_workers=workers, pin_memory=True)
+    assert_same(list(batches), list(stock.DataLoader(data, 2)))
+
+
 def test_views_keep_strides_and_aliasing_and_arrays_stay_arrays():
     def collate(_):
         base = torch.arange(40_000.0).view(200, 200)

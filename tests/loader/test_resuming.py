@@ -73,8 +73,9 @@ def test_fetching_again_warns():
     loader = DataLoader(Stream(6, int), 2)
     next(iter(loader))
     loader.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="fetches and drops 1 batches"):
+    with pytest.warns(UserWarning, match="fetches and drops 1 batches") as caught:
         assert [batch.tolist() for batch in loader] == [[2, 3], [4, 5]]
+    assert caught[0].filename == __file__
 
 
 class Shuffled:

@@ -10,7 +10,7 @@ from tests.loader.datasets import Table, filled
 @pytest.mark.parametrize("workers", [0, 2])
 def test_stats_count_batches_and_name_the_slowest_index(host, workers):
     def sample(index):
-        time.sleep(1.0 if index == 13 else 0)
+        time.sleep(1.2 if index == 13 else 0)
         return filled(index)
 
     loader = DataLoader(Table(20, sample), 2, num_workers=workers, pin_memory=True)

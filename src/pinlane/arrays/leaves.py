@@ -39,6 +39,20 @@ def is_tensor(obj: Any) -> bool:
     return torch is not None and isinstance(obj, torch.Tensor)
 
 
+def is_plain_tensor(obj: Any) -> bool:
+    """Whether it is a contiguous host tensor that is nothing but its bytes."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(obj) is torch.Tensor
+        and adapter().is_dense(obj)
+        and obj.is_contiguous()
+        and not (obj.requires_grad or obj.is_conj() or obj.is_neg() or vars(obj))
+        and obj.data_ptr() != 0
+        and not torch_private.dispatch_depth()
+    )
+
+
 def is_fake(tensor: "torch.Tensor") -> bool:
     """Whether torch takes it as a fake tensor, which has a device but no bytes."""
     return hasattr(tensor, "fake_mode") or (

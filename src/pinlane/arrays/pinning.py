@@ -21,6 +21,7 @@ from pinlane.errors import AcceleratorUnavailableError
 from pinlane.memory import pools
 from pinlane.memory.lease import Bytes
 from pinlane.system import forks
+from pinlane.system.sizes import MIB
 from pinlane.system.warn import deprecated
 
 if TYPE_CHECKING:
@@ -40,8 +41,17 @@ def pin_memory(obj: T, device: object = None) -> T:
     for the current accelerator.
     """
     _refuse_device(device, "pin_memory")
-    result: T = pin_for(None, dlpack.whole(obj), dlpack.open_any)
-    return result
+    result: T = _pin_plain(obj) if leaves.is_plain_tensor(obj) else None
+    return pin_for(None, dlpack.whole(obj), dlpack.open_any) if result is None else result
+
+
+def _pin_plain(tensor: Any) -> Any:
+    """The commonest call, without the cost of a nest. None leaves it to the general way."""
+    hooks, tensors, nbytes = current_accelerator(), leaves.adapter(), tensor.nbytes
+    if placing.uses_torch_pool(hooks) or placing.covers(hooks, tensor.data_ptr(), nbytes):
+        return None
+    pinned = tensors.contiguous(_bytes(hooks, nbytes), 0, tensor.shape, tensor.dtype)
+    return pinned.copy_(tensor) if pinned.stride() == tensor.stride() else None
 
 
 def pin_for(hooks: AcceleratorHooks | None, obj: Any, opener: Opener = leaves.open_leaf) -> Any:
@@ -74,7 +84,11 @@ def _pinned_copies(hooks: AcceleratorHooks, arrays: list[Any]) -> list[Any]:
     regions = [r for r in leaves.regions(extents) if not placing.covers(hooks, r.start, r.nbytes)]
     requests = [(r.lead + r.nbytes, leaves.members(r, extents)) for r in regions]
     for region, (address, views) in zip(regions, placing.place(hooks, requests), strict=True):
-        ctypes.memmove(address + region.lead, region.start, region.nbytes)
+        first = arrays[region.members[0]]
+        if region.nbytes >= MIB and len(views) == 1 and leaves.is_plain_tensor(first):
+            views[0].copy_(first)  # on all of torch's threads
+        else:
+            ctypes.memmove(address + region.lead, region.start, region.nbytes)
         for index, view in zip(region.members, views, strict=True):
             arrays[index] = view
     return arrays

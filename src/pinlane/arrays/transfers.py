@@ -134,19 +134,13 @@ def _is_on(transfer: Transfer, device: devices.Device) -> bool:
 class Uploader:
     """Copies batches on a stream of its own, so that the copy overlaps the work on the last."""
 
-    def __init__(
-        self,
-        hooks: AcceleratorHooks,
-        device: object,
-        on_unpinned: Callable[[OutOfPinnedMemoryError], None] | None = None,
-    ) -> None:
-        """`on_unpinned` is told each time that a batch goes unpinned. By default it warns once."""
+    def __init__(self, hooks: AcceleratorHooks, device: object) -> None:
         self._route = routes.route_to(device, hooks)
         self.moves = self._route is not None
         """False when the device is the host. `start` must not be called then."""
         self._stream = self._route.new_stream() if self._route else None
-        self._on_unpinned = on_unpinned or self._warn
-        self._warned = False
+        self.on_unpinned: Callable[[OutOfPinnedMemoryError], None] = _warn_of_unpinned
+        """Told each time that a batch has to go from unpinned memory."""
         self._in_flight: deque[Fence] = deque()
 
     def start(self, batch: Any) -> Upload:
@@ -173,11 +167,10 @@ class Uploader:
         try:
             return pinned_block(self._route.hooks, nbytes)
         except OutOfPinnedMemoryError as error:
-            self._on_unpinned(error)
+            self.on_unpinned(error)
         block = np.empty(nbytes, np.uint8)
         return address_of(block), block
 
-    def _warn(self, error: OutOfPinnedMemoryError) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(f"Batches go to the device from unpinned memory, which is slower. {error}")
+
+def _warn_of_unpinned(error: OutOfPinnedMemoryError) -> None:
+    warn(f"A batch goes to the device from unpinned memory, which is slower. {error}")

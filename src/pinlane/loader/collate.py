@@ -1,6 +1,8 @@
 """torch's default collation, stacking into memory of our choice."""
 
 import ctypes
+import itertools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from operator import attrgetter, is_, itemgetter
@@ -36,6 +38,7 @@ _STOCK_MAP = {
     str: _stock.collate_str_fn,
     bytes: _stock.collate_str_fn,
 }
+_WIDE = 8  # keys
 _NUMBERS = {int: ("q", torch.int64), float: ("d", torch.float64)}
 _TYPE_DTYPE_GRAD = attrgetter("__class__", "dtype", "requires_grad")
 
@@ -107,11 +110,49 @@ class Collator:
             return samples
         if kind is dict and len(first) > 1:
             columns = zip(*map(itemgetter(*first), samples), strict=True)
+            if sink is not None and len(first) >= _WIDE:
+                return dict(zip(first, self._collate_wide(list(columns), sink), strict=True))
             return dict(zip(first, map(self._collate, map(list, columns)), strict=True))
         if (kind is tuple or kind is list) and len(set(map(len, samples))) == 1:
             return list(map(self._collate, zip(*samples, strict=True)))
         self.all_sunk = False
         return _stock.collate(samples, collate_fn_map=self._usual_map)
+
+    def _collate_wide(self, columns: list[tuple[Any, ...]], sink: Sink) -> list[Any]:
+        """Small tensors of one shape and dtype are stacked in one call, whatever their key."""
+        groups: dict[Any, list[int]] = {}
+        for at, column in enumerate(columns):
+            first = column[0]
+            if (
+                type(first) is torch.Tensor
+                and first.layout is torch.strided
+                and not first.is_nested
+            ):
+                groups.setdefault((first.shape, first.dtype), []).append(at)
+        leaves: list[Any] = [None] * len(columns)
+        for (shape, dtype), group in groups.items():
+            shape = (len(columns[0]), *shape)
+            nbytes = math.prod(shape) * dtype.itemsize
+            if len(group) < 2 or not 0 < nbytes < LARGE_BYTES:
+                continue
+            try:
+                whole = torch.stack(
+                    list(itertools.chain.from_iterable([columns[at] for at in group]))
+                )
+            except (RuntimeError, TypeError):  # stacking key by key will say which
+                continue
+            # If the whole was not promoted, then neither would any key have been.
+            if _is_plain(whole) and whole.dtype is dtype:
+                for at, source in zip(
+                    group, itertools.count(whole.data_ptr(), nbytes), strict=False
+                ):
+                    if room := sink(shape, dtype, nbytes):
+                        ctypes.memmove(room[3], source, nbytes)
+                        leaves[at] = room[0]
+        return [
+            self._collate(list(column)) if leaf is None else leaf
+            for leaf, column in zip(leaves, columns, strict=True)
+        ]
 
     def _sink_tensors(self, samples: Any, sink: Sink) -> Any:
         first = samples[0]
@@ -127,10 +168,7 @@ class Collator:
             return room[0]
         batch = torch.stack(samples)
         if (
-            type(batch) is torch.Tensor
-            and batch.is_cpu
-            and batch.is_contiguous()
-            and not (batch.requires_grad or batch.is_quantized)
+            _is_plain(batch)
             and (nbytes := batch.nbytes)
             and (room := sink(batch.shape, batch.dtype, nbytes))
         ):
@@ -205,6 +243,15 @@ def _sink_numbers(samples: Any, sink: Sink) -> Any:
     if room := sink((len(samples),), dtype, len(data)):
         ctypes.memmove(room[3], data, len(data))
     return room[0] if room else None
+
+
+def _is_plain(batch: torch.Tensor) -> bool:
+    return (
+        type(batch) is torch.Tensor
+        and batch.is_cpu
+        and batch.is_contiguous()
+        and not (batch.requires_grad or batch.is_quantized)
+    )
 
 
 def all_alike(samples: Sequence[Any]) -> bool:

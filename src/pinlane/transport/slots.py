@@ -11,6 +11,7 @@ import numpy as np
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
 from pinlane.memory import history, pools
+from pinlane.memory.allocator import UNSAFE_THREAD_BYTES
 from pinlane.memory.bounds import bounds
 from pinlane.memory.budget import Holder, budget
 from pinlane.memory.lease import Bytes, Lease
@@ -93,8 +94,11 @@ class SlotPool(Holder):
         self._free: deque[Slot] = deque()
         self._stale: deque[Mapping] = deque()  # still registered, and of no more use
         self._grants = 0
-        for pool in _pools:  # `collect` cannot fence for these, so they would pile up
-            if pool.closed and pool._own_stream and pool._hooks and fencing(pool._hooks).may_wait():
+        # `collect` cannot fence for closed pools of this kind, and waiting for the device could
+        # break another thread's graph capture, so it is put off until they have piled up.
+        left = [pool for pool in _pools if pool.closed and pool._own_stream]
+        if sum(pool.reserved_bytes for pool in left) >= UNSAFE_THREAD_BYTES:
+            for pool in left:
                 pool.reclaim()
         _pools.add(self)
         if self._quarantine is not None:

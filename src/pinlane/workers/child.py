@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -37,9 +38,11 @@ def main(
     gc.freeze()  # collecting the parent's objects would copy their pages and run their finalizers
     _die_with_parent(lifeline)
     _report_crashes(log.fileno())
+    began = time.monotonic()
     with contextlib.suppress(EOFError, ConnectionError):
         serve(WorkerEnd(sock))
-    os.write(log.fileno(), f"{MEMORY_PREFIX}{private_bytes(os.getpid())}\n".encode())
+    if time.monotonic() - began > 1:  # measuring takes ten milliseconds, too long for a short epoch
+        os.write(log.fileno(), f"{MEMORY_PREFIX}{private_bytes(os.getpid())}\n".encode())
     _kept.extend((lifeline, log))
 
 
