@@ -63,7 +63,7 @@ class Report:
 def examine() -> Report:
     torch_error = _load_torch()
     versions = {
-        "pinlane": metadata.version("pinlane"),
+        "pinlane": next((d.version for d in metadata.distributions(name="pinlane")), "from source"),
         "python": sys.version.split()[0],
         "torch": None if torch_error else str(sys.modules["torch"].__version__),
     }
