@@ -13,7 +13,7 @@ from torch.utils.data.graph_settings import apply_random_seed
 
 from pinlane.loader import randomness
 from pinlane.loader.order import Order
-from pinlane.loader.progress import Mark, Progress, Stream
+from pinlane.loader.progress import Mark, Progress, Stream, is_hugging_face_stream
 from pinlane.loader.randomness import State
 from pinlane.system.warn import warn
 
@@ -100,6 +100,10 @@ class Epochs:
         pulled = saved.begun and (self._workers > 0 or saved.at_first_pull is not None)
         self.order.set_epochs(saved.sampler_epochs)
         saved.sampler_epochs = self.order.epochs()
+        if is_hugging_face_stream(self._dataset):
+            for stream in saved.streams:
+                if stream.batches and stream.now:
+                    self._dataset.set_epoch(stream.now["dataset"]["epoch"])
         randomness.restore(saved.at_iter, generators)
         self.base_seed = saved.base_seed
         self._draw(saved, saved.mark.state)

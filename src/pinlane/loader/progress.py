@@ -1,5 +1,6 @@
 """How far the user has got in an epoch. What the workers have prefetched is not part of it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,6 +14,11 @@ Snapshot = dict[str, Any]
 def is_stateful(obj: object) -> bool:
     """torchdata's convention."""
     return hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+
+
+def is_hugging_face_stream(obj: object) -> bool:
+    """It ignores a loaded state of another epoch, and applies one of its own to every pass."""
+    return isinstance(obj, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
 class Stream(NamedTuple):

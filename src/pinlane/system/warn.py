@@ -4,11 +4,13 @@ import sys
 import warnings
 from types import FrameType
 
+_OURS = ("pinlane", "contextlib")  # the latter runs our context managers
+
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] == "pinlane":
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _OURS:
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)
