@@ -1,0 +1,47 @@
+"""Accelerate's `prepare` and `skip_first_batches`, which would rebuild a stock loader."""
+
+from typing import Any
+
+import accelerate
+from accelerate.data_loader import DataLoaderAdapter
+
+from pinlane.integrations import _rebuild
+from pinlane.integrations._adopt import adopt
+from pinlane.loader.dataloader import DataLoader
+
+__all__ = ["prepare", "skip_first_batches"]
+
+
+def prepare(
+    accelerator: accelerate.Accelerator, *objects: Any, device_placement: list[bool] | None = None
+) -> Any:
+    """`accelerator.prepare(*objects)`, except that pinlane's loaders stay pinlane's."""
+    if not isinstance(accelerator, accelerate.Accelerator):
+        raise TypeError(
+            f"The first argument must be the Accelerator; got a {type(accelerator).__name__}. "
+            "Call prepare(accelerator, model, optimizer, loader)."
+        )
+    result = accelerator.prepare(*objects, device_placement=device_placement)
+    for given, prepared in zip(objects, (result,) if len(objects) == 1 else result, strict=True):
+        if isinstance(given, DataLoader):
+            adopt(prepared, _rebuild.extras(_inner(given)))
+    return result
+
+
+def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
+    """Accelerate's function of this name, except that a pinlane loader stays one."""
+    inner = _inner(dataloader)
+    if not isinstance(inner, DataLoader):
+        raise TypeError(
+            f"skip_first_batches() needs a pinlane.DataLoader; got a {type(inner).__module__}."
+            f"{type(inner).__name__}. Accelerator.prepare() swaps the loader for torch's: "
+            "use pinlane.integrations.accelerate.prepare() instead."
+        )
+    rest = accelerate.skip_first_batches(dataloader, num_batches)
+    if inner is dataloader and not isinstance(rest, DataLoaderAdapter):
+        return DataLoader(**_rebuild.arguments(rest), **_rebuild.extras(inner))
+    return adopt(rest, _rebuild.extras(inner))
+
+
+def _inner(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)

@@ -1,0 +1,54 @@
+"""The Transformers Trainer, which builds its own loaders."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from pinlane.integrations._adopt import adopt
+from pinlane.integrations._rebuild import EXTRAS
+
+__all__ = ["TrainerMixin"]
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Makes a Trainer load with pinlane: `class Mine(TrainerMixin, Trainer): ...`.
+
+    The `dataloader_*` training arguments apply as before. `loader_options` holds any of the
+    arguments that only pinlane's DataLoader has, such as `max_worker_restarts`.
+    """
+
+    loader_options: Mapping[str, Any] = MappingProxyType({})
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            if "get_train_dataloader" in vars(base) and not issubclass(base, TrainerMixin):
+                raise TypeError(
+                    f"TrainerMixin has no effect after {base.__name__}. "
+                    f"Write `class {cls.__name__}(TrainerMixin, {base.__name__})`."
+                )
+
+    def get_train_dataloader(self) -> Any:
+        return self._with_pinlane(super().get_train_dataloader())
+
+    def get_eval_dataloader(self, *arguments: Any, **options: Any) -> Any:
+        return self._with_pinlane(super().get_eval_dataloader(*arguments, **options))
+
+    def get_test_dataloader(self, *arguments: Any, **options: Any) -> Any:
+        return self._with_pinlane(super().get_test_dataloader(*arguments, **options))
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return self._with_pinlane(super().get_resumed_dataloader(dataloader, num_batches))
+
+    def _with_pinlane(self, prepared: Any) -> Any:
+        if unknown := sorted(self.loader_options.keys() - EXTRAS):
+            raise ValueError(
+                f"loader_options takes {', '.join(EXTRAS)}; got {', '.join(unknown)}. "
+                "Set torch's arguments in TrainingArguments, as dataloader_num_workers and so on."
+            )
+        return adopt(prepared, self.loader_options)

@@ -1,0 +1,106 @@
+"""Plain Lightning code: train, then resume from each checkpoint of the first two epochs."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import pinlane
+from tests.integrations.programs.common import SAMPLES, Noisy, Stream, ids, report
+
+CHECKPOINTS = {
+    "steps": {"every_n_train_steps": 1},
+    "epoch end": {},
+    "validation end": {"save_on_train_epoch_end": False},
+}
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+        self.steps = []
+
+    def training_step(self, batch, _):
+        loader = self.trainer.train_dataloader
+        self.steps.append(
+            {
+                "epoch": self.current_epoch,
+                "ids": ids(batch[0]),
+                "noise": batch[1].flatten().tolist(),
+                "restarts": loader.max_worker_restarts,
+            }
+        )
+        return self.layer(batch[1]).sum()
+
+    def validation_step(self, batch, _):
+        ids(batch)
+
+    def predict_step(self, batch, _):
+        return ids(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def trainer(ranks, **options):
+    return lightning.Trainer(
+        accelerator="cpu",
+        devices=ranks,
+        strategy="ddp" if ranks > 1 else "auto",
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+
+
+def fit(case, ranks, folder, saving, checkpoint=None):
+    lightning.seed_everything(0, workers=True)
+    data = Stream() if case.get("stream") else Noisy()
+    loader = pinlane.DataLoader(
+        data,
+        8 // ranks,
+        shuffle=not case.get("stream"),
+        pin_memory=True,
+        max_worker_restarts=3,
+        **case.get("loader", {}),
+    )
+    validation = None
+    if saving == "validation end":
+        validation = pinlane.DataLoader(range(2), pin_memory=True)
+    model = Model()
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **CHECKPOINTS[saving])
+    fitter = trainer(ranks, callbacks=[saver], **case.get("trainer", {"max_epochs": 3}))
+    fitter.fit(model, loader, validation, ckpt_path=checkpoint, weights_only=True)
+    fitter.strategy.barrier()
+    return model.steps
+
+
+def run(case, ranks, folder):
+    saving = case.get("saving", "steps")
+    whole = fit(case, ranks, folder / "whole", saving)
+    if case.get("resumed before"):  # the checkpoints then come from a run that was itself resumed
+        fit(case, ranks, folder / "earlier", "epoch end")
+        start = folder / "earlier" / "step=3.ckpt"
+        whole = whole[:3] + fit(case, ranks, folder / "again", saving, start)
+    saved = (folder / ("again" if case.get("resumed before") else "whole")).iterdir()
+    steps = sorted((int(re.search(r"\d+", path.name)[0]), path) for path in saved)
+    resumed = [
+        (step, fit(case, ranks, folder / str(step), saving, path))
+        for step, path in steps
+        if step <= len(whole) * 2 // 3
+    ]
+    return {"whole": whole, "resumed": resumed}
+
+
+if __name__ == "__main__":
+    ranks, cases = int(sys.argv[1]), json.loads(sys.argv[2])
+    result = {name: run(case, ranks, Path(name).absolute()) for name, case in cases.items()}
+    loader = pinlane.DataLoader(range(SAMPLES), 5, num_workers=1, pin_memory=True)
+    result["predicted"] = trainer(ranks).predict(Model(), loader)
+    report(result)

@@ -1,0 +1,84 @@
+"""Ray Train with two workers on a cluster of this machine alone."""
+
+import os
+import tempfile
+
+import ray
+import ray.train.torch
+import torch
+from torch.utils import data
+
+import pinlane
+from pinlane.integrations.ray import prepare_data_loader
+from tests.integrations.programs.common import SAMPLES, Noisy, Stream, ids, report
+
+
+def refusal(loader):
+    try:
+        prepare_data_loader(loader)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def epochs(loader, read, model):
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
+    for epoch in range(2):
+        loader.sampler.set_epoch(epoch)
+        seen.append([])
+        for index, noise in loader:
+            optimizer.zero_grad()
+            model(noise).sum().backward()
+            optimizer.step()
+            seen[-1].append(read(index))
+    return seen
+
+
+def train(config):
+    model = ray.train.torch.prepare_model(torch.nn.Linear(1, 1))
+    options = {"num_workers": 2, "persistent_workers": True, "max_worker_restarts": 3}
+    loader = prepare_data_loader(pinlane.DataLoader(Noisy(), 3, True, pin_memory=True, **options))
+    stock = ray.train.torch.prepare_data_loader(data.DataLoader(Noisy(), 3, True))
+    result = {
+        "ours": epochs(loader, ids, model),
+        "stock": epochs(stock, torch.Tensor.tolist, model),
+        "options kept": all(getattr(loader, name) == options[name] for name in options),
+    }
+
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    result["resumed"] = [ids(index) for index, _ in loader]
+    loader.close()
+
+    in_order = prepare_data_loader(pinlane.DataLoader(range(SAMPLES), 12, pin_memory=True))
+    result["in order"] = [ids(batch) for batch in in_order]
+    weighted = pinlane.DataLoader(Noisy(), sampler=data.WeightedRandomSampler([1] * SAMPLES, 24))
+    stream = pinlane.DataLoader(Stream())
+    result["left alone"] = [
+        prepare_data_loader(loader) is loader,
+        prepare_data_loader(stream) is stream,
+        prepare_data_loader(weighted, add_dist_sampler=False) is weighted,
+    ]
+    batched = pinlane.DataLoader(Noisy(), batch_sampler=[[0, 1]])
+    result["refusals"] = [refusal(each) for each in (weighted, batched, data.DataLoader(Noisy()))]
+    report(result, ray.train.get_context().get_world_rank(), config["folder"])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="r") as sockets:  # their paths must be short
+        ray.init(
+            "local",
+            num_cpus=2,
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            _temp_dir=sockets,
+        )
+        try:
+            ray.train.torch.TorchTrainer(
+                train,
+                train_loop_config={"folder": os.getcwd()},
+                scaling_config=ray.train.ScalingConfig(num_workers=2),
+                run_config=ray.train.RunConfig(storage_path=os.getcwd()),
+            ).fit()
+        finally:
+            ray.shutdown()

@@ -1,0 +1,99 @@
+import json
+
+import pytest
+
+from tests.integrations.launch import flat, launch
+from tests.integrations.programs.common import SAMPLES
+
+pytestmark = pytest.mark.full
+
+WORKERS = {"num_workers": 2}
+TRACKED = {"num_workers": 1, "track_rng": True}
+BY_STEPS = {"max_steps": 9}
+ONE_RANK = {
+    "steps": {},
+    "steps with workers": {"loader": WORKERS},
+    "steps with persistent workers": {"loader": WORKERS | {"persistent_workers": True}},
+    "steps of max_steps": {"trainer": BY_STEPS},
+    "steps of a short epoch": {"trainer": {"max_epochs": 3, "limit_train_batches": 2}},
+    "epoch end": {"saving": "epoch end", "loader": WORKERS},
+    "epoch end of max_steps": {"saving": "epoch end", "trainer": BY_STEPS},
+    "validation end": {"saving": "validation end", "loader": WORKERS},
+    "tracked": {"loader": TRACKED},
+    "stream": {"stream": True},
+    "stream with workers": {"stream": True, "loader": {"num_workers": 3}},
+    "stream at validation end": {"stream": True, "saving": "validation end"},
+}
+TWO_RANKS = {
+    "steps": {},
+    "steps with workers": {"loader": WORKERS},
+    "epoch end": {"saving": "epoch end", "loader": {"num_workers": 1}},
+    "validation end": {"saving": "validation end", "loader": {"num_workers": 1}},
+    "resumed twice": {"resumed before": True},
+    "resumed twice with workers": {"resumed before": True, "loader": {"num_workers": 1}},
+    "tracked": {"loader": TRACKED},
+}
+
+
+@pytest.fixture(scope="module")
+def one_rank():
+    return launch("with_lightning", 1, json.dumps(ONE_RANK))
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    return launch("with_lightning", 2, json.dumps(TWO_RANKS), ranks=2)
+
+
+def histories(rank, name):
+    """The steps of the whole run; then, for each checkpoint, those before it and after resuming."""
+    whole, resumed = rank[name]["whole"], rank[name]["resumed"]
+    assert len(resumed) >= 2
+    return [whole, *(whole[:step] + rest for step, rest in resumed)]
+
+
+def check_each_sample_once_an_epoch(ranks, name, samples=SAMPLES):
+    for history in zip(*(histories(rank, name) for rank in ranks), strict=True):
+        steps = flat(history)
+        assert {step["epoch"] for step in steps} == {0, 1, 2}
+        for epoch in range(3):
+            seen = flat(step["ids"] for step in steps if step["epoch"] == epoch)
+            assert len(seen) == len(set(seen)) == samples
+
+
+@pytest.mark.parametrize("name", ONE_RANK)
+def test_one_rank_sees_each_sample_once_an_epoch_from_every_checkpoint(one_rank, name):
+    check_each_sample_once_an_epoch(one_rank, name, 16 if "short" in name else SAMPLES)
+
+
+@pytest.mark.parametrize("name", TWO_RANKS)
+def test_two_ranks_see_each_sample_once_an_epoch_from_every_checkpoint(two_ranks, name):
+    assert len(two_ranks) == 2
+    check_each_sample_once_an_epoch(two_ranks, name)
+
+
+def test_track_rng_repeats_the_whole_run(one_rank):
+    whole, *resumed = histories(one_rank[0], "tracked")
+    assert resumed == [whole] * 6
+
+
+@pytest.mark.parametrize("name", ["steps", "steps with workers", "validation end"])
+def test_distributed_order_is_that_of_the_whole_run(two_ranks, name):
+    for rank in two_ranks:
+        whole, *resumed = ([step["ids"] for step in steps] for steps in histories(rank, name))
+        assert whole[:3] != whole[3:6]
+        assert all(order == whole for order in resumed)
+
+
+def test_first_ranks_state_does_not_give_all_ranks_its_augmentation(two_ranks):
+    for first, second in zip(*(histories(rank, "tracked") for rank in two_ranks), strict=True):
+        noise = [set(flat(step["noise"] for step in steps)) for steps in (first, second)]
+        assert not noise[0] & noise[1]
+
+
+def test_rebuilt_loader_keeps_its_extra_arguments(two_ranks):
+    assert {step["restarts"] for rank in two_ranks for step in rank["steps"]["whole"]} == {3}
+
+
+def test_prediction_covers_each_sample_once(two_ranks):
+    assert sorted(flat(flat(rank["predicted"] for rank in two_ranks))) == list(range(SAMPLES))

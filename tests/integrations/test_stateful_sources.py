@@ -1,0 +1,117 @@
+"""torchdata's samplers and a streaming `datasets` table, resumed from every step."""
+
+import pytest
+import torch
+
+import pinlane
+from tests.integrations.launch import flat
+from tests.integrations.programs.common import SAMPLES, ids
+from tests.loader.test_resuming import WORKERS, stored
+
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("host")]
+
+
+def run(loader, set_epoch, first_epoch=0):
+    """The batches of up to three epochs, and (epoch, step, state) all through the first two."""
+    epochs, states = [], []
+    for epoch in range(first_epoch, 3):
+        set_epoch(loader, epoch)
+        states.append((epoch, 0, loader.state_dict()))
+        epochs.append([])
+        for batch in loader:
+            epochs[-1].append(ids(batch["id"] if isinstance(batch, dict) else batch))
+            states.append((epoch, len(epochs[-1]), loader.state_dict()))
+    loader.close()
+    return epochs, [state for state in states if state[0] < 2]
+
+
+def check_every_step(make, set_epoch):
+    torch.manual_seed(0)
+    whole, states = run(make(), set_epoch)
+    for epoch, step, state in states:
+        torch.manual_seed(1)
+        loader = make()
+        loader.load_state_dict(stored(state))
+        resumed, _ = run(loader, set_epoch, epoch)
+        assert resumed == [whole[epoch][step:], *whole[epoch + 1 :]], (epoch, step)
+    return whole
+
+
+def leave_epoch(loader, epoch):
+    pass
+
+
+def set_sampler_epoch(loader, epoch):
+    getattr(loader.batch_sampler, "sampler", loader.sampler).set_epoch(epoch)
+
+
+def set_dataset_epoch(loader, epoch):
+    loader.dataset.set_epoch(epoch)
+
+
+def batched(sampler, batching, size):
+    from torchdata.stateful_dataloader.sampler import BatchSampler
+
+    if batching == "torchdata":
+        return {"batch_sampler": BatchSampler(sampler, size, False)}
+    return {"sampler": sampler, "batch_size": size}
+
+
+@pytest.mark.parametrize("options", WORKERS)
+@pytest.mark.parametrize("size", [8, 10])
+@pytest.mark.parametrize("batching", ["torch", "torchdata"])
+def test_torchdata_random_sampler(batching, size, options):
+    from torchdata.stateful_dataloader.sampler import RandomSampler
+
+    def make():
+        order = batched(RandomSampler(range(SAMPLES)), batching, size)
+        return pinlane.DataLoader(range(SAMPLES), pin_memory=True, **order, **options)
+
+    whole = check_every_step(make, leave_epoch)
+    assert [sorted(flat(epoch)) for epoch in whole] == [list(range(SAMPLES))] * 3
+    assert whole[0] != whole[1]
+
+
+@pytest.mark.parametrize("options", WORKERS[:2])
+@pytest.mark.parametrize("size", [6, 7])
+@pytest.mark.parametrize("batching", ["torch", "torchdata"])
+def test_torchdata_distributed_sampler(batching, size, options):
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    def on_rank(rank):
+        def make():
+            order = batched(StatefulDistributedSampler(range(SAMPLES), 2, rank), batching, size)
+            return pinlane.DataLoader(range(SAMPLES), pin_memory=True, **order, **options)
+
+        return check_every_step(make, set_sampler_epoch)
+
+    for first, second in zip(on_rank(0), on_rank(1), strict=True):
+        assert sorted(flat(first + second)) == list(range(SAMPLES))
+
+
+def stream():
+    import datasets
+
+    table = datasets.Dataset.from_dict({"id": range(SAMPLES)})
+    return table.to_iterable_dataset(num_shards=4).map(lambda row: {"half": row["id"] / 2})
+
+
+@pytest.mark.parametrize("options", WORKERS)
+@pytest.mark.parametrize("size", [6, 7])
+def test_streaming_table(size, options):
+    whole = check_every_step(
+        lambda: pinlane.DataLoader(stream(), size, pin_memory=True, **options), set_dataset_epoch
+    )
+    assert [sorted(flat(epoch)) for epoch in whole] == [list(range(SAMPLES))] * 3
+
+
+@pytest.mark.parametrize("options", WORKERS)
+def test_streaming_table_goes_back_to_the_saved_epoch(options):
+    with pinlane.DataLoader(stream(), 6, pin_memory=True, **options) as loader:
+        loader.dataset.set_epoch(2)
+        batches = iter(loader)
+        next(batches)
+        state, rest = stored(loader.state_dict()), [ids(batch["id"]) for batch in batches]
+    with pinlane.DataLoader(stream(), 6, pin_memory=True, **options) as loader:
+        loader.load_state_dict(state)
+        assert [ids(batch["id"]) for batch in loader] == rest

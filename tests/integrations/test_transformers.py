@@ -1,0 +1,56 @@
+import pytest
+
+from tests.integrations.launch import LOCAL_AND_QUIET, flat, launch
+from tests.integrations.programs.common import SAMPLES
+from tests.support import run_python
+
+pytestmark = pytest.mark.full
+
+EVERY_SAMPLE = list(range(SAMPLES))
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+def ranks(request):
+    reports = launch("with_transformers", request.param, ranks=request.param)
+    assert len(reports) == request.param
+    return reports
+
+
+def test_batches_weights_and_loss_are_stocks(ranks):
+    for rank in ranks:
+        assert rank["ours"] == rank["stock"]
+        assert rank["ours"]["types"] == ["BatchEncoding"]
+        assert rank["restarts"] == 3
+
+
+@pytest.mark.parametrize("step", [0, 1, 3, 4])
+def test_each_sample_is_seen_once_an_epoch_after_resuming(ranks, step):
+    runs = [rank["ours"] for rank in ranks]
+    histories = [run["0"]["seen"][: 2 * step] + run[str(step)]["seen"] for run in runs]
+    for epoch in (slice(0, 6), slice(6, None)):
+        assert sorted(flat(flat(history[epoch] for history in histories))) == EVERY_SAMPLE
+    assert all(run[str(step)]["weights"] == run["0"]["weights"] for run in runs)
+
+
+def test_evaluation_and_prediction_see_each_sample_once(ranks):
+    assert sorted(flat(flat(rank["ours"]["evaluated"] for rank in ranks))) == EVERY_SAMPLE
+    assert ranks[0]["ours"]["predicted"] == EVERY_SAMPLE
+
+
+def test_misplaced_mixin_and_unknown_options_are_refused():
+    code = """
+        import pytest, torch
+        from transformers import Trainer, TrainingArguments
+        from pinlane.integrations.transformers import TrainerMixin
+
+        with pytest.raises(TypeError, match=r"class Late\\(TrainerMixin, Trainer\\)"):
+            class Late(Trainer, TrainerMixin): ...
+
+        class Mine(TrainerMixin, Trainer):
+            loader_options = {"num_workers": 2}
+
+        arguments = TrainingArguments("out", use_cpu=True, report_to="none")
+        with pytest.raises(ValueError, match="got num_workers"):
+            Mine(torch.nn.Linear(1, 1), arguments, train_dataset=[{}]).get_train_dataloader()
+    """
+    run_python(code, env=LOCAL_AND_QUIET)
