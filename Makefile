@@ -20,7 +20,7 @@ test-all: $(VENV)/.all
 
 # Installs nothing: it runs offline, with the Python and the torch that the GPU's machine has.
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -s -m gpu tests/gpu tests/compute
+	PYTHONPATH=src $(PYTHON) -m pytest -s -rs -m gpu tests/gpu tests/compute
 
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .
@@ -45,6 +45,7 @@ $(VENV)/.bench: $(VENV)/.dev requirements/bench.txt
 	$(PIP) -r requirements/bench.txt
 	touch $@
 
-$(VENV)/.all: $(VENV)/.bench requirements/all.txt
+$(VENV)/.all: $(VENV)/.bench requirements/all.txt requirements/apart.txt
 	$(PIP) -r requirements/all.txt
+	$(PIP) --no-deps --upgrade --target $(VENV)/apart -r requirements/apart.txt
 	touch $@

@@ -8,7 +8,7 @@ import pytest
 
 import pinlane
 from pinlane import DeviceInfo, ProcessInfo
-from tests.backends.rigs import run_on, under
+from tests.backends.rigs import APART, run_on, under
 from tests.support import run_python
 
 GPUS = "cuda", "rocm"
@@ -75,8 +75,9 @@ def test_without_nvml_the_list_says_what_to_install(rig):
 
 @pytest.mark.full
 def test_the_real_amdsmi_without_its_library_prints_nothing_and_nvml_is_not_tried():
-    code = """
+    code = f"""
         import sys, pinlane, pytest
+        sys.path.append({APART!r})
         with pytest.warns(UserWarning, match="KeyError.*amd-smi-lib"):
             assert not pinlane.list_processes()
         assert "pynvml" not in sys.modules

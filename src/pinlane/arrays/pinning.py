@@ -41,8 +41,9 @@ def pin_memory(obj: T, device: object = None) -> T:
     for the current accelerator.
     """
     _refuse_device(device, "pin_memory")
-    result: T = _pin_plain(obj) if leaves.is_plain_tensor(obj) else None
-    return pin_for(None, dlpack.whole(obj), dlpack.open_any) if result is None else result
+    copy = _pin_plain(obj) if leaves.is_plain_tensor(obj) else None
+    result: T = pin_for(None, dlpack.whole(obj), dlpack.open_any) if copy is None else copy
+    return result
 
 
 def _pin_plain(tensor: Any) -> Any:

@@ -14,6 +14,7 @@ import hashlib
 import inspect
 import os
 import subprocess
+import sys
 import tempfile
 import textwrap
 from importlib import metadata
@@ -25,6 +26,9 @@ from tests.support import run_python
 
 RIGS = ("cuda", "rocm", "mps", "torch")
 VIOLATION = "stand-in violation"
+
+APART = str(Path(sys.prefix, "apart"))
+"""Where `make test-all` puts packages that must stay off the path: see requirements/apart.txt."""
 
 _HERE = Path(__file__).parent
 _LIBRARIES = {  # soname: its source, and the package and the path of its real header
@@ -93,7 +97,8 @@ def install(name):
 
 @functools.cache
 def _build(soname, source, package, header):
-    found = next(f for f in metadata.files(package) if f.match(f"include/{header}")).locate()
+    files = next(iter(metadata.distributions(name=package, path=[*sys.path, APART]))).files
+    found = next(f for f in files if f.match(f"include/{header}")).locate()
     include = str(found).removesuffix(header)
     parts = (_HERE / source, _HERE / "standin.h", found)
     key = hashlib.sha256(b"".join(Path(part).read_bytes() for part in parts)).hexdigest()[:12]
