@@ -1,6 +1,5 @@
 """How far the user has got in an epoch. What the workers have prefetched is not part of it."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -18,7 +17,8 @@ def is_stateful(obj: object) -> bool:
 
 def is_hugging_face_stream(obj: object) -> bool:
     """It ignores a loaded state of another epoch, and applies one of its own to every pass."""
-    return isinstance(obj, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+    names = ((kind.__module__, kind.__name__) for kind in type(obj).__mro__)
+    return ("datasets.iterable_dataset", "IterableDataset") in names
 
 
 class Stream(NamedTuple):
