@@ -98,9 +98,10 @@ def stream():
 
 @pytest.mark.parametrize("options", WORKERS)
 @pytest.mark.parametrize("size", [6, 7])
-def test_streaming_table(size, options):
+@pytest.mark.parametrize("set_epoch", [set_dataset_epoch, leave_epoch])
+def test_streaming_table(set_epoch, size, options):
     whole = check_every_step(
-        lambda: pinlane.DataLoader(stream(), size, pin_memory=True, **options), set_dataset_epoch
+        lambda: pinlane.DataLoader(stream(), size, pin_memory=True, **options), set_epoch
     )
     assert [sorted(flat(epoch)) for epoch in whole] == [list(range(SAMPLES))] * 3
 
