@@ -1,13 +1,16 @@
 """In the worker: a batch becomes bytes in its slot, a small pickle and a layout."""
 
+import bisect
 import ctypes
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
-from pinlane.arrays.layout import Form
+from pinlane.arrays.layout import Extent, Form, Region
 from pinlane.errors import WorkerError
 from pinlane.loader.diagnosis import unpicklable
 from pinlane.memory.lease import Bytes, address_of
@@ -19,6 +22,7 @@ Piece = tuple[int, int, list[tuple[int, Any]], list[int]]
 """A region in a slot: offset, size, members, and their places among the batch's arrays."""
 
 _INLINE_BYTES = 32 * KIB  # a larger pickle goes in the slot, so that the pipe never fills
+_NUMPY = -1  # a flag that tells layouts apart, since a NumPy dtype equals a torch dtype's name
 
 
 class Packer:
@@ -29,6 +33,7 @@ class Packer:
         self._encoder = Encoder(self._classify)
         self._layout: list[Piece] | None = None
         self._sunk: list[Any] | None = None
+        self._taken: list[tuple[int, int]] = []
         self._pins_itself = self._has_arrays = False
 
     def sink(self, shape: Any, dtype: torch.dtype, nbytes: int) -> tuple[Any, Bytes, int, int]:
@@ -66,11 +71,12 @@ class Packer:
             if tensors.is_dense(obj):
                 self._has_arrays = True
                 return DIVERT
-            return tensor_parts.parts(obj) if obj.is_cpu else NotImplemented
+            ours = obj.is_cpu and (kind is torch.Tensor or not _pickles_itself(kind))
+            return tensor_parts.parts(obj) if ours else NotImplemented
         if kind is np.ndarray:
             self._has_arrays = True
             return DIVERT if ndarrays.holds_bytes(obj) else NotImplemented
-        if isinstance(obj, np.ndarray):
+        if isinstance(obj, np.ndarray) and not _pickles_itself(kind):
             return ndarrays.open_array(obj) or NotImplemented
         if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             recipe = tensor_parts.open_storage(obj)
@@ -81,6 +87,7 @@ class Packer:
 
     def _place(self, arrays: list[Any]) -> list[Piece]:
         self.copied_bytes = self.placed_bytes = 0
+        self._taken.clear()
         layout: list[Piece] = []
         extents, places = [], []
         for place, array in enumerate(arrays):
@@ -97,7 +104,7 @@ class Packer:
                 extent = tensors.extent(array.contiguous())  # a column of a large table
             extents.append(extent)
             places.append(place)
-        for region in leaves.regions(extents):
+        for region in _regions(extents):
             offset = self._place_bytes(region.start, region.nbytes, region.lead)
             members = [(at, tuple(form)) for at, form in leaves.members(region, extents)]
             layout.append(
@@ -107,7 +114,7 @@ class Packer:
 
     def _place_bytes(self, start: int, nbytes: int, lead: int) -> int:
         offset = self._writer.offset_of(start) if nbytes else None
-        if offset is not None:
+        if offset is not None and self._take(offset, offset + nbytes):
             self.placed_bytes += nbytes
             return offset - lead
         _, offset, address = self._writer.reserve(lead + nbytes)
@@ -115,8 +122,19 @@ class Packer:
         self.copied_bytes += nbytes
         return offset
 
+    def _take(self, start: int, end: int) -> bool:
+        """Bytes that lie in the slot already serve one region only, or the two would alias."""
+        taken = self._taken
+        at = bisect.bisect(taken, (start, end))
+        if (at and taken[at - 1][1] > start) or (at < len(taken) and taken[at][0] < end):
+            return False
+        taken.insert(at, (start, end))
+        return True
+
     def _place_array(self, array: Any, place: int) -> Piece:
-        """As with stock, which pickles them, NumPy arrays arrive compact and unaliased."""
+        """As with stock, which pickles them, NumPy arrays arrive compact, unaliased and native."""
+        if not array.dtype.isnative and array.dtype.names is None:
+            return self._place_array(array.astype(array.dtype.newbyteorder("=")), place)
         if array.flags.c_contiguous or array.flags.f_contiguous:
             offset, strides = self._place_bytes(address_of(array), array.nbytes, 0), array.strides
         else:
@@ -125,5 +143,32 @@ class Packer:
             compact[...] = array
             strides = compact.strides
             self.copied_bytes += array.nbytes
-        form = Form(array.dtype, array.shape, strides, 0)
+        form = Form(array.dtype, array.shape, strides, _NUMPY)
         return offset, array.nbytes, [(0, tuple(form))], [place]
+
+
+def _regions(extents: list[Extent]) -> Iterator[Region]:
+    """As with stock, only views of one storage alias: not two `from_numpy` of one array."""
+    for region in leaves.regions(extents):
+        groups: dict[object, list[int]] = {}
+        if len(region.members) > 1:
+            for index in region.members:
+                groups.setdefault(extents[index].array.untyped_storage(), []).append(index)
+        if len(groups) < 2:
+            yield region
+            continue
+        for group in groups.values():
+            for part in leaves.regions([extents[index] for index in group]):
+                yield part._replace(members=[group[index] for index in part.members])
+
+
+@cache
+def _pickles_itself(kind: type) -> bool:
+    """Whether a subclass of tensors or arrays says that its `__dict__` is not its state."""
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__")
+    return any(
+        vars(base).get(name)
+        for base in kind.__mro__
+        if base.__module__.partition(".")[0] not in ("torch", "numpy", "builtins")
+        for name in hooks
+    )
