@@ -1,5 +1,6 @@
 """A batch as a small pickle and a list of arrays. pickle does the walking, so any class works."""
 
+import copyreg
 import io
 import pickle
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ DIVERT: Any = object()
 """A classifier's answer for an array that travels outside the pickle."""
 
 _NOTHING = bytearray(1)
+_EXTRA_REDUCERS = vars(ForkingPickler)["_extra_reducers"]
 
 
 class Encoder(pickle.Pickler):
@@ -22,8 +24,7 @@ class Encoder(pickle.Pickler):
         self._gaps: dict[int, tuple[pickle.PickleBuffer, Any]] = {}
         self._met: list[Any] = []
         super().__init__(self._file, 5, buffer_callback=self._is_data)
-        # multiprocessing's reducers, which stock applies too: connections, device tensors.
-        self.dispatch_table = ForkingPickler(io.BytesIO()).dispatch_table
+        self._reducers = -1
 
     def gap(self, item: Any) -> object:
         """Something to put in the batch, once, for which `encode` lists `item`."""
@@ -36,6 +37,10 @@ class Encoder(pickle.Pickler):
         return (_same, (self.gap(obj),)) if recipe is DIVERT else recipe
 
     def encode(self, batch: Any) -> tuple[bytes, list[Any]]:
+        # copyreg's and multiprocessing's reducers, which stock applies too. Imports add to them.
+        if (reducers := len(copyreg.dispatch_table) + len(_EXTRA_REDUCERS)) != self._reducers:
+            self._reducers = reducers
+            self.dispatch_table = ForkingPickler(io.BytesIO()).dispatch_table
         try:
             self.dump(batch)
             return self._file.getvalue(), self._met
