@@ -32,7 +32,7 @@ class Joins(TorchFunctionMode):
         if join is not None and args and kwargs.keys() <= {"dim"} and _plain(args[0]):
             try:
                 result = join(*args, **kwargs)
-            except (TypeError, IndexError):
+            except (TypeError, IndexError, RuntimeError):
                 result = None
             if result is not None:
                 return result
