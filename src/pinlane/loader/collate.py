@@ -61,9 +61,10 @@ class Collator:
         self._usual_map = _STOCK_MAP | self._ours
         self._unchanged = self._usual_map if in_worker else _STOCK_MAP
 
-    def take_over(self) -> None:
-        """In a worker, serve a `default_collate` that the user calls: it would use /dev/shm."""
-        _stock.default_collate_fn_map.update(self._map())
+    def take_over(self, server: "Collator") -> None:
+        """In a worker, `server` runs a `default_collate` that the user calls, without /dev/shm."""
+        _stock.default_collate_fn_map.update(server._map())
+        self._unchanged = server._usual_map
 
     def is_usual(self) -> bool:
         """False once the user has changed torch's table, or under `torch.set_default_device`."""
@@ -89,7 +90,9 @@ class Collator:
 
     def _map(self) -> dict[Any, Any]:
         return {
-            kind: self._ours.get(kind, function) if function is _STOCK_MAP.get(kind) else function
+            kind: self._ours.get(kind, function)
+            if function in (_STOCK_MAP.get(kind), self._unchanged.get(kind))
+            else function
             for kind, function in _stock.default_collate_fn_map.items()
         }
 

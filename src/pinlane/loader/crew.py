@@ -124,6 +124,8 @@ class Crew:
             raise WorkerError(report + used)
         recipe = self._job.recipe
         stream = member.stream
+        if error := stream.error():
+            raise WorkerError(f"{report}\nThe worker cannot be restarted. {error}")
         if recipe.iterable and not (
             stream.ended or is_stateful(recipe.dataset) or stream.resumable()
         ):

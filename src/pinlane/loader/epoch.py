@@ -175,7 +175,7 @@ class Epochs:
 def carried(stream: Stream) -> dict[str, Any] | None:
     """What a data set that was read to its end takes into the next epoch."""
     last = stream.now or stream.start or {}
-    return {name: last[name] for name in ("dataset", "rng") if name in last} or None
+    return {name: last[name] for name in ("dataset", "rng", "error") if name in last} or None
 
 
 def seed_datapipe(datapipe: Any, seed: int) -> None:

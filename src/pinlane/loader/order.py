@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler
 
-from pinlane.loader.progress import Mark, Progress, is_stateful
+from pinlane.loader.progress import Mark, Progress, is_stateful, unsaved
 
 
 class Order:
@@ -153,7 +153,10 @@ def _chain(sampler: Any, depth: int = 8) -> Iterator[Any]:
 
 
 def _states(parts: dict[str, Any]) -> dict[str, Any]:
-    return {name: copy.deepcopy(part.state_dict()) for name, part in parts.items()}
+    try:
+        return {name: copy.deepcopy(part.state_dict()) for name, part in parts.items()}
+    except Exception as error:
+        return unsaved("sampler", error)
 
 
 def _sum(indices: Any, checksum: int) -> int:

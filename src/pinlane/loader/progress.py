@@ -1,18 +1,38 @@
 """How far the user has got in an epoch. What the workers have prefetched is not part of it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pinlane.loader.randomness import State
 
 Snapshot = dict[str, Any]
-"""Any of "dataset", "iterator" (their own `state_dict()`), "exhausted" and "rng"."""
+"""Any of "dataset", "iterator" (their own `state_dict()`), "exhausted", "rng" and "error"."""
 
 
 def is_stateful(obj: object) -> bool:
     """torchdata's convention."""
-    return hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+    if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
+        return False
+    function = getattr(obj.state_dict, "__func__", None)
+    return function is None or _saves_a_position(function)
+
+
+@lru_cache
+def _saves_a_position(function: Any) -> bool:
+    """Not if it wants arguments. A module's state is its weights, a TensorDict's all its data."""
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return not str(function.__module__).startswith(("torch.nn.", "tensordict."))
+
+
+def unsaved(part: str, error: Exception) -> Snapshot:
+    """In place of a state. Stock never asks for one, so only a resume or a restart may fail."""
+    return {"error": f"The {part}'s state_dict() could not be saved: {error!r}."}
 
 
 def is_hugging_face_stream(obj: object) -> bool:
@@ -34,6 +54,10 @@ class Stream(NamedTuple):
     def exhausted(self) -> bool:
         """A short last batch has ended the data set, which may have reset its state already."""
         return self.ended or "exhausted" in (self.now or {})
+
+    def error(self) -> str | None:
+        """Why the data set's latest state is missing."""
+        return (self.now or self.start or {}).get("error")
 
     def resumable(self) -> bool:
         return bool({"dataset", "iterator"} & (self.now or {}).keys())

@@ -1,6 +1,7 @@
 """Fetching and collating one batch, in a worker or in the trainer's own process."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
@@ -12,7 +13,7 @@ from pinlane.errors import WorkerError
 from pinlane.loader import randomness, rows
 from pinlane.loader.collate import Collator
 from pinlane.loader.diagnosis import mismatch, short
-from pinlane.loader.progress import Snapshot, Stream, is_stateful
+from pinlane.loader.progress import Snapshot, Stream, is_hugging_face_stream, is_stateful, unsaved
 
 END: Any = object()
 """An iterable data set has run out."""
@@ -48,7 +49,8 @@ class Source:
         """Start an epoch, or go back to where `stream` says that one had got to."""
         start, now = stream.start or {}, stream.now or {}
         saved = now if stream.batches else start
-        if "dataset" in saved:
+        sticky = is_hugging_face_stream(self._dataset)  # its state says only where a pass stands
+        if "dataset" in saved and not (sticky and (stream.exhausted() or not stream.batches)):
             self._dataset.load_state_dict(saved["dataset"])
         if "rng" in start:
             randomness.restore(start["rng"])
@@ -56,6 +58,8 @@ class Source:
         if self._recipe.iterable and not self._ended:
             self._items = iter(self._dataset)
             self._may_be_spent = "dataset" in start and not stream.batches
+            if sticky and "dataset" in now:
+                self._items = _then_unloaded(self._dataset, self._items)
             if "iterator" in now:
                 self._items.load_state_dict(now["iterator"])
             elif "dataset" not in now:
@@ -63,12 +67,19 @@ class Source:
         if "rng" in now:
             randomness.restore(now["rng"])
 
+    def close(self) -> None:
+        """Drop the data set's iterator, so that a generator's `finally` and `with` blocks end."""
+        self._items = None
+
     def is_stateful(self) -> bool:
         return is_stateful(self._dataset) or is_stateful(self._items)
 
     def snapshot(self, rng: bool) -> Snapshot:
         parts = {"dataset": self._dataset, "iterator": self._items}
-        state = {name: part.state_dict() for name, part in parts.items() if is_stateful(part)}
+        try:
+            state = {name: part.state_dict() for name, part in parts.items() if is_stateful(part)}
+        except Exception as error:
+            state = unsaved("data set", error)
         if self._ended:
             state["exhausted"] = True
         return state | {"rng": randomness.capture()} if rng else state
@@ -195,6 +206,16 @@ class Source:
             with contextlib.suppress(Exception):  # a failed diagnosis must not hide the error
                 if found := mismatch(samples, list(map(self._name, indices))):
                     error.add_note(found)
+
+
+def _then_unloaded(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:
+    """Once this pass has read the loaded state, later ones must not start from it too."""
+    try:
+        first = list(itertools.islice(items, 1))
+    finally:
+        dataset.load_state_dict({})
+    yield from first
+    yield from items
 
 
 class _Items:

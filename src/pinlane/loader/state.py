@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from pinlane.errors import PinlaneError
 from pinlane.loader.progress import Mark, Progress, Stream
 from pinlane.system.warn import warn
 
@@ -24,6 +25,9 @@ _FIELDS = (
 
 def encode(progress: Progress, config: dict[str, Any], rank: int) -> dict[str, Any]:
     """Shares nothing with the loader, since callers edit what they get."""
+    for error in ((progress.mark.state or {}).get("error"), *map(Stream.error, progress.streams)):
+        if error:
+            raise PinlaneError(f"{error} Make it return plain data, or the loader cannot resume.")
     state = {"format": FORMAT, "version": VERSION, "config": config, "rank": rank}
     state |= {name: getattr(progress, name) for name in _FIELDS}
     state["sampler"] = progress.mark._asdict()

@@ -4,6 +4,7 @@ import math
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,12 @@ from torch.utils.data.graph_settings import apply_sharding
 
 from pinlane.arrays import pinning, tensors
 from pinlane.loader import randomness
-from pinlane.loader.collate import Collator
+from pinlane.loader.collate import Collator, on_heap
 from pinlane.loader.diagnosis import short
 from pinlane.loader.epoch import carried, seed_datapipe
 from pinlane.loader.joins import Joins
 from pinlane.loader.packing import Packer
-from pinlane.loader.progress import Snapshot, Stream
+from pinlane.loader.progress import Snapshot, Stream, unsaved
 from pinlane.loader.source import END, Recipe, Source
 from pinlane.memory.lease import Bytes
 from pinlane.system import torch_private
@@ -53,14 +54,18 @@ class Assignment:
 
     def __call__(self, channel: WorkerEnd) -> None:
         worker = _Worker(self)
-        while True:
-            channel.send(worker.answer(channel))
+        try:
+            while True:
+                channel.send(worker.answer(channel))
+        finally:
+            worker.close()
 
 
 class _Worker:
     def __init__(self, job: Assignment) -> None:
         self._job = job
         self._writer = SlotWriter()
+        self._thread = get_ident()  # the only one that may use the writer
         self._packer = Packer(self._writer)
         self._collator = Collator(self._allocate, self._packer.sink, in_worker=True)
         self._source = Source(job.recipe, self._collator)
@@ -84,7 +89,8 @@ class _Worker:
             id=job.id, num_workers=job.workers, seed=job.base_seed + job.id, dataset=dataset
         )
         pinning.worker_bytes = self._bytes
-        self._collator.take_over()
+        # What a data set or `worker_init_fn` collates is no part of the batch.
+        self._collator.take_over(self._collator if self._custom else Collator(None, None, True))
         try:
             if job.shared_seed is not None:
                 seed_datapipe(dataset, job.shared_seed)
@@ -97,6 +103,9 @@ class _Worker:
         except Exception as error:
             error.add_note("While starting the worker, before any index was fetched.")
             self._broken = Failure.of(error, job.id)
+
+    def close(self) -> None:
+        self._source.close()
 
     def answer(self, channel: WorkerEnd) -> bytes:
         request = pickle.loads(channel.receive())
@@ -122,7 +131,7 @@ class _Worker:
             snapshot = self._source.snapshot(rng=True)
             if self._job.recipe.iterable and not self._ended:
                 snapshot.pop("dataset", None)  # from the middle of an abandoned epoch
-            start = pickle.dumps(carried(Stream(now=snapshot)))
+            start = _pickled(carried(Stream(now=snapshot)))
             if shared_seed is not None:
                 seed_datapipe(self._job.recipe.dataset, shared_seed)
             self._ended = False
@@ -146,12 +155,7 @@ class _Worker:
         rng = self._job.track_rng or kind == ENDED
         if not (rng or self._source.is_stateful()):
             return kind, body, None
-        try:
-            snapshot: Snapshot = self._source.snapshot(rng)
-            return kind, body, pickle.dumps(snapshot, 5)
-        except Exception as error:
-            error.add_note("While saving the data set's state_dict().")
-            return FAILURE, Failure.of(error, self._job.id), None
+        return kind, body, _pickled(self._source.snapshot(rng))
 
     def _pack(self, batch: Any, indices: Any) -> tuple[Any, ...]:
         try:
@@ -191,11 +195,20 @@ class _Worker:
             self._in_slot = False
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if get_ident() != self._thread:
+            return on_heap(shape, dtype)
         buffer, offset, _ = self._writer.reserve(math.prod(shape) * dtype.itemsize)
         return tensors.contiguous(buffer, offset, shape, dtype)
 
     def _bytes(self, nbytes: int) -> Bytes:
-        if not self._collating:
+        if not self._collating or get_ident() != self._thread:
             return np.empty(nbytes, np.uint8)
         buffer, offset, _ = self._writer.reserve(nbytes)
         return buffer[offset : offset + nbytes]
+
+
+def _pickled(snapshot: Snapshot | None) -> bytes:
+    try:
+        return pickle.dumps(snapshot, 5)
+    except Exception as error:
+        return pickle.dumps(unsaved("data set", error))
