@@ -70,7 +70,12 @@ class Delivery:
             unpacking.copy_out(parcel.grant, self._place(layout.parts, arrays))
         else:
             copies = self._place(layout.parts, arrays)
-            copying = copier.submit(unpacking.copy_out_on_thread, parcel.grant, copies, arrays)
+            try:
+                copying = copier.submit(unpacking.copy_out_on_thread, parcel.grant, copies, arrays)
+            except RuntimeError as error:
+                if "cannot schedule" not in str(error):  # as it says once the main thread has ended
+                    raise
+                unpacking.copy_out(parcel.grant, copies)
         return Unpacked(payload, arrays, parcel.pins_itself, pinner.refused, copying)
 
     def batch(self, unpacked: Unpacked) -> Any:

@@ -99,6 +99,10 @@ class ParallelIterator(LoaderIterator):
                 self._copier.shutdown()
             super().close(reason)
 
+    def _shutdown_workers(self) -> None:
+        """Stock's private name, by which programs end persistent workers."""
+        self.close()
+
     def _next(self) -> Any:
         crew = self._crew
         if self.generation != forks.generation:
@@ -121,6 +125,10 @@ class ParallelIterator(LoaderIterator):
             if task.kind != protocol.ENDED:
                 task.result = None
                 try:
+                    if isinstance(outcome, StopIteration):
+                        raise WorkerError(
+                            f"StopIteration would have ended the epoch early. {outcome}"
+                        ) from outcome
                     raise outcome
                 finally:
                     del outcome  # or the traceback would keep this frame, and the workers, alive

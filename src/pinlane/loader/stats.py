@@ -22,7 +22,7 @@ class WorkerStats:
     id: int
     pid: int
     private_bytes: int | None
-    """Memory that it shares with no other process: now, or when it exited after a second or more."""
+    """Memory that it shares with no other process: now, or at exit if it ran for a second."""
 
 
 @dataclass(frozen=True)

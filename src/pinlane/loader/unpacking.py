@@ -58,7 +58,7 @@ class Layout:
             # Among many leaves of one size, none is a label.
             if allowance < 0 or part.nbytes > min(_SMALL_LEAF_BYTES, by_size[-1].nbytes // 4):
                 break
-            count += 1
+            count += 1  # noqa: SIM113
         if self.nbytes <= _TINY_BATCH_BYTES:
             count = len(by_size)
         self.small, self.large = by_size[:count], by_size[count:]
