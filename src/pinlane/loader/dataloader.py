@@ -103,12 +103,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
         )
         # Plain attributes under the arguments' names: Lightning rebuilds a loader from them.
-        self.device = device
+        if device is not None or not hasattr(self, "device"):  # a subclass may have set its own
+            self.device = device
         self.fence = fence
         self.max_worker_restarts = max_worker_restarts
         self.track_rng = track_rng
-        self._session: _Session | None = None
-        self._loaded: dict[str, Any] | None = None
+        # Mangled, like `__config` and `__accelerator`: subclasses use such names for their own.
+        self.__session: _Session | None = None
+        self.__loaded: dict[str, Any] | None = None
         self._check_options()
         if pin_memory_device:
             deprecated("pin_memory_device", "leave it out, or wrap the loop in use_accelerator().")
@@ -117,7 +119,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         iterator: Any = self._iterator
         if (
             iterator is None
-            or self._loaded is not None
+            or not self.num_workers
+            or self.__loaded is not None
             or iterator.failure is not None
             or iterator.generation != forks.generation
             or iterator.delivery.route != self._route()[0]
@@ -135,8 +138,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, as plain data. Cheap enough to take every batch."""
-        if self._loaded is not None:
-            return state.encode(self._decode(self._loaded), self._config(), self._loaded["rank"])
+        if self.__loaded is not None:
+            return state.encode(self._decode(self.__loaded), self.__config(), self.__loaded["rank"])
         session = self._own_session()
         progress, epochs = session.progress.settled(), getattr(self._iterator, "epochs", None)
         next_epoch = None
@@ -152,16 +155,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 progress.sampler_epochs = [next_epoch for _ in epochs.order.epochs()]
         if self.track_rng:
             progress = dataclasses.replace(progress, rng=randomness.capture())
-        return state.encode(progress, self._config(), world()[1])
+        return state.encode(progress, self.__config(), world()[1])
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a saved state. An empty one cancels that."""
         if isinstance(state_dict, Mapping) and not state_dict:
-            self._loaded = None
+            self.__loaded = None
             return
-        progress = state.decode(state_dict, self._config(), world()[1])
+        progress = state.decode(state_dict, self.__config(), world()[1])
         state.warn_of_other_rank(progress, state_dict["rank"], world()[1])
-        self._loaded = state.encode(progress, self._config(), state_dict["rank"])
+        self.__loaded = state.encode(progress, self.__config(), state_dict["rank"])
 
     def stats(self) -> LoaderStats:
         """Where time and memory have gone, with one sentence of advice."""
@@ -187,7 +190,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterator": None, "_session": None}
+        return vars(self) | {"_iterator": None, "_DataLoader__session": None}
 
     def _get_iterator(self) -> Any:
         self._check_options()
@@ -201,10 +204,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         route, uploader = self._route()
         if session.delivery is None or session.delivery.route != route:
             session.delivery = Delivery(route, session.recorder)
+        if uploader is not None:
+            uploader.on_unpinned = session.delivery.pinner.note_refusal
         kind = ParallelIterator if self.num_workers else InlineIterator
         iterator = kind(self, session.delivery, uploader, session.recorder)
-        self._begin(iterator, None if self._loaded is None else self._decode(self._loaded))
-        self._loaded = None
+        self._begin(iterator, None if self.__loaded is None else self._decode(self.__loaded))
+        self.__loaded = None
         session.iterators.add(iterator)
         return iterator
 
@@ -222,14 +227,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         session.one_back = None
 
     def _route(self) -> tuple[Route, Uploader | None]:
-        hooks = self._accelerator()
+        hooks = self.__accelerator()
         uploader = None if hooks is None or self.device is None else Uploader(hooks, self.device)
         uploads = uploader is not None and uploader.moves
         pin = bool(self.pin_memory) or uploads
         route = Route(hooks, pin, uploads, self.fence == "current_stream", pools.account())
         return route, uploader if uploads else None
 
-    def _accelerator(self) -> AcceleratorHooks | None:
+    def __accelerator(self) -> AcceleratorHooks | None:
         if not self.pin_memory and self.device is None:
             # Detection would start a driver, as stock does not. But MPS reads any memory late.
             return current_accelerator() if torch.backends.mps.is_built() else named_accelerator()
@@ -250,14 +255,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             raise ValueError(f"max_worker_restarts must be an integer from 0 up; got {restarts!r}")
 
     def _own_session(self) -> _Session:
-        if self._session is None or self._session.generation != forks.generation:
-            self._session = _Session()
-        return self._session
+        if self.__session is None or self.__session.generation != forks.generation:
+            self.__session = _Session()
+        return self.__session
 
     def _decode(self, saved: Mapping[str, Any]) -> Progress:
-        return state.decode(saved, self._config(), world()[1])
+        return state.decode(saved, self.__config(), world()[1])
 
-    def _config(self) -> dict[str, Any]:
+    def __config(self) -> dict[str, Any]:
         """All that the meaning of a saved position depends on."""
         iterable = isinstance(self.dataset, IterableDataset)
         sized = not iterable and hasattr(self.dataset, "__len__")
