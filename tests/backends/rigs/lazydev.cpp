@@ -32,7 +32,7 @@ auto& mutex = *new std::recursive_mutex;
 auto& queues = *new std::map<Key, Queue>;
 auto& memories = *new std::map<void*, Memory>;
 auto& pinned = *new std::map<const char*, size_t>;
-int64_t streams_made = 0, uploads = 0;
+int64_t streams_made = 0, uploads = 0, contexts = 0;
 bool honour_record_stream = true;
 thread_local c10::DeviceIndex device = 0;
 thread_local int64_t current[kDevices] = {};
@@ -118,6 +118,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void uncheckedSetDevice(c10::Device to) const noexcept override { device = whole(to).index(); }
   void setDevice(c10::Device to) const override {
     TORCH_CHECK(to.index() < kDevices, "invalid device ordinal");
+    if (whole(to).index() != device) contexts |= 1 << to.index();  // as cudaSetDevice makes one
     uncheckedSetDevice(to);
   }
   c10::Device exchangeDevice(c10::Device to) const override {
@@ -135,7 +136,10 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     delete static_cast<Mark*>(*event);
     *event = new Mark(mark(key_of(on)));
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Mark*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex on) const noexcept override {
+    if (on != device) contexts |= 1 << device;  // torch's CUDA guard goes there, and sets this one again
+    delete static_cast<Mark*>(event);
+  }
   void block(void* event, const c10::Stream& on) const override {
     enqueue(key_of(on), [until = *static_cast<Mark*>(event)] { run_to(until); });
   }
@@ -161,7 +165,10 @@ at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool no
   if (!target.numel()) return target;
   auto where = source.is_cpu() ? target.device() : source.device();
   auto key = current_key(where.index());
-  enqueue(key, [from = on_host(source), to = on_host(target)]() mutable {
+  auto from = on_host(source);
+  // CUDA copies the bare bytes and then conjugates them on the host, without waiting for them.
+  if (non_blocking && target.is_cpu() && pinned_end(target.data_ptr())) from._set_conj(target.is_conj());
+  enqueue(key, [from, to = on_host(target)]() mutable {
     c10::InferenceMode no_version_counters;
     at::native::copy_(to, from, false);
   });
@@ -227,6 +234,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("set_.source_Storage_storage_offset", at::native::set_storage_cpu_);
 }
 
+// Without this, torch would resolve a conjugate by copying it, which leads back here.
+TORCH_LIBRARY_IMPL(aten, Conjugate, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+
 // Every other operation blocks: it copies its arguments to the host on the current stream.
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&on_the_cpu>()); }
 
@@ -238,4 +248,5 @@ extern "C" void lazydev_install() {
 }
 
 extern "C" int lazydev_uploads() { return uploads; }
+extern "C" int lazydev_take_contexts() { return std::exchange(contexts, 0); }
 extern "C" void lazydev_honour_record_stream(bool honour) { honour_record_stream = honour; }
