@@ -2,6 +2,8 @@
 
 import mmap
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pinlane
 from pinlane.arrays import packing, pending
 from pinlane.memory.bounds import bounds
 from pinlane.testing import Sim
+from tests.memory.fakes import using
 from tests.support import assert_same
 
 PAGE = mmap.PAGESIZE
@@ -174,3 +177,39 @@ def test_a_back_end_that_cannot_copy_says_what_it_lacks():
     pinlane.register_accelerator("cannot-copy", TwoHooks)
     with pytest.raises(pinlane.AcceleratorUnavailableError, match="SupportsCopies"):
         pinlane.to_device(np.ones(2), "cannot-copy")
+
+
+def neighbours(*ranges):
+    """Tensors with storages of their own, on one page."""
+    page = np.frombuffer(mmap.mmap(-1, PAGE), np.uint8)
+    return [torch.from_numpy(page[start:end].view(dtype)) for start, end, dtype in ranges]
+
+
+def test_an_unpinned_array_between_two_pins_may_be_written_at_once(sim):
+    first, between, last = neighbours((0, 64, "u1"), (64, 128, "u1"), (128, 192, "u1"))
+    pinlane.pin_in_place([first, last])
+    moved = pinlane.to_device(between.fill_(1))
+    between.fill_(2)
+    assert pinlane.to_host(moved).unique().tolist() == [1]
+
+
+def test_a_registration_that_begins_at_an_odd_byte_leaves_no_array_misaligned(sim):
+    batch = pinlane.pin_in_place(neighbours((1, 9, "u1"), (64, 128, "f4")))
+    assert send(sim, batch)[0][1].view.offset % 4 == 0
+
+
+def test_another_threads_allocation_asks_no_fence_of_a_transfer():
+    """torch's events cannot be asked on any thread during a capture, which that one cannot see."""
+
+    class FakeCapturingSim(Sim):
+        def is_capturing(self):
+            return False
+
+    with using(FakeCapturingSim) as hooks:
+        pinlane.to_device(np.ones(8))
+        hooks.synchronize()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(copy_context().run, pinlane.empty, 1 << 21, np.uint8).result()
+        assert len(pending.transfers()) == 1
+        pinlane.memory_stats()
+        assert not pending.transfers()

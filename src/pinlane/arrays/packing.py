@@ -10,6 +10,7 @@ from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import pending
 from pinlane.arrays.layout import ALIGNMENT_BYTES, Region, footprint
 from pinlane.arrays.pending import Span
+from pinlane.memory import in_place
 from pinlane.memory.bounds import bounds
 from pinlane.system.sizes import KIB, MIB
 
@@ -36,7 +37,8 @@ class Parcel:
 def home(hooks: AcceleratorHooks, region: Region) -> Span | None:
     """The one pinned range that holds all of a region, as far as it is known."""
     start, nbytes = region.start - region.lead, region.lead + region.nbytes
-    if not region.nbytes:
+    # What lies between two pins is registered, but its owner takes it for unpinned.
+    if not region.nbytes or in_place.verdict(hooks, start, start + nbytes) is False:
         return None
     if found := bounds(hooks).find(start, nbytes):
         return found if found[0] <= start and start + nbytes <= sum(found) else None
@@ -57,7 +59,7 @@ def parcels(hooks: AcceleratorHooks, regions: Sequence[Region], stage: Stage) ->
         runs = _runs(hooks, group)
         for span, run in runs:
             if span and (len(runs) == 1 or sum(region.nbytes for region in run) >= SMALL_BYTES):
-                yield _in_place(span, run)
+                yield _in_place(run)
             else:
                 loose += run
         for batch in _batches(loose):
@@ -73,17 +75,24 @@ def _runs(hooks: AcceleratorHooks, regions: list[Region]) -> list[tuple[Span | N
     for span, run in homes.items():
         payload = sum(region.nbytes for region in run)
         spanned = run[-1].start + run[-1].nbytes - run[0].start
-        if span is None or spanned <= 2 * payload + SMALL_BYTES:
+        # A registration may begin at any byte, and a copy may not begin before it.
+        if span is None or (
+            spanned <= 2 * payload + SMALL_BYTES and _aligned_start(run) >= span[0]
+        ):
             runs.append((span, run))
         else:
             runs += [(span, [region]) for region in run]
     return runs
 
 
-def _in_place(span: Span, run: list[Region]) -> Parcel:
+def _aligned_start(run: list[Region]) -> int:
+    """Where a copy must begin to keep each array as well aligned on the device as it is here."""
     start = run[0].start - run[0].lead
-    if len(run) > 1:  # keep each as well aligned on the device as it is here
-        start = max(span[0], start - start % ALIGNMENT_BYTES)
+    return start - start % ALIGNMENT_BYTES if len(run) > 1 else start
+
+
+def _in_place(run: list[Region]) -> Parcel:
+    start = _aligned_start(run)
     end = max(region.start + region.nbytes for region in run)
     return Parcel(start, end - start, [(region, region.start - start) for region in run])
 

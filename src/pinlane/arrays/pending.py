@@ -137,8 +137,12 @@ def before_reading(spans: Sequence[Span]) -> None:
         wait(filling)
 
 
-def sweep(block: bool = False) -> None:
-    """Drop what finished copies kept alive; with `block`, wait for the others too."""
+def sweep(block: bool = False, *, copying: bool = False) -> None:
+    """Drop what finished copies kept alive; with `block`, wait for the others too.
+
+    Even asking a fence breaks a graph capture, so a thread that could not see one asks only if it
+    is `copying` or waiting anyway.
+    """
     if watcher is not None:
         watcher.poll()
     if not _queues:
@@ -146,9 +150,8 @@ def sweep(block: bool = False) -> None:
     with _lock:
         queues = [list(queue) for queue in _queues.values()]
     for queue in queues:
-        if fencing(
-            queue[0].copy.hooks
-        ).is_capturing():  # even asking a fence would break the capture
+        waits = fencing(queue[0].copy.hooks)
+        if waits.is_capturing() or not (block or copying or waits.thread_may_wait()):
             continue
         if block:
             wait(queue)

@@ -148,18 +148,20 @@ class Uploader:
         route, stream = self._route, self._stream
         assert route is not None
         assert stream is not None
+        get_ready(route.hooks)
         while len(self._in_flight) >= UPLOADS_IN_FLIGHT:
             self._in_flight[0].wait()
             self._in_flight.popleft()
-        get_ready(route.hooks)
         upload = Upload(route, stream, Nest(batch, route.open), self._stage)
         if upload.fence is not None:
             self._in_flight.append(upload.fence)
         return upload
 
     def close(self) -> None:
-        """Wait for the copies, and let go of their batches."""
-        pending.wait([t for t in pending.transfers() if t.copy.stream == self._stream])
+        """Wait for the copies, and let go of their batches. During a capture, a later call does."""
+        mine = [t for t in pending.transfers() if t.copy.stream == self._stream]
+        if mine and not fencing(mine[0].copy.hooks).is_capturing():
+            pending.wait(mine)
         self._in_flight.clear()
 
     def _stage(self, nbytes: int) -> tuple[int, Any]:

@@ -37,6 +37,7 @@ class Upload:
         stream = route.current_stream()
         crossing = stream != self._stream and self.fence is not None
         if crossing:
+            _refuse_capture(route.hooks)
             stream.wait_for(self.fence)
         for memory, arrays in self._sent:
             if crossing:
@@ -82,10 +83,14 @@ def pinned_block(hooks: AcceleratorHooks, nbytes: int) -> tuple[int, Any]:
 
 
 def get_ready(hooks: AcceleratorHooks) -> None:
+    _refuse_capture(hooks)
+    pending.sweep(copying=True)
+    pending.report()
+
+
+def _refuse_capture(hooks: AcceleratorHooks) -> None:
     if fencing(hooks).is_capturing():
         raise PinlaneError(
             "pinlane cannot copy or wait while a graph is being captured: a replay would use "
             "memory that has been reused. Copy before the capture, into the graph's own inputs."
         )
-    pending.sweep()
-    pending.report()
