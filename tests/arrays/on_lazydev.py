@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pinlane
+from pinlane.accelerator.fences import fencing
 from pinlane.arrays import pending
 from pinlane.arrays.transfers import Uploader
 from tests.backends.rigs import choice
@@ -99,3 +100,37 @@ def test_a_strided_view_on_the_device_comes_home(rig):
 def test_inference_mode_works(rig):
     with torch.inference_mode():
         assert_same(pinlane.to_host(pinlane.to_device(torch.ones(2))), torch.ones(2))
+
+
+def test_a_lazily_conjugated_tensor_comes_home_conjugated(rig):
+    source = torch.tensor([1 + 2j, 3 - 4j])
+    assert_same(pinlane.to_host(pinlane.to_device(source).conj()), source.conj().resolve_conj())
+
+
+def test_epochs_reuse_the_device_memory_of_earlier_ones(rig):
+    addresses = set()
+    for _ in range(4):
+        addresses.add(Uploader(rig.hooks, None).start(torch.ones(555)).finish().data_ptr())
+        pinlane.synchronize()
+    assert len(addresses) == 1
+
+
+def test_copies_to_the_second_device_make_no_context_on_the_first(rig):
+    pinlane.synchronize()
+    rig.library.lazydev_take_contexts()
+    uploader = Uploader(rig.hooks, "lazydev:1")
+    pinlane.to_host([uploader.start(torch.ones(2)).finish(), pinlane.to_device(torch.ones(2), 1)])
+    uploader.close()
+    assert rig.library.lazydev_take_contexts() == 0b10
+
+
+def test_a_batch_that_is_due_during_a_capture_leaves_the_capture_alone(rig, monkeypatch):
+    uploader = Uploader(rig.hooks, None)
+    uploads = [uploader.start(torch.ones(2).pin_memory()) for _ in range(3)]
+    with monkeypatch.context() as patch:
+        patch.setattr(fencing(rig.hooks), "_is_capturing", lambda: True)
+        for call in (uploads[0].finish, lambda: uploader.start(torch.ones(2))):
+            with pytest.raises(pinlane.PinlaneError, match="being captured"):
+                call()
+        uploader.close()
+    assert not any(upload.fence.done() for upload in uploads)

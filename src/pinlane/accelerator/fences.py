@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
@@ -46,8 +47,14 @@ class AllOf:
 class EventFence:
     """One of torch's events, already recorded."""
 
-    def __init__(self, event: Any) -> None:
+    def __init__(self, event: Any, spare: deque[Any] | None = None) -> None:
+        """`spare` gets the event afterwards, since destroying one calls the driver."""
         self.event = event
+        self._spare = spare
+
+    def __del__(self) -> None:
+        if self._spare is not None:
+            self._spare.append(self.event)
 
     def done(self) -> bool:
         return bool(self.event.query())

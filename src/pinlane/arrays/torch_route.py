@@ -1,7 +1,8 @@
 """Copies to and from the devices that torch drives, through torch's own streams and events."""
 
 import contextlib
-from collections.abc import Hashable
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,9 +22,16 @@ from pinlane.errors import AcceleratorUnavailableError
 from pinlane.system import torch_private
 from pinlane.system.mappings import bytes_at
 
+_spare_events: defaultdict[torch.device, deque[Any]] = defaultdict(deque)
+
 
 @dataclass(frozen=True)
 class TorchStream:
+    """When torch leaves a stream or destroys an event of another device, it sets the current device
+    again, which makes a context there: on GPU 0, for a rank that has only named its own. So all is
+    done inside `device_index`, which makes none, and events are recorded again, never destroyed.
+    """
+
     device: torch.device
     stream: Any
     """None on a device without events, where every copy blocks."""
@@ -39,16 +47,31 @@ class TorchStream:
             _host_bytes(ptr, nbytes).copy_(source, non_blocking=self.stream is not None)
 
     def record(self) -> Fence:
-        return PASSED if self.stream is None else EventFence(self.stream.record_event())
+        if self.stream is None:
+            return PASSED
+        spare, event = _spare_events[self.device], None
+        with contextlib.suppress(IndexError):
+            event = spare.pop()
+        with torch.accelerator.device_index(self.device.index):
+            return EventFence(self.stream.record_event(event), spare)
 
     def wait_for(self, fence: Any) -> None:
         if self.stream is not None:
-            self.stream.wait_event(fence.event)
+            with torch.accelerator.device_index(self.device.index):
+                self.stream.wait_event(fence.event)
 
-    def _entered(self) -> Any:
-        if self.stream is None or self == current_stream(self.device):
-            return contextlib.nullcontext()
-        return self.stream
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        """Not by `with self.stream`, which two threads cannot be inside at once."""
+        if self.stream is None or self == (before := current_stream(self.device)):
+            yield
+            return
+        with torch.accelerator.device_index(self.device.index):
+            torch.accelerator.set_stream(self.stream)
+            try:
+                yield
+            finally:
+                torch.accelerator.set_stream(before.stream)
 
 
 def _host_bytes(ptr: int, nbytes: int) -> torch.Tensor:
@@ -66,12 +89,26 @@ def _has_events(device: torch.device) -> bool:
     if accelerator is None or accelerator.type != device.type:
         return False
     try:
-        torch.accelerator.current_stream(device.index).record_event()
+        TorchStream(device, torch.accelerator.current_stream(device.index)).record()
     except RuntimeError as error:  # a young out-of-tree back end
         if "support" not in str(error):
             raise
         return False
     return True
+
+
+@cache
+def _side_stream(device: torch.device) -> TorchStream | None:
+    """One for all epochs and loaders, since torch caches device memory for each stream apart."""
+    if (current := current_stream(device).stream) is None:
+        return None
+    try:
+        stream = torch.Stream(device)
+        if stream != current:
+            torch.empty(1, device=device).record_stream(stream)
+    except RuntimeError:  # it has one stream, or cannot share memory between two
+        return None
+    return TorchStream(device, stream)
 
 
 class TorchRoute:
@@ -92,16 +129,7 @@ class TorchRoute:
         return current_stream(self.device)
 
     def new_stream(self) -> TorchStream:
-        current = self.current_stream()
-        if current.stream is None:
-            return current
-        try:
-            stream = torch.Stream(self.device)
-            if stream != current.stream:
-                torch.empty(1, device=self.device).record_stream(stream)
-        except RuntimeError:  # it has one stream, or cannot share memory between two
-            return current
-        return TorchStream(self.device, stream)
+        return _side_stream(self.device) or self.current_stream()
 
     def open(self, obj: Any) -> Recipe | None:
         if isinstance(obj, torch.Tensor) and _can_take_apart(obj):
@@ -146,7 +174,10 @@ class TorchRoute:
         form = Form(str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), strides, 0)
         [(address, [host])] = placing.place(self.hooks, [(leaf.nbytes, [(0, form)])])
         pending.before_filling(address, leaf.nbytes)
-        result = host.copy_(leaf, non_blocking=_has_events(self.device))
+        # torch would change the sign on the host, before the bytes have arrived.
+        result = host.copy_(
+            leaf.resolve_conj().resolve_neg(), non_blocking=_has_events(self.device)
+        )
         return result, self.describe(host, leaf, fills_host=True)
 
     def describe(self, host: torch.Tensor, other: torch.Tensor, *, fills_host: bool) -> Copy:

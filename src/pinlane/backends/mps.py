@@ -12,6 +12,7 @@ from ctypes import c_bool, c_char_p, c_int64, c_long, c_uint32, c_void_p
 from typing import Any
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
+from pinlane.accelerator.fences import EventFence
 from pinlane.accelerator.hooks import Fence
 from pinlane.backends.host import LockedMemory
 from pinlane.errors import AcceleratorUnavailableError
@@ -72,7 +73,7 @@ class Mps(LockedMemory):
         except IndexError:
             event = self.runtime.Event()
         event.record()
-        return _Event(event, self._spare_events)
+        return EventFence(event, self._spare_events)
 
     def record_stream_fence(self) -> Fence:
         return self.record_fence()
@@ -104,21 +105,6 @@ class Mps(LockedMemory):
             [(os.getpid(), self.runtime.driver_allocated_memory())],
             "Metal tells a process only of its own memory; see Activity Monitor for the others.",
         )
-
-
-class _Event:
-    def __init__(self, event: Any, spare: deque[Any]) -> None:
-        self._event = event
-        self._spare = spare
-
-    def done(self) -> bool:
-        return bool(self._event.query())
-
-    def wait(self) -> None:
-        self._event.synchronize()
-
-    def __del__(self) -> None:
-        self._spare.append(self._event)  # its own finalizer would call torch, in a fork too
 
 
 def _framework(name: str) -> ctypes.CDLL:
