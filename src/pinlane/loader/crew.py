@@ -209,10 +209,16 @@ class Crew:
         return task
 
 
-class _IndexPickler(pickle.Pickler):
+def _reduce_indices(tensor: torch.Tensor) -> Any:
     """A tensor of indices is often a slice of a whole permutation, which pickle would send."""
+    try:
+        return torch.from_numpy, (tensor.cpu().numpy().copy(),)
+    except (TypeError, RuntimeError):  # NumPy has no such dtype or layout, or gradients
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad).__reduce_ex__(5)
 
-    dispatch_table = {torch.Tensor: lambda t: (torch.from_numpy, (t.cpu().numpy().copy(),))}  # noqa: RUF012
+
+class _IndexPickler(pickle.Pickler):
+    dispatch_table = {torch.Tensor: _reduce_indices}  # noqa: RUF012
 
 
 def _dumps(request: tuple[Any, ...]) -> bytes:

@@ -16,6 +16,11 @@ def short(value: object) -> str:
     return _short.repr(value)
 
 
+def note(error: BaseException, text: str) -> None:
+    """`add_note`, which an exception that is a frozen dataclass refuses."""
+    vars(error).setdefault("__notes__", []).append(text)
+
+
 def mismatch(samples: Any, names: Sequence[str]) -> str | None:
     """The first way in which a sample is unlike the first one."""
     if not isinstance(samples, list | tuple) or len(samples) != len(names):

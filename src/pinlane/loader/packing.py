@@ -66,7 +66,7 @@ class Packer:
             self._layout = self._sunk = None
 
     def _classify(self, obj: Any) -> Any:
-        kind = type(obj)
+        kind: Any = type(obj)
         if isinstance(obj, torch.Tensor):
             if tensors.is_dense(obj):
                 self._has_arrays = True

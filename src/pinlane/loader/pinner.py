@@ -94,7 +94,7 @@ class Pinner:
 
     def pin(self, batch: Any, counted: int) -> Any:
         """Without workers: pin the rest. `counted` is the recorder's bytes before this batch."""
-        nest = nests.Nest(batch, leaves.open_leaf)
+        nest = nests.Nest(batch, _open_on_host)
         pinned = self.attempt(pinning.pinned_leaves, self.hooks, nest.leaves)
         if pinned is None:
             return batch
@@ -107,6 +107,12 @@ class Pinner:
             return batch
         nest = nests.Nest(batch, _open_self_pinning)
         return nest.replace([obj.pin_memory() for obj in nest.leaves])
+
+
+def _open_on_host(obj: Any) -> nests.Recipe | None:
+    """As with workers, a tensor that is on a device stays as it is."""
+    on_device = isinstance(obj, torch.Tensor) and not obj.is_cpu
+    return nests.CLOSED if on_device else leaves.open_leaf(obj)
 
 
 def _open_self_pinning(obj: Any) -> nests.Recipe | None:

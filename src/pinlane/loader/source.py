@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from pinlane.errors import WorkerError
 from pinlane.loader import randomness, rows
 from pinlane.loader.collate import Collator
-from pinlane.loader.diagnosis import mismatch, short
+from pinlane.loader.diagnosis import mismatch, note, short
 from pinlane.loader.progress import Snapshot, Stream, is_hugging_face_stream, is_stateful, unsaved
 
 END: Any = object()
@@ -40,7 +40,7 @@ class Source:
         self._dataset = recipe.dataset
         self._collator = collator
         self._by_default = recipe.collate_fn is default_collate
-        self._items: Iterator[Any] | None = None
+        self._items: Any = None  # an iterable data set's iterator
         self._count = 0  # items drawn from an iterable data set
         self._ended = self._may_be_spent = False
         self._recheck_in = 0
@@ -132,7 +132,7 @@ class Source:
                 try:
                     return fetch_all(indices), 0.0, None
                 except Exception as error:
-                    error.add_note(f"While fetching the data set's indices {short(indices)}.")
+                    note(error, f"While fetching the data set's indices {short(indices)}.")
                     raise
         wanted = indices if recipe.batched else (indices,)
         if recipe.iterable:
@@ -168,7 +168,7 @@ class Source:
             if self._recipe.iterable and isinstance(error, StopIteration):
                 self._ended = True
             else:
-                error.add_note(f"While fetching the data set's {self._name(index)}.")
+                note(error, f"While fetching the data set's {self._name(index)}.")
                 raise
         return samples, worst, slowest
 
@@ -185,7 +185,6 @@ class Source:
         )
 
     def _next_item(self) -> Any:
-        assert self._items is not None
         if self._may_be_spent:
             # Its state from the end of the last epoch may mean "nothing left", once.
             self._may_be_spent = False
@@ -201,11 +200,11 @@ class Source:
         if self._recipe.iterable:
             indices = list(range(first_item, self._count))
         kind = "items" if self._recipe.iterable else "indices"
-        error.add_note(f"While collating the data set's {kind} {short(indices)}.")
+        note(error, f"While collating the data set's {kind} {short(indices)}.")
         if self._recipe.batched:
             with contextlib.suppress(Exception):  # a failed diagnosis must not hide the error
                 if found := mismatch(samples, list(map(self._name, indices))):
-                    error.add_note(found)
+                    note(error, found)
 
 
 def _then_unloaded(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from torch.utils.data.graph_settings import apply_sharding
 from pinlane.arrays import pinning, tensors
 from pinlane.loader import randomness
 from pinlane.loader.collate import Collator, on_heap
-from pinlane.loader.diagnosis import short
+from pinlane.loader.diagnosis import note, short
 from pinlane.loader.epoch import carried, seed_datapipe
 from pinlane.loader.joins import Joins
 from pinlane.loader.packing import Packer
@@ -101,7 +101,7 @@ class _Worker:
                 job.init_fn(job.id)
             self._source.begin(job.stream)
         except Exception as error:
-            error.add_note("While starting the worker, before any index was fetched.")
+            note(error, "While starting the worker, before any index was fetched.")
             self._broken = Failure.of(error, job.id)
 
     def close(self) -> None:
@@ -122,7 +122,10 @@ class _Worker:
         kept = self._writer.end()
         if kind == BATCH and self._custom:
             self._adapt(kept)
-        return pickle.dumps((kind, body, snapshot, self._source.timing, kept), 5)
+        timing = self._source.timing
+        if type(timing[3]) is dict:  # a data set may have filled its index with the sample
+            timing = (*timing[:3], short(timing[3]))
+        return pickle.dumps((kind, body, snapshot, timing, kept), 5)
 
     def _begin(self, shared_seed: int | None) -> bytes | None:
         if self._broken is not None:
@@ -137,7 +140,7 @@ class _Worker:
             self._ended = False
             self._source.begin(Stream())
         except Exception as error:
-            error.add_note("While starting an epoch, before any index was fetched.")
+            note(error, "While starting an epoch, before any index was fetched.")
             self._broken = Failure.of(error, self._job.id)
             return None
         return start
@@ -162,7 +165,7 @@ class _Worker:
             return self._packer.pack(batch)
         except Exception as error:
             if not self._job.recipe.iterable:
-                error.add_note(f"While sending the data set's indices {short(indices)}.")
+                note(error, f"While sending the data set's indices {short(indices)}.")
             raise
 
     def _collate(self, samples: Any) -> Any:
