@@ -1,8 +1,12 @@
 """Programs that work with torch's loader, and lean on what a faster one could get wrong."""
 
 import copyreg
+import dataclasses
 import itertools
+import os
 import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -243,3 +247,80 @@ def test_thread_that_loads_on_after_the_main_thread_has_ended():
     """
     result = run_python(code)
     assert result.stdout.strip() == str(list(range(8))), result.stderr
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_frozen_exception_keeps_its_type(workers):
+    def fail(index):
+        raise FrozenError(index + 7)
+
+    with pytest.raises(FrozenError, match="index 0") as caught:
+        list(pinlane.DataLoader(Table(1, fail), num_workers=workers))
+    assert caught.value.code == 7
+
+
+def test_indices_that_numpy_cannot_hold():
+    keys = [torch.ones(2, dtype=torch.bfloat16), torch.ones(2, requires_grad=True)]
+    compare(Table(2, lambda key: key.detach()), batch_size=None, sampler=keys)
+
+
+def test_data_set_that_fills_in_its_index():
+    def fill(record):
+        record["file"] = threading.Lock()
+        return record["n"]
+
+    compare(Table(2, fill), sampler=[{"n": 0}, {"n": 1}])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_tensor_on_a_device_passes_through_pinning(workers):
+    dataset = [types.SimpleNamespace(there=torch.empty(2, device="meta"), here=torch.ones(2))]
+    (batch,) = pinlane.DataLoader(dataset, None, num_workers=workers, pin_memory=True)
+    assert batch.there.is_meta
+    assert pinlane.is_pinned(batch.here)
+
+
+def test_weights_of_a_data_set_that_is_a_module_are_not_its_position():
+    class Generating(Stream, torch.nn.Module):
+        pass
+
+    loader = pinlane.DataLoader(Generating(3, int), None)
+    torch.nn.Module.__init__(loader.dataset)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="fetches and drops"):
+        assert list(loader) == [1, 2]
+
+
+def test_restart_replays_the_indices_of_a_sampler_that_reuses_its_list(tmp_path):
+    def reusing(batch):
+        for batch[0] in range(4):
+            yield batch
+
+    def die_once(index):
+        if index == 1 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return index
+
+    options = {"batch_sampler": reusing([0]), "num_workers": 1, "max_worker_restarts": 1}
+    with pytest.warns(RuntimeWarning, match="Restart 1"):
+        batches = list(pinlane.DataLoader(Table(4, die_once), **options))
+    assert list(map(int, batches)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_close_from_another_thread_ends_a_wait_and_starts_no_worker(restarts):
+    dataset = Table(4, lambda _: time.sleep(0.5))
+    loader = pinlane.DataLoader(dataset, None, num_workers=1, max_worker_restarts=restarts)
+    batches, closer = iter(loader), threading.Timer(0.1, loader.close)
+    closer.start()
+    with pytest.raises(pinlane.WorkerError, match="it was closed"):
+        next(batches)
+    closer.join()
+    assert loader.stats().restarts == 0

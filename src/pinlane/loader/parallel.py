@@ -1,5 +1,6 @@
 """The iterator with workers."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +92,7 @@ class ParallelIterator(LoaderIterator):
         self.progress.streams = [member.stream for member in crew.members]
 
     def close(self, reason: str = "it was closed") -> None:
+        self.failure = self.failure or reason  # first, for a thread that waits in `next()`
         if self._crew is not None:
             self._crew.stop()
         if self.generation == forks.generation:
@@ -163,7 +165,9 @@ class ParallelIterator(LoaderIterator):
     def _issue(self) -> None:
         worker = self._schedule.next_worker()
         if worker is not None and (drawn := self.epochs.order.pull()) is not None:
-            task = Task(worker, (protocol.FETCH, drawn[0]), self.delivery.pool.grant(), drawn[1])
+            # A restart sends them again, by when the sampler may have refilled its list.
+            indices = copy.copy(drawn[0]) if self._restarts else drawn[0]
+            task = Task(worker, (protocol.FETCH, indices), self.delivery.pool.grant(), drawn[1])
             self._schedule.issue(task)
             self._crew.send(task)  # type: ignore[union-attr]
 
@@ -214,6 +218,8 @@ class ParallelIterator(LoaderIterator):
         patience = min(self._timeout or STALL_SECONDS, _CHECK_SECONDS)
         while True:
             events = crew.wait(0 if done() else patience)
+            if self.failure is not None:
+                raise WorkerError(f"This iterator cannot go on: {self.failure}")
             restarts = crew.restarts
             try:
                 answered = crew.receive(events) if events else []
