@@ -13,7 +13,6 @@ import pinlane
 from pinlane.arrays import packing, pending
 from pinlane.memory.bounds import bounds
 from pinlane.testing import Sim
-from tests.memory.fakes import using
 from tests.support import assert_same
 
 PAGE = mmap.PAGESIZE
@@ -200,12 +199,7 @@ def test_a_registration_that_begins_at_an_odd_byte_leaves_no_array_misaligned(si
 
 def test_another_threads_allocation_asks_no_fence_of_a_transfer():
     """torch's events cannot be asked on any thread during a capture, which that one cannot see."""
-
-    class FakeCapturingSim(Sim):
-        def is_capturing(self):
-            return False
-
-    with using(FakeCapturingSim) as hooks:
+    with pinlane.use_accelerator("sim-with-graphs") as hooks:
         pinlane.to_device(np.ones(8))
         hooks.synchronize()
         with ThreadPoolExecutor(1) as thread:
@@ -213,3 +207,11 @@ def test_another_threads_allocation_asks_no_fence_of_a_transfer():
         assert len(pending.transfers()) == 1
         pinlane.memory_stats()
         assert not pending.transfers()
+
+
+def test_tiny_batches_for_another_accelerators_device_do_not_pile_up_unfenced(host):
+    data = np.arange(600 * 2000, dtype=np.float32).reshape(600, 2000)
+    options = {"num_workers": 1, "collate_fn": np.stack, "device": "sim-with-graphs"}
+    with pinlane.DataLoader(data, **options) as loader:
+        assert_same(np.concatenate([batch.numpy() for batch in loader]), data)
+        assert pinlane.memory_stats().reserved_bytes < data.nbytes / 4

@@ -138,6 +138,8 @@ class Uploader:
         self._route = routes.route_to(device, hooks)
         self.moves = self._route is not None
         """False when the device is the host. `start` must not be called then."""
+        self.hooks = self._route.hooks if self._route else hooks
+        """What batches must be pinned for: `device` may belong to another accelerator."""
         self._stream = self._route.new_stream() if self._route else None
         self.on_unpinned: Callable[[OutOfPinnedMemoryError], None] = _warn_of_unpinned
         """Told each time that a batch has to go from unpinned memory."""
@@ -160,14 +162,13 @@ class Uploader:
     def close(self) -> None:
         """Wait for the copies, and let go of their batches. During a capture, a later call does."""
         mine = [t for t in pending.transfers() if t.copy.stream == self._stream]
-        if mine and not fencing(mine[0].copy.hooks).is_capturing():
+        if mine and not fencing(self.hooks).is_capturing():
             pending.wait(mine)
         self._in_flight.clear()
 
     def _stage(self, nbytes: int) -> tuple[int, Any]:
-        assert self._route is not None
         try:
-            return pinned_block(self._route.hooks, nbytes)
+            return pinned_block(self.hooks, nbytes)
         except OutOfPinnedMemoryError as error:
             self.on_unpinned(error)
         block = np.empty(nbytes, np.uint8)

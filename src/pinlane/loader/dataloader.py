@@ -229,6 +229,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _route(self) -> tuple[Route, Uploader | None]:
         hooks = self.__accelerator()
         uploader = None if hooks is None or self.device is None else Uploader(hooks, self.device)
+        hooks = hooks if uploader is None else uploader.hooks
         uploads = uploader is not None and uploader.moves
         pin = bool(self.pin_memory) or uploads
         route = Route(hooks, pin, uploads, self.fence == "current_stream", pools.account())

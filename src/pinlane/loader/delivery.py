@@ -59,7 +59,8 @@ class Delivery:
         pinner.next_batch()
         payload, copying = parcel.payload(), None
         arrays: list[Any] = [None] * layout.arrays
-        if layout.large and self._may_lend(slot):
+        # An upload gives the slot back by itself, so there a tiny batch is worth one too.
+        if (layout.large or (self.route.uploads and layout.nbytes)) and self._may_lend(slot):
             lent = layout.parts if self.route.uploads else layout.large
             if layout.small and not self.route.uploads:
                 unpacking.copy_out(parcel.grant, self._place(layout.small, arrays))
