@@ -7,7 +7,7 @@ from typing import Any
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
 from pinlane.accelerator.hooks import Fence
 from pinlane.backends import gpu
-from pinlane.backends.gpu import DriverError, Events, Gpu
+from pinlane.backends.gpu import DriverError, Events, Gpu, text_of
 from pinlane.errors import AcceleratorUnavailableError
 
 CONTEXT_EVENTS_VERSION = 12050
@@ -141,7 +141,7 @@ class CudaDriver:
 
         major = attribute("COMPUTE_CAPABILITY_MAJOR")
         return DeviceInfo(
-            name=_text(self._call("cuDeviceGetName", 256, self._devices[device])),
+            name=text_of(self._call("cuDeviceGetName", 256, self._devices[device])),
             architecture=f"sm_{major}{attribute('COMPUTE_CAPABILITY_MINOR')}",
             core_count=attribute("MULTIPROCESSOR_COUNT"),
             total_memory=self._call("cuDeviceTotalMem", self._devices[device]),
@@ -151,7 +151,9 @@ class CudaDriver:
 
     def list_processes(self, device: int) -> ProcessList:
         # NVML ignores CUDA_VISIBLE_DEVICES, so only the address finds the same GPU.
-        return _nvml_processes(_text(self._call("cuDeviceGetPCIBusId", 32, self._devices[device])))
+        return _nvml_processes(
+            text_of(self._call("cuDeviceGetPCIBusId", 32, self._devices[device]))
+        )
 
 
 class FencingCuda(Gpu):
@@ -165,10 +167,6 @@ class FencingCuda(Gpu):
             with self._on(device):
                 self._driver.record_context_event(fence.add(device), device)
         return fence
-
-
-def _text(buffer: bytes) -> str:
-    return buffer.partition(b"\0")[0].decode(errors="replace")
 
 
 def _nvml_processes(bus_id: str) -> ProcessList:

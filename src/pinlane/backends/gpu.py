@@ -250,6 +250,10 @@ class Events:
             spare.append(event)
 
 
+def text_of(buffer: bytes) -> str:
+    return buffer.partition(b"\0")[0].decode(errors="replace")
+
+
 def _refusal(name: str, nbytes: int, error: DriverError) -> str:
     advice = "Keep fewer pinned batches, or lower prefetch_factor."
     if limits.is_wsl():

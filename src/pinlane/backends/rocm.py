@@ -15,7 +15,7 @@ from typing import Any
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
 from pinlane.backends import gpu
-from pinlane.backends.gpu import DriverError, Gpu
+from pinlane.backends.gpu import DriverError, Gpu, text_of
 from pinlane.errors import AcceleratorUnavailableError
 
 OLDEST_VERSION = 60_000_000  # ROCm 5 numbers its memory types differently
@@ -162,9 +162,9 @@ class HipDriver:
         properties = ctypes.create_string_buffer(_PROPERTIES.size)
         self._call("hipGetDevicePropertiesR0600", properties, device)
         name, total, units, target = _PROPERTIES.unpack(properties.raw)
-        architecture = _text(target).partition(":")[0]  # as in gfx942:sramecc+:xnack-
+        architecture = text_of(target).partition(":")[0]  # as in gfx942:sramecc+:xnack-
         return DeviceInfo(
-            name=_text(name) or None,
+            name=text_of(name) or None,
             architecture=architecture or None,
             core_count=units,
             total_memory=total,
@@ -177,10 +177,6 @@ class HipDriver:
         bus_id = ctypes.create_string_buffer(32)
         self._call("hipDeviceGetPCIBusId", bus_id, len(bus_id), device)
         return _smi_processes(bus_id.value.decode())
-
-
-def _text(buffer: bytes) -> str:
-    return buffer.partition(b"\0")[0].decode(errors="replace")
 
 
 def _smi_processes(bus_id: str) -> ProcessList:

@@ -13,18 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
-from pinlane.accelerator.hooks import DeviceView, Fence, RawAllocator
+from pinlane.accelerator.hooks import DeviceView, Fence
+from pinlane.accelerator.mapped import MappedMemory
 from pinlane.accelerator.streams import StreamOwner
 from pinlane.errors import PinlaneError
-from pinlane.system.mappings import Mapping
-from pinlane.system.ranges import Ranges
 from pinlane.system.sizes import GIB
 from pinlane.testing.sim_streams import SimArray, SimStream
 
 MEMORY_BYTES = 16 * GIB  # what it reports; the bytes come from the host's heap
 
 
-class Sim(StreamOwner[SimStream]):
+class Sim(MappedMemory, StreamOwner[SimStream]):
     fork_safe = True
     reads_pageable_late = True
 
@@ -35,24 +34,6 @@ class Sim(StreamOwner[SimStream]):
         """How many copies have been queued."""
         self.device_memory: weakref.WeakValueDictionary[int, NDArray[np.uint8]]
         self.device_memory = weakref.WeakValueDictionary()
-        self._pinned = Ranges()
-        self._mappings: dict[int, Mapping] = {}
-
-    def is_pinned_ptr(self, ptr: int) -> bool:
-        return self._pinned.find(ptr) is not None
-
-    def pinned_allocator(self) -> RawAllocator:
-        return self
-
-    def allocate(self, nbytes: int) -> int:
-        mapping = Mapping(nbytes)
-        self.register(mapping.address, nbytes)
-        self._mappings[mapping.address] = mapping
-        return mapping.address
-
-    def free(self, ptr: int, nbytes: int) -> None:
-        self.unregister(ptr, nbytes)
-        del self._mappings[ptr]
 
     def register(self, ptr: int, nbytes: int) -> None:
         if nbytes <= 0 or self._pinned.find(ptr, nbytes):

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from pinlane.system import torch_private
 
@@ -15,13 +14,3 @@ def onednn_calls(monkeypatch):
 
     monkeypatch.setattr(torch_private, "onednn_linear", counted)
     return calls
-
-
-@pytest.fixture(autouse=True)
-def _one_thread(monkeypatch):
-    """On a busy machine, torch's threads spend milliseconds of each call waiting for each other."""
-    threads = torch.get_num_threads()
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
