@@ -1,5 +1,6 @@
 import functools
 import gc
+import multiprocessing
 import os
 import sys
 
@@ -16,6 +17,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Python 3.14 has another default, under which a test's local functions could not reach a worker.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+_FORK = 'import multiprocessing; multiprocessing.set_start_method("fork", force=True)\n'
 
 
 def locked_bytes():
@@ -28,7 +29,7 @@ def run_python(code, *, env=None, check=True, timeout=120):
     """Run `code` as a script in a fresh interpreter that can import `tests` and `benchmarks`."""
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.py")
-        script.write_text(textwrap.dedent(code))
+        script.write_text(_FORK + textwrap.dedent(code))
         result = subprocess.run(
             [sys.executable, script],
             env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
