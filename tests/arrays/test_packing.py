@@ -215,3 +215,17 @@ def test_tiny_batches_for_another_accelerators_device_do_not_pile_up_unfenced(ho
     with pinlane.DataLoader(data, **options) as loader:
         assert_same(np.concatenate([batch.numpy() for batch in loader]), data)
         assert pinlane.memory_stats().reserved_bytes < data.nbytes / 4
+
+
+def test_a_copy_that_another_thread_listed_first_is_held_until_its_own_end(sim, monkeypatch):
+    stream, first = sim.current_stream(), pinlane.pin_memory(np.ones(4))
+
+    def record_then_lose_the_turn():
+        monkeypatch.undo()
+        fence = stream.record()
+        pinlane.to_device(pinlane.pin_memory(np.ones(4)))
+        return fence
+
+    monkeypatch.setattr(stream, "record", record_then_lose_the_turn)
+    pinlane.wait(pinlane.to_device(first))
+    assert [transfer.fence.done() for transfer in pending.transfers()] == [False]

@@ -164,15 +164,20 @@ def sweep(block: bool = False, *, copying: bool = False) -> None:
 
 def _retire(transfer: Transfer) -> None:
     """Forget a finished transfer, and with it the earlier ones of its stream."""
+    stream = transfer.copy.stream
+    with _lock:  # `listed` outlasts the lock, since freeing device memory calls the driver
+        listed = list(_queues.get(stream, ()))
+    if transfer not in listed:
+        return
+    # Two threads may list their copies in another order than they queued them, so each is asked.
+    finished = [other for other in listed[: listed.index(transfer)] if other.fence.done()]
     with _lock:
-        queue = _queues.get(transfer.copy.stream)
-        if queue is None or transfer not in queue:
-            return
-        # Held until the lock is released, since freeing device memory calls the driver.
-        finished = [queue.popleft() for _ in range(queue.index(transfer) + 1)]
+        queue = _queues.get(stream, deque())
+        for gone in (*finished, transfer):
+            if gone in queue:
+                queue.remove(gone)
         if not queue:
-            del _queues[transfer.copy.stream]
-    finished.clear()
+            _queues.pop(stream, None)
 
 
 budget.keepers.append(sweep)
