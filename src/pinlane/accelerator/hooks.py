@@ -1,4 +1,4 @@
-"""The contract with a vendor: two required hooks, and capabilities that are found by their methods."""
+"""The contract with a vendor: two required hooks, and capabilities found by their methods."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +12,7 @@ class RawAllocator(Protocol):
     """The driver's own pinned allocation. pinlane does the caching."""
 
     def allocate(self, nbytes: int) -> int:
-        """The address of new pinned bytes, aligned to 64. Raises MemoryError when there are none."""
+        """The address of new pinned bytes, aligned to 64. Raises MemoryError if there are none."""
 
     def free(self, ptr: int, nbytes: int) -> None:
         """Free an allocation. Without fences or `synchronize`, wait for pending copies first."""

@@ -62,7 +62,7 @@ def is_fake(tensor: "torch.Tensor") -> bool:
 
 
 def open_leaf(obj: Any) -> Recipe | None:
-    """The opener of nests whose leaves are dense host arrays, or tensors that are not on the host."""
+    """The opener of nests whose leaves are dense host arrays, or tensors that lie elsewhere."""
     if isinstance(obj, np.ndarray):
         return ndarrays.open_array(obj)
     if (torch := sys.modules.get("torch")) is None:
