@@ -10,3 +10,9 @@ def _one_thread(monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _needs_a_device(request):
+    if request.node.get_closest_marker("gpu") and not torch.accelerator.is_available():
+        pytest.skip("there is no device")
