@@ -209,7 +209,7 @@ def test_long_wait_without_a_timeout_warns_once(monkeypatch):
     monkeypatch.setattr(parallel, "STALL_SECONDS", 0.6)
     with pytest.warns(RuntimeWarning, match=r"(?s)waits on.*Worker 0") as seen:
         assert len(list(DataLoader(Table(2, failing(slow_here, at=0)), num_workers=1))) == 2
-    assert len(seen) == 1
+    assert [w.category for w in seen].count(RuntimeWarning) == 1
 
 
 def once(action, marker, at):
@@ -259,7 +259,7 @@ def test_restarts_run_out():
     loader = DataLoader(Table(9, failing(kill)), num_workers=2, max_worker_restarts=2)
     with pytest.warns(RuntimeWarning) as seen, pytest.raises(WorkerError, match="=2 are used up"):
         list(loader)
-    assert len(seen) == 2
+    assert [w.category for w in seen].count(RuntimeWarning) == 2
 
 
 def test_iterable_without_a_state_is_not_restarted():
@@ -268,7 +268,8 @@ def test_iterable_without_a_state_is_not_restarted():
 
 
 TRAINER = """
-import ctypes, time, pinlane
+import ctypes, multiprocessing, time, pinlane
+multiprocessing.set_start_method("fork")
 from tests.loader.datasets import Table
 
 def sample(index):

@@ -51,8 +51,8 @@ def test_overlapping_leaves_that_share_no_storage_arrive_apart(join, first, seco
     compare(Table(2, lambda i: filled(i).numpy()), mask, batch_size=2, collate_fn=shifted)
 
 
-def test_big_endian_arrays_arrive_in_native_order():
-    compare(range(2), torch.from_numpy, collate_fn=lambda s: np.array(s * 3, ">f4"))
+def test_big_endian_arrays_arrive_in_stocks_byte_order():
+    compare(range(2), collate_fn=lambda s: np.array(s * 3, ">f4"))
 
 
 def test_default_collate_in_worker_init_fn():

@@ -13,6 +13,7 @@ import pinlane
 from pinlane import DataLoader, is_pinned
 from pinlane.accelerator.fences import PASSED, fencing
 from pinlane.backends.host import Host
+from pinlane.system import mappings
 from pinlane.testing import Sim
 from tests.loader.datasets import Table, filled
 from tests.support import descriptors, locked_bytes, run_python
@@ -99,7 +100,7 @@ def test_driver_that_refuses_shared_memory_gets_one_copy_and_one_warning():
     with accelerator(Refusing):
         with pytest.warns(RuntimeWarning, match="refused to register.*one copy") as seen:
             batches = list(DataLoader(Table(9, filled), num_workers=2, pin_memory=True))
-        assert len(seen) == 1
+        assert [w.category for w in seen].count(RuntimeWarning) == 1
         assert is_pinned(batches)
         assert intact(batches)
 
@@ -199,7 +200,7 @@ def test_at_the_limit_it_goes_on_unpinned_with_one_warning(workers):
     loader = DataLoader(Table(20, filled), num_workers=workers, pin_memory=True)
     with pytest.warns(RuntimeWarning, match="not pinned.*set_memory_limit") as seen:
         batches = list(loader)
-    assert len(seen) == 1
+    assert [w.category for w in seen].count(RuntimeWarning) == 1
     assert intact(batches)
     assert 0 < sum(not is_pinned(b) for b in batches) == loader.stats().unpinned_batches < 20
 
@@ -219,7 +220,7 @@ def test_dropping_the_loader_gives_everything_back():
 
 
 def test_portable_fallback_without_memfd(monkeypatch, tmp_path):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(mappings, "_memfd_create", None)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     batches = list(DataLoader(Table(9, filled), num_workers=2, pin_memory=True))
     assert intact(batches)

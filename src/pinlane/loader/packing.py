@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import pickle
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -23,6 +24,8 @@ Piece = tuple[int, int, list[tuple[int, Any]], list[int]]
 
 _INLINE_BYTES = 32 * KIB  # a larger pickle goes in the slot, so that the pipe never fills
 _NUMPY = -1  # a flag that tells layouts apart, since a NumPy dtype equals a torch dtype's name
+# Stock's NumPy arrays arrive in native byte order, unless pickle's default protocol is 5.
+_PICKLE_SWAPS_BYTES = pickle.DEFAULT_PROTOCOL < 5
 
 
 class Packer:
@@ -132,8 +135,8 @@ class Packer:
         return True
 
     def _place_array(self, array: Any, place: int) -> Piece:
-        """As with stock, which pickles them, NumPy arrays arrive compact, unaliased and native."""
-        if not array.dtype.isnative and array.dtype.names is None:
+        """As with stock, which pickles them, NumPy arrays arrive compact and unaliased."""
+        if _PICKLE_SWAPS_BYTES and not array.dtype.isnative and array.dtype.names is None:
             return self._place_array(array.astype(array.dtype.newbyteorder("=")), place)
         if array.flags.c_contiguous or array.flags.f_contiguous:
             offset, strides = self._place_bytes(address_of(array), array.nbytes, 0), array.strides

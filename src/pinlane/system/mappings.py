@@ -4,7 +4,6 @@ Python's `mmap` object keeps a duplicate of its descriptor, so a thousand kept b
 a thousand descriptors. These mappings keep none.
 """
 
-import contextlib
 import ctypes
 import errno
 import mmap
@@ -29,6 +28,8 @@ libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = (*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
 libc.munmap.argtypes = libc.mlock.argtypes = libc.munlock.argtypes = _RANGE
 libc.madvise.argtypes = (*_RANGE, ctypes.c_int)
+# From libc, since builds of Python for old systems, conda's among them, lack `os.memfd_create`.
+_memfd_create, _MFD_CLOEXEC = getattr(libc, "memfd_create", None), 1
 
 
 class Mapping:
@@ -66,9 +67,11 @@ def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
 
 def shared_file() -> int:
     """A descriptor of nameless memory: it needs no /dev/shm and dies with its last user."""
-    if hasattr(os, "memfd_create"):
-        with contextlib.suppress(PermissionError):  # some sandboxes filter the call
-            return os.memfd_create("pinlane")
+    if _memfd_create is not None:
+        if (descriptor := _memfd_create(b"pinlane", _MFD_CLOEXEC)) >= 0:
+            return int(descriptor)
+        if (code := ctypes.get_errno()) not in (errno.EPERM, errno.ENOSYS):  # as sandboxes refuse
+            raise OSError(code, f"Cannot make shared memory: {os.strerror(code)}")
     descriptor, path = tempfile.mkstemp(prefix="pinlane-")
     os.unlink(path)
     return descriptor

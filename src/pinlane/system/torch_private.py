@@ -63,7 +63,7 @@ def __getattr__(name: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise PinlaneError(
             f"pinlane needs {NAMES[name]}, which the installed torch does not have. "
-            "Install torch 2.11 to 2.14, or upgrade pinlane."
+            "Install torch 2.11 to 2.16, or upgrade pinlane."
         ) from error
     globals()[name] = value
     return value

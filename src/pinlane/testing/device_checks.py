@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -120,7 +121,9 @@ def arrays(subject: Subject) -> None:
     weakref.ref(array)
     found = hooks.view_of(array)
     require(
-        found is not None and found[0].memory is view.memory and found[0] == view,
+        found is not None
+        and found[0].memory is view.memory
+        and replace(found[0], memory=None) == replace(view, memory=None),
         f"view_of(array_of(view)) must give the same view, of the same object: {view} came back "
         f"as {found}.",
     )

@@ -171,7 +171,7 @@ class Double(torch.autograd.Function):
 
 double = Double.apply if torch.__version__ < "2.14" else lambda x: Double.apply(x)
 module, on_cpu = torch.nn.Linear(4, 4), torch.ones(4, requires_grad=True)
-scripted = torch.jit.script(torch.nn.Linear(4, 4))
+scripted = getattr(torch.jit, "script", lambda same: same)(torch.nn.Linear(4, 4))  # gone in 2.16
 with fake_device("cuda"):
     module.cuda(), scripted.cuda()
     x = torch.ones(4, 4, device="cuda")

@@ -48,6 +48,7 @@ def test_torchs_own_reader_builds_the_gemm_that_we_name(tmp_path, monkeypatch, l
         monkeypatch.setattr(torch, name, lambda *a, real=real, device, **k: real(*a, **k))
     # torch's reader sets this flag, which must not outlast the test.
     monkeypatch.setattr(torch.backends.cuda, "matmul", type("Flags", (), {})())
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     run = torch.cuda.tunable._process_single_offline_gemm
     assert recorded(tmp_path, lambda: run(line, 0)) == [line]
 
