@@ -73,6 +73,7 @@ def test_the_deprecated_device_argument_is_accepted(sim):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.filterwarnings("ignore:The device argument")  # torch 2.11's storages pass one
 def test_what_torch_builds_on_the_two_methods_follows(sim):
     packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
     with pinlane.patch_torch():

@@ -18,6 +18,7 @@ class Reader:
         return 1
 
     def __getitem__(self, _):
+        anonymous_bytes()  # the first measurement touches inherited pages itself
         before = anonymous_bytes()
         total = sum(len(record["path"]) for record in self.records)
         return total, anonymous_bytes() - before

@@ -44,8 +44,7 @@ def parts(tensor: torch.Tensor) -> Recipe:
 def open_storage(storage: Any) -> Recipe:
     if isinstance(storage, torch.UntypedStorage):
         return _storage, (tensors.as_bytes(storage), None)
-    # The public accessors of a TypedStorage warn that it is deprecated.
-    return _storage, (tensors.as_bytes(storage._untyped_storage), storage.dtype)
+    return _storage, (tensors.as_bytes(torch_private.untyped(storage)), storage.dtype)
 
 
 def _storage(data: torch.Tensor, dtype: torch.dtype | None) -> Any:

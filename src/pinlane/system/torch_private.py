@@ -55,6 +55,15 @@ NAMES = {
 }
 
 
+def untyped(storage: Any) -> Any:
+    """The public accessors of a TypedStorage warn that it is deprecated."""
+    return storage._untyped_storage
+
+
+def apply_to(module: Any, convert: Any) -> None:
+    module._apply(convert)
+
+
 def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(name)

@@ -101,7 +101,7 @@ def _module_apply(original: Function) -> Function:
         if _thread.block is None:
             return original(module, fn, recurse)
         for child in module.children() if recurse else ():
-            child._apply(fn)
+            torch_private.apply_to(child, fn)
         _thread.block.moves.convert(module, fn)
         return module
 

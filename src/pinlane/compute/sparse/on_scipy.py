@@ -24,7 +24,8 @@ def combine(c: Matrix, factors: Sequence[Matrix], alpha: complex) -> Matrix:
     if not _is_sorted(total.indptr, total.indices):
         total.sort_indices()
     parts = (torch.from_numpy(part) for part in (total.indptr, total.indices, total.data))
-    return Matrix(c.by_rows, c.shape, *parts)
+    # An empty NumPy array can have stride 0, which torch 2.11 takes for a gap.
+    return Matrix(c.by_rows, c.shape, *(p if len(p) else p.new_empty(0) for p in parts))
 
 
 def _is_sorted(offsets: Any, indices: Any) -> bool:
