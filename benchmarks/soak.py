@@ -159,8 +159,9 @@ def main(batches: int, kill_every: int, seed: int) -> None:
     restarts = sum(loader.stats().restarts for loader in soak.loaders)
     unpinned = sum(loader.stats().unpinned_batches for loader in soak.loaders)
     click.echo(
-        f"{soak.batches:,} batches checked in {time.monotonic() - began:.0f} s: {soak.breaks} early "
-        f"breaks, {soak.kills} kills, {restarts} restarts, {unpinned} batches not pinned."
+        f"{soak.batches:,} batches checked in {time.monotonic() - began:.0f} s: "
+        f"{soak.breaks} early breaks, {soak.kills} kills, {restarts} restarts, "
+        f"{unpinned} batches not pinned."
     )
     warm, last = readings[1][1], readings[-1][1]
     if grown := [name for name in last if last[name] > warm[name] + SLACK.get(name, 0)]:

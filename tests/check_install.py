@@ -1,4 +1,4 @@
-"""Install pinlane as a user would, from a wheel and from a git URL, and use it outside the checkout.
+"""Install pinlane from a wheel and from a git URL, and use each outside the checkout.
 
 Run by `make wheel`. The git install takes the last commit.
 """

@@ -11,10 +11,7 @@ def ranks(tmp_path_factory):
     # Without this file Ray asks the clouds' metadata services where it is, statistics or not.
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    # `import ray` fails where AMD's binding, which other tests need, is without its library.
-    (home / "amdsmi.py").write_text("raise ImportError('hidden from Ray')")
     env = {
-        "PYTHONPATH": str(home),
         "HOME": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, Ray then stays on loopback

@@ -15,7 +15,7 @@ from pinlane.accelerator.current import current_accelerator, named_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays.transfers import Uploader
 from pinlane.errors import AcceleratorUnavailableError
-from pinlane.loader import epoch, randomness, state
+from pinlane.loader import frameworks, randomness, state
 from pinlane.loader.delivery import Delivery, Route
 from pinlane.loader.epoch import Epochs, world
 from pinlane.loader.inline import InlineIterator
@@ -134,7 +134,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         else:
             self._begin(iterator, None)
         self._own_session().one_back = None
-        return self._remembering(iterator) if epoch.lightning_reads_ahead() else iterator
+        return self._remembering(iterator) if frameworks.lightning_reads_ahead() else iterator
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, as plain data. Cheap enough to take every batch."""
@@ -143,10 +143,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         session = self._own_session()
         progress, epochs = session.progress.settled(), getattr(self._iterator, "epochs", None)
         next_epoch = None
-        if loop := epoch.lightning_loop("on_save_checkpoint"):
+        if loop := frameworks.lightning_loop("on_save_checkpoint"):
             if session.one_back is not None and loop.max_batches == math.inf:
                 return copy.deepcopy(session.one_back)
-            next_epoch = epoch.lightning_next_epoch(loop)
+            next_epoch = frameworks.lightning_next_epoch(loop)
         if progress.finished or next_epoch:
             epochs = epochs or Epochs(self, isinstance(self.dataset, IterableDataset))
             whole = progress.finished or progress.yielded == operator.length_hint(self, -1)

@@ -1,9 +1,7 @@
 """Starting an epoch with stock's sequence of draws, or replaying the start of a saved one."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,8 +10,9 @@ from torch.utils.data import IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
 from pinlane.loader import randomness
+from pinlane.loader.frameworks import is_hugging_face_stream
 from pinlane.loader.order import Order
-from pinlane.loader.progress import Mark, Progress, Stream, is_hugging_face_stream
+from pinlane.loader.progress import Mark, Progress, Stream
 from pinlane.loader.randomness import State
 from pinlane.system.warn import warn
 
@@ -23,42 +22,6 @@ def world() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size(), dist.get_rank()
     return 1, 0
-
-
-def lightning_loop(*methods: str) -> Any:
-    """Lightning's fit loop, if one of these methods of its training loops is the caller.
-
-    Its checkpoints count batches differently from the loader, and it has no hook to say so.
-    """
-    if "lightning" not in sys.modules and "pytorch_lightning" not in sys.modules:
-        return None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        package, _, module = frame.f_globals.get("__name__", "").partition(".loops.")
-        if package in ("lightning.pytorch", "pytorch_lightning") and module != "fetchers":
-            ours = module in ("fit_loop", "training_epoch_loop") and frame.f_code.co_name in methods
-            return frame.f_locals["self"].trainer.fit_loop if ours else None
-        frame = frame.f_back
-    return None
-
-
-def lightning_reads_ahead() -> bool:
-    """Where a training loader has no length, it holds one batch that it has not trained on."""
-    if (loop := lightning_loop("setup_data", "on_run_start", "advance")) is None:
-        return False
-    try:
-        sum(map(len, loop._combined_loader.flattened))
-    except Exception:
-        return True
-    return False
-
-
-def lightning_next_epoch(loop: Any) -> int | None:
-    """From a checkpoint at its last batch it begins the next epoch, with the resumed iterator."""
-    batches = loop.epoch_loop.batch_progress
-    if batches.is_last_batch and batches.total.completed < batches.total.processed:
-        return int(loop.epoch_progress.current.processed) + 1
-    return None
 
 
 class Epochs:
@@ -131,9 +94,8 @@ class Epochs:
         progress.at_iter = randomness.capture(self.order.generators)
         if last.finished:  # a state from the middle of an abandoned epoch would skip samples
             progress.mark = Mark(state=self.order.sampler_state())
-            if last.streams and (
-                self.base_seed is not None or not self._workers
-            ):  # the data sets live on
+            data_sets_live_on = self.base_seed is not None or not self._workers
+            if last.streams and data_sets_live_on:
                 progress.streams = [Stream(start=carried(s)) for s in last.settled().streams]
         return progress
 
@@ -146,9 +108,8 @@ class Epochs:
         if self._workers:  # stock drops its first iterator here
             self.order.start(sampler_state)
             seed = self._seed_datapipe()
-            self.shared_seed = (
-                seed if first_seed is None else first_seed
-            )  # new workers get the first
+            # New workers get the first seed.
+            self.shared_seed = seed if first_seed is None else first_seed
         self.order.follow(progress)
 
     def _seed_datapipe(self) -> int | None:

@@ -35,12 +35,6 @@ def unsaved(part: str, error: Exception) -> Snapshot:
     return {"error": f"The {part}'s state_dict() could not be saved: {error!r}."}
 
 
-def is_hugging_face_stream(obj: object) -> bool:
-    """It ignores a loaded state of another epoch, and applies one of its own to every pass."""
-    names = ((kind.__module__, kind.__name__) for kind in type(obj).__mro__)
-    return ("datasets.iterable_dataset", "IterableDataset") in names
-
-
 class Stream(NamedTuple):
     """One worker's copy of the data set."""
 

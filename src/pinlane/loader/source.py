@@ -13,7 +13,8 @@ from pinlane.errors import WorkerError
 from pinlane.loader import randomness, rows
 from pinlane.loader.collate import Collator
 from pinlane.loader.diagnosis import mismatch, note, short
-from pinlane.loader.progress import Snapshot, Stream, is_hugging_face_stream, is_stateful, unsaved
+from pinlane.loader.frameworks import is_hugging_face_stream
+from pinlane.loader.progress import Snapshot, Stream, is_stateful, unsaved
 
 END: Any = object()
 """An iterable data set has run out."""

@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -11,6 +9,7 @@ import pinlane
 from pinlane.compute.fake import fake_device
 from pinlane.errors import PinlaneError
 from tests.compute.fake import models
+from tests.support import run_python
 
 CUDA = torch.device("cuda:0")
 
@@ -154,11 +153,6 @@ def test_questions_about_weights_need_no_no_grad():
         assert (weight > 0).dtype == torch.bool
         with pytest.raises(PinlaneError, match=r"torch\.no_grad\(\)"):
             weight * 2
-
-
-def run_python(code):
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 WOULD_ABORT = """
