@@ -2,6 +2,7 @@ import functools
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 
 import pytest
@@ -20,6 +21,8 @@ settings.load_profile("seeded")
 
 # Python 3.14 has another default, under which a test's local functions could not reach a worker.
 multiprocessing.set_start_method("fork", force=True)
+# A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache
