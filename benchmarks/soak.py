@@ -25,6 +25,7 @@ BATCH_SIZE = 4
 EPOCH_BATCHES = 5000
 MAX_KEPT = 40
 CHECKPOINTS = 10
+WARM_UP = 3  # checkpoints: descriptors rise until every worker has been given every slot
 
 
 def length(first: int) -> int:
@@ -163,7 +164,8 @@ def main(batches: int, kill_every: int, seed: int) -> None:
         f"{soak.breaks} early breaks, {soak.kills} kills, {restarts} restarts, "
         f"{unpinned} batches not pinned."
     )
-    warm, last = readings[1][1], readings[-1][1]
+    last = readings[-1][1]
+    warm = {name: max(reading[name] for _, reading in readings[:WARM_UP]) for name in last}
     if grown := [name for name in last if last[name] > warm[name] + SLACK.get(name, 0)]:
         raise click.ClickException(f"Not flat: {', '.join(grown)}.")
     click.echo("Memory, descriptors and threads are flat.")
