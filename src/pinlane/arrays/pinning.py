@@ -1,6 +1,5 @@
 """`pin_memory`, `is_pinned` and `empty`."""
 
-import contextlib
 import ctypes
 import math
 import operator
@@ -167,9 +166,10 @@ def _bytes(hooks: AcceleratorHooks | None, nbytes: int) -> Bytes:
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
-    with contextlib.suppress(TypeError):
+    try:
         sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
-        if sizes and min(sizes) < 0:
-            raise ValueError(f"A shape cannot have negative sizes; got {shape!r}")
-        return sizes
-    raise TypeError(f"A shape is an integer or a sequence of integers; got {shape!r}")
+    except TypeError:
+        raise TypeError(f"A shape is an integer or a sequence of integers; got {shape!r}") from None
+    if sizes and min(sizes) < 0:
+        raise ValueError(f"A shape cannot have negative sizes; got {shape!r}")
+    return sizes

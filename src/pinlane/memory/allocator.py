@@ -57,12 +57,12 @@ class Allocator(Holder):
             spare = Allocator(self._hooks, self.label, self.account)
             spare.closed = True
             return spare.allocate(nbytes)
-        nbytes = nbytes or 1
+        nbytes, block = nbytes or 1, None
         if time.monotonic() > self._next_sweep:
             budget.collect()  # sweeps this cache, and those that nobody allocates from any more
         elif self._quarantine:
-            self.collect()
-        block = self._take(nbytes) or self._miss(nbytes)
+            block = self._collect_for(nbytes)
+        block = block or self._take(nbytes) or self._miss(nbytes)
         released = self._quarantine.released
         if history.on:
             released = history.lend(self, block.address, nbytes, released)
@@ -108,6 +108,21 @@ class Allocator(Holder):
         if hooks is self._hooks and not self._lock.is_mine():
             with self._returning.patiently():
                 self._give(self._quarantine.wait())
+
+    def _collect_for(self, nbytes: int) -> Block | None:
+        """`collect`, but a lone block of this very size, as a loop frees, is reused as it is."""
+        if history.on or self.closed or not (self._cached and self._returning.acquire(False)):
+            self.collect()
+            return None
+        try:
+            blocks = self._quarantine.poll()
+            if len(blocks) == 1 and blocks[0].requested == nbytes:
+                blocks[0].segment.used = True
+                return blocks[0]
+            self._give(blocks)
+            return None
+        finally:
+            self._returning.release()
 
     def _segments(self) -> list[Segment]:
         return [*self._small.segments.values(), *self._large.segments.values()]
