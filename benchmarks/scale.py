@@ -87,7 +87,7 @@ def _rows(readings: Readings, name: str) -> Iterator[Row]:
 @click.command(help=__doc__)
 @report.choose("-g", "--rows", "axes", among=AXES)
 @click.option("--stock/--no-stock", default=True, help="Measure stock's growth too.")
-@report.options(rounds=3, seconds=1.0)
+@report.options(rounds=3, seconds=3.0)  # less would time the first mapping of large slots
 def main(axes, stock, rounds, seconds, fresh, json_path):
     plan = {
         f"{name}/{size}/{contender}": partial(AXES[name].trial, contender, size, seconds)

@@ -205,7 +205,7 @@ def test_a_destructor_may_call_pinlane_in_the_middle_of_an_allocation(host, monk
         gc.collect()
         return real(*args)
 
-    block(100)
+    block(200)  # of another size, so that the next one must be cut anew
     cycle = Cycle()
     cycle.itself = cycle
     monkeypatch.setattr(heap, "Block", collect_now)
@@ -279,3 +279,12 @@ def test_a_forked_child_starts_afresh_while_other_threads_allocate():
             assert os.waitpid(pid, 0)[1] == 0
         assert kept.sum() == 36 and pinlane.is_pinned([kept, in_place])
     """)
+
+
+def test_a_loop_of_one_size_reuses_its_block_and_keeps_the_books(host):
+    assert len({block(1000).ctypes.data for _ in range(5)}) == 1
+    kept = block(1000, 3)
+    other = block(1000, 4)
+    assert pinlane.memory_stats().requested_bytes == 2000
+    assert (kept == 3).all()
+    assert (other == 4).all()
