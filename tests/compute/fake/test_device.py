@@ -189,7 +189,8 @@ with fake_device("cuda"):
         print(call, flush=True)
         with pytest.raises(RuntimeError, match="no_grad"):
             eval(call)
-    assert scripted(x).is_cuda
+    if hasattr(torch.jit, "script"):
+        assert scripted(x).is_cuda
     assert torch.no_grad()(double)(module.weight).is_cuda
     assert "addmm" in str(program.run_decompositions().graph)
     escaped = module.weight
