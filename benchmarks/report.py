@@ -10,6 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import click
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -54,6 +55,7 @@ def machine() -> str:
     model = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0]
     processor = model.strip(": \t") or platform.machine()
     parts = [f"{len(os.sched_getaffinity(0))} cores of {processor}"]
+    parts.append(torch.backends.cpu.get_cpu_capability())
     parts.append(f"Python {platform.python_version()}")
     for package in ("torch", "torchdata", "spdl"):
         try:
