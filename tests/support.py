@@ -11,9 +11,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pytest
+
+from pinlane.system import limits
 
 ROOT = Path(__file__).parent.parent
 _FORK = 'import multiprocessing; multiprocessing.set_start_method("fork", force=True)\n'
+
+locks_much = pytest.mark.skipif(
+    not limits.is_memlock_exempt() and (limits.memlock_limit() or 2**63) < 128 << 20,
+    reason="locks more than an ordinary user may: raise `ulimit -l`",
+)
 
 
 def locked_bytes():

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 
 import pinlane
 from tests.loader.datasets import Stream, Table, filled
-from tests.support import assert_same, run_python
+from tests.support import assert_same, locks_much, run_python
 
 pytestmark = pytest.mark.usefixtures("host")
 
@@ -68,6 +68,7 @@ def test_what_a_data_set_collates_takes_no_room_in_the_slot():
     assert pinlane.memory_stats().reserved_bytes < 2 * batch.nbytes
 
 
+@locks_much
 def test_collate_fn_that_collates_on_threads():
     def threaded(samples):
         columns = [[filled(samples[0] + n, 9000 << n % 5)] * 2 for n in range(16)]
@@ -77,6 +78,7 @@ def test_collate_fn_that_collates_on_threads():
     compare(range(4), collate_fn=threaded)
 
 
+@locks_much
 def test_joins_under_vmap():
     def doubled(samples):
         return torch.vmap(lambda row: torch.cat([row, row]))(torch.stack(samples) + 1)

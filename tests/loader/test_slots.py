@@ -16,7 +16,7 @@ from pinlane.backends.host import Host
 from pinlane.system import mappings
 from pinlane.testing import Sim
 from tests.loader.datasets import Table, filled
-from tests.support import descriptors, locked_bytes, run_python
+from tests.support import descriptors, locked_bytes, locks_much, run_python
 
 pytestmark = pytest.mark.usefixtures("host")
 
@@ -106,6 +106,7 @@ def test_driver_that_refuses_shared_memory_gets_one_copy_and_one_warning():
 
 
 @pytest.mark.parametrize("pin", [False, True])
+@locks_much
 def test_kept_batches_outlive_epochs_and_close_and_cost_no_descriptors(pin):
     before, locked = descriptors(), locked_bytes()
     with DataLoader(Table(300, filled), num_workers=2, pin_memory=pin) as loader:
@@ -138,6 +139,7 @@ def test_slots_are_kept_across_epochs():
     assert pinlane.memory_stats().driver_allocations == calls
 
 
+@locks_much
 def test_batches_may_grow_a_hundred_times_and_slots_shrink_again():
     sizes = [20_000] * 12 + [2_000_000] * 8 + [20_000] * 80
     loader = DataLoader(Table(100, lambda i: filled(i, sizes[i])), num_workers=2, pin_memory=True)

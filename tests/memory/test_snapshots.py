@@ -10,6 +10,7 @@ import pinlane
 from pinlane.memory import dumps, foreign, history
 from pinlane.system.sizes import MIB
 from tests.memory.fakes import address, reserved
+from tests.support import locks_much
 
 
 @pytest.fixture
@@ -115,6 +116,7 @@ def test_no_code_of_the_history_runs_while_it_is_off(host):
     assert history.__file__ not in files
 
 
+@locks_much
 def test_torchs_viewer_reads_a_dump(host, recording, tmp_path):
     kept = [block(21 * MIB // 2), pinlane.pin_in_place(np.ones(9000))]
     block(MIB)
