@@ -17,16 +17,17 @@ LAYERS = [
     {"loader"},
     {"compute"},
     {"sanitizer"},
+    {"transfers", "pinning"},
     {"arrays"},
     {"transport"},
-    {"workers"},
+    {"processes"},
     {"memory"},
     {"backends"},
     {"accelerator"},
     {"system", "errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
-WITHOUT_TORCH = {"transport", "workers", "memory", "accelerator", "system", "errors"}
+WITHOUT_TORCH = {"transport", "processes", "memory", "accelerator", "system", "errors"}
 
 
 def imports():

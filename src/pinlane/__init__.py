@@ -24,11 +24,6 @@ from pinlane.accelerator.facts import (
 )
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.accelerator.registry import register_accelerator
-from pinlane.arrays.dlpack import PinnedArray, from_dlpack
-from pinlane.arrays.in_place import pin_in_place, unpin
-from pinlane.arrays.owners import storage_use_count
-from pinlane.arrays.pinning import empty, is_pinned, pin_memory
-from pinlane.arrays.transfers import synchronize, to_device, to_host, wait
 from pinlane.errors import (
     AcceleratorUnavailableError,
     OutOfPinnedMemoryError,
@@ -40,13 +35,18 @@ from pinlane.memory.budget import MemoryStats, empty_cache, memory_stats, set_me
 from pinlane.memory.dumps import dump_snapshot
 from pinlane.memory.history import record_history
 from pinlane.memory.pools import MemPool, snapshot, use_mem_pool
+from pinlane.pinning.dlpack import PinnedArray, from_dlpack
+from pinlane.pinning.in_place import pin_in_place, unpin
+from pinlane.pinning.owners import storage_use_count
+from pinlane.pinning.pin import empty, is_pinned, pin_memory
 from pinlane.sanitizer import sanitize
+from pinlane.transfers.api import synchronize, to_device, to_host, wait
 
 if TYPE_CHECKING:
-    from pinlane.arrays.patch import patch_torch
     from pinlane.loader.dataloader import DataLoader
     from pinlane.loader.shared_list import SharedList
     from pinlane.loader.stats import LoaderStats, SlowSample, WorkerStats
+    from pinlane.pinning.patch import patch_torch
 
 _NEED_TORCH = {
     "DataLoader": "pinlane.loader.dataloader",
@@ -54,7 +54,7 @@ _NEED_TORCH = {
     "SharedList": "pinlane.loader.shared_list",
     "SlowSample": "pinlane.loader.stats",
     "WorkerStats": "pinlane.loader.stats",
-    "patch_torch": "pinlane.arrays.patch",
+    "patch_torch": "pinlane.pinning.patch",
 }
 
 __all__ = [

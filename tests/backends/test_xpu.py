@@ -17,7 +17,7 @@ def test_on_real_sycl():
         "xpu",
         "tests/backends/on_sycl.py",
         "tests/backends/test_devices_with_loader.py",
-        "tests/arrays/test_transfers.py",
+        "tests/transfers/test_transfers.py",
     )
 
 

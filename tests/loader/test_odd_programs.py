@@ -235,7 +235,7 @@ def test_stocks_idiom_for_ending_persistent_workers():
 def test_thread_that_loads_on_after_the_main_thread_has_ended():
     code = """
         import threading, time, pinlane
-        from pinlane.transport.lending import Lending
+        from pinlane.loader.delivery.policy import Lending
         from tests.loader.datasets import Table, filled
 
         Lending.allowed = lambda self: False  # as for CUDA off the main thread

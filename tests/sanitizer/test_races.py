@@ -9,7 +9,7 @@ import torch
 
 import pinlane
 from pinlane import RaceError
-from pinlane.arrays.transfers import Uploader
+from pinlane.transfers.api import Uploader
 from tests.backends.rigs import choice
 from tests.support import assert_same
 

@@ -4,7 +4,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import pinlane
-from pinlane.arrays import pending
+from pinlane.transfers import in_flight
 from tests.backends.rigs.choice import rerun
 from tests.support import run_python
 
@@ -19,7 +19,7 @@ def race():
 
 def installed():
     modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
-    return *modes, pending.watcher is not None
+    return *modes, in_flight.watcher is not None
 
 
 def test_nothing_stays_installed_even_after_a_race(sim):

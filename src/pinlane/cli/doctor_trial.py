@@ -8,10 +8,10 @@ import numpy as np
 
 import pinlane
 from pinlane.accelerator.hooks import AcceleratorHooks, Stream, SupportsRegister
-from pinlane.arrays import routes
 from pinlane.memory.lease import Bytes, address_of
 from pinlane.system.mappings import PAGE_BYTES, Mapping, grow_file, shared_file
 from pinlane.system.sizes import MIB
+from pinlane.transfers import routes
 
 HOST_BYTES = 2 * MIB  # fits the usual memlock limit
 DEVICE_BYTES = 32 * MIB  # enough to hide what it costs to start a copy

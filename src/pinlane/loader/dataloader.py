@@ -13,21 +13,22 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 from pinlane.accelerator import registry
 from pinlane.accelerator.current import current_accelerator, named_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.arrays.transfers import Uploader
 from pinlane.errors import AcceleratorUnavailableError
-from pinlane.loader import frameworks, randomness, state
-from pinlane.loader.delivery import Delivery, Route
-from pinlane.loader.epoch import Epochs, world
+from pinlane.loader import frameworks
+from pinlane.loader.delivery.deliver import Delivery, DeliveryOptions
 from pinlane.loader.inline import InlineIterator
 from pinlane.loader.iterator import LoaderIterator
 from pinlane.loader.parallel import ParallelIterator
-from pinlane.loader.progress import Progress
+from pinlane.loader.resume import randomness, state_format
+from pinlane.loader.resume.epoch import Epochs, world
+from pinlane.loader.resume.position import Progress
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
 from pinlane.system import forks
 from pinlane.system.census import Census
 from pinlane.system.warn import deprecated, warn
+from pinlane.transfers.api import Uploader
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -123,7 +124,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             or self.__loaded is not None
             or iterator.failure is not None
             or iterator.generation != forks.generation
-            or iterator.delivery.route != self._route()[0]
+            or iterator.delivery.options != self._delivery_options()[0]
         ):
             if iterator is not None:
                 iterator.close("the loader has started new workers")
@@ -139,7 +140,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, as plain data. Cheap enough to take every batch."""
         if self.__loaded is not None:
-            return state.encode(self._decode(self.__loaded), self.__config(), self.__loaded["rank"])
+            return state_format.encode(
+                self._decode(self.__loaded), self.__config(), self.__loaded["rank"]
+            )
         session = self._own_session()
         progress, epochs = session.progress.settled(), getattr(self._iterator, "epochs", None)
         next_epoch = None
@@ -155,16 +158,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 progress.sampler_epochs = [next_epoch for _ in epochs.order.epochs()]
         if self.track_rng:
             progress = dataclasses.replace(progress, rng=randomness.capture())
-        return state.encode(progress, self.__config(), world()[1])
+        return state_format.encode(progress, self.__config(), world()[1])
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from a saved state. An empty one cancels that."""
         if isinstance(state_dict, Mapping) and not state_dict:
             self.__loaded = None
             return
-        progress = state.decode(state_dict, self.__config(), world()[1])
-        state.warn_of_other_rank(progress, state_dict["rank"], world()[1])
-        self.__loaded = state.encode(progress, self.__config(), state_dict["rank"])
+        progress = state_format.decode(state_dict, self.__config(), world()[1])
+        state_format.warn_of_other_rank(progress, state_dict["rank"], world()[1])
+        self.__loaded = state_format.encode(progress, self.__config(), state_dict["rank"])
 
     def stats(self) -> LoaderStats:
         """Where time and memory have gone, with one sentence of advice."""
@@ -177,9 +180,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             iterator.close()
         self._iterator = None
         if session.delivery is not None:
-            session.delivery.pinner.rest()
-            session.delivery.pool.close()
-            session.delivery.pool.reclaim()
+            session.delivery.close()
             session.delivery = None
         budget.collect()
 
@@ -201,11 +202,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self.num_workers > 0:
             self.check_worker_number_rationality()
         session = self._own_session()
-        route, uploader = self._route()
-        if session.delivery is None or session.delivery.route != route:
-            session.delivery = Delivery(route, session.recorder)
+        options, uploader = self._delivery_options()
+        if session.delivery is None or session.delivery.options != options:
+            session.delivery = Delivery(options, session.recorder)
         if uploader is not None:
-            uploader.on_unpinned = session.delivery.pinner.note_refusal
+            uploader.on_unpinned = session.delivery.host_buffers.note_refusal
         kind = ParallelIterator if self.num_workers else InlineIterator
         iterator = kind(self, session.delivery, uploader, session.recorder)
         self._begin(iterator, None if self.__loaded is None else self._decode(self.__loaded))
@@ -226,14 +227,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             before = self.state_dict()
         session.one_back = None
 
-    def _route(self) -> tuple[Route, Uploader | None]:
+    def _delivery_options(self) -> tuple[DeliveryOptions, Uploader | None]:
         hooks = self.__accelerator()
         uploader = None if hooks is None or self.device is None else Uploader(hooks, self.device)
         hooks = hooks if uploader is None else uploader.hooks
         uploads = uploader is not None and uploader.moves
         pin = bool(self.pin_memory) or uploads
-        route = Route(hooks, pin, uploads, self.fence == "current_stream", pools.account())
-        return route, uploader if uploads else None
+        options = DeliveryOptions(
+            hooks, pin, uploads, self.fence == "current_stream", pools.account()
+        )
+        return options, uploader if uploads else None
 
     def __accelerator(self) -> AcceleratorHooks | None:
         if not self.pin_memory and self.device is None:
@@ -261,7 +264,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self.__session
 
     def _decode(self, saved: Mapping[str, Any]) -> Progress:
-        return state.decode(saved, self.__config(), world()[1])
+        return state_format.decode(saved, self.__config(), world()[1])
 
     def __config(self) -> dict[str, Any]:
         """All that the meaning of a saved position depends on."""

@@ -9,14 +9,14 @@ import torch
 from torch.utils.data import IterableDataset
 
 from pinlane.accelerator.fences import own_streams_only
-from pinlane.arrays.transfers import Uploader
-from pinlane.loader.delivery import Delivery
-from pinlane.loader.epoch import Epochs
-from pinlane.loader.progress import Progress
-from pinlane.loader.source import Recipe
+from pinlane.loader.delivery.deliver import Delivery
+from pinlane.loader.fetch.fetcher import Recipe
+from pinlane.loader.resume.epoch import Epochs
+from pinlane.loader.resume.position import Progress
 from pinlane.loader.stats import Recorder
 from pinlane.system import forks, torch_private
 from pinlane.system.warn import warn
+from pinlane.transfers.api import Uploader
 
 if TYPE_CHECKING:
     from pinlane.loader.dataloader import DataLoader
@@ -54,7 +54,7 @@ class LoaderIterator(ABC):
         self.failure: str | None = None
         """Why it can give no more batches. Ending quietly would look like a short epoch."""
         self._uploader = uploader
-        self._own_streams_only = delivery.route.uploads or delivery.route.current_stream
+        self._own_streams_only = delivery.options.uploads or delivery.options.current_stream
         self._recorder = recorder
         self._index_sampler = loader._index_sampler
         self._has_workers = loader.num_workers > 0

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pinlane.arrays.transfers import Upload
 from pinlane.errors import WorkerError
-from pinlane.loader import worker as protocol
-from pinlane.loader.crew import Crew, Task
-from pinlane.loader.delivery import Unpacked
-from pinlane.loader.epoch import world
+from pinlane.loader.delivery.deliver import Unpacked
+from pinlane.loader.delivery.unpacking import SlotBatch
 from pinlane.loader.iterator import LoaderIterator, span
-from pinlane.loader.unpacking import Parcel
-from pinlane.loader.worker import Assignment
+from pinlane.loader.resume.epoch import world
+from pinlane.loader.worker import main as protocol
+from pinlane.loader.worker.main import Assignment
+from pinlane.loader.worker.pool import Crew, Task
+from pinlane.processes.exceptions import Failure
+from pinlane.processes.schedule import Schedule
 from pinlane.system import forks
 from pinlane.system.sizes import KIB
 from pinlane.system.warn import warn
-from pinlane.workers.exceptions import Failure
-from pinlane.workers.schedule import Schedule
+from pinlane.transfers.api import Upload
 
 if TYPE_CHECKING:
     from pinlane.loader.dataloader import DataLoader
@@ -68,7 +68,7 @@ class ParallelIterator(LoaderIterator):
 
     def _start_workers(self) -> None:
         assert self.epochs.base_seed is not None
-        self.delivery.pool.collect()  # a slot that still counts as lent at a fork is never reused
+        self.delivery.before_fork()
         job = Assignment(
             self.recipe,
             self._init_fn,
@@ -111,6 +111,9 @@ class ParallelIterator(LoaderIterator):
             raise WorkerError("This iterator belongs to the parent process. Call iter() again.")
         if crew is None or self.failure is not None:
             raise WorkerError(f"This iterator cannot go on: {self.failure}\nCall iter() again.")
+        self.delivery.wait_for_device()
+        if self._uploader is not None:
+            self._uploader.wait_for_room()
         schedule = self._schedule
         while schedule.pending:
             with span("pinlane.wait"):
@@ -135,7 +138,7 @@ class ParallelIterator(LoaderIterator):
                 finally:
                     del outcome  # or the traceback would keep this frame, and the workers, alive
         self.progress.finished = True
-        self.delivery.pinner.rest()
+        self.delivery.end_epoch()
         if not self._persistent:
             crew.stop()
             if self._copier is not None:
@@ -167,7 +170,7 @@ class ParallelIterator(LoaderIterator):
         if worker is not None and (drawn := self.epochs.order.pull()) is not None:
             # A restart sends them again, by when the sampler may have refilled its list.
             indices = copy.copy(drawn[0]) if self._restarts else drawn[0]
-            task = Task(worker, (protocol.FETCH, indices), self.delivery.pool.grant(), drawn[1])
+            task = Task(worker, (protocol.FETCH, indices), self.delivery.grant(), drawn[1])
             self._schedule.issue(task)
             self._crew.send(task)  # type: ignore[union-attr]
 
@@ -184,18 +187,18 @@ class ParallelIterator(LoaderIterator):
         """Start the copies of batches that are here, to run while the trainer computes."""
         if not self.delivery.lends():
             for task, arrived in self._schedule.pending.items():
-                if arrived and isinstance(task.result, Parcel):
+                if arrived and isinstance(task.result, SlotBatch):
                     self._advance(task, ahead=True)
         if self._uploader is not None and (ready := self._schedule.ready()) is not None:
             self._advance(ready, ahead=True, upload=True)
 
     def _advance(self, task: Task, *, ahead: bool, upload: bool = False) -> None:
-        """Parcel -> Unpacked -> Upload or (batch,). An error waits for the batch's turn."""
+        """SlotBatch -> Unpacked -> Upload or (batch,). An error waits for the batch's turn."""
         if torch.is_inference_mode_enabled():  # stock's batches are ordinary tensors
             with torch.inference_mode(False):
                 return self._advance(task, ahead=ahead, upload=upload)
         try:
-            if isinstance(task.result, Parcel):
+            if isinstance(task.result, SlotBatch):
                 large = ahead and task.result.used >= _BACKGROUND_BYTES
                 if large and self._copier is None and not self.delivery.lends():
                     self._copier = ThreadPoolExecutor(1, "pinlane-copy")

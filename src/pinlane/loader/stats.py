@@ -52,7 +52,7 @@ class LoaderStats:
 class Recorder:
     def __init__(self) -> None:
         self.batches = self.bytes = self.spills = self.unpinned = self.restarts = 0
-        self.wait = self.train = self.fetch = self.collate = 0.0
+        self.wait = self.train = self.fetch = self.collate = self.device_wait = 0.0
         self.processes: list[Any] = []
         self._slowest: list[tuple[float, int, Any]] = [
             (0.0, -n, None) for n in range(_SLOWEST, 0, -1)

@@ -9,11 +9,11 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from pinlane.arrays.pending import Copy, Piece, Span, overlap
-from pinlane.arrays.uploads import pinned_block
 from pinlane.errors import OutOfPinnedMemoryError, RaceError
 from pinlane.sanitizer import reports
 from pinlane.system.mappings import bytes_at
+from pinlane.transfers.in_flight import Copy, Piece, Span, overlap
+from pinlane.transfers.upload import pinned_block
 
 _OUR_WAIT = "pinlane.wait(array) or pinlane.synchronize() between the two"
 _TORCH_WAIT = (

@@ -4,9 +4,9 @@ import sys
 import traceback
 from types import FrameType
 
-from pinlane.arrays.pending import Span
 from pinlane.errors import RaceError
 from pinlane.system.sizes import format_size
+from pinlane.transfers.in_flight import Span
 
 FRAMES = 12
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from pinlane.arrays import pending
 from pinlane.sanitizer.watcher import Sanitizer
 from pinlane.system import forks
 from pinlane.system.warn import warn
+from pinlane.transfers import in_flight
 
 _lock = threading.RLock()
 _scopes: dict[object, Sanitizer | None] = {}
@@ -39,7 +39,7 @@ def _open_scope(undo: ExitStack, enabled: bool) -> Sanitizer | None:
     token = object()
     with _lock:
         sanitizer = next(filter(None, _scopes.values()), Sanitizer()) if enabled else None
-        pending.watcher = _scopes[token] = sanitizer
+        in_flight.watcher = _scopes[token] = sanitizer
     undo.callback(_close_scope, token)
     if enabled and "torch" in sys.modules:
         _watch_torch(undo)
@@ -53,7 +53,7 @@ def _open_scope(undo: ExitStack, enabled: bool) -> Sanitizer | None:
 def _close_scope(token: object) -> None:
     with _lock:
         del _scopes[token]
-        pending.watcher = next(reversed(_scopes.values()), None)
+        in_flight.watcher = next(reversed(_scopes.values()), None)
 
 
 def _watch_torch(undo: ExitStack) -> None:

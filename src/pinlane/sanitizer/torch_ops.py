@@ -13,12 +13,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pinlane.accelerator.fences import fencing
-from pinlane.arrays import leaves, pending, routes, tensors
-from pinlane.arrays.pending import Span, overlap
+from pinlane.arrays import leaves, tensors
 from pinlane.sanitizer.reports import module_of
 from pinlane.sanitizer.watcher import Sanitizer
 from pinlane.system import torch_private
 from pinlane.system.mappings import bytes_at
+from pinlane.transfers import in_flight, routes
+from pinlane.transfers.in_flight import Span, overlap
 
 # These read a tensor without an operation that a dispatch mode would see.
 _READERS = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"})
@@ -75,7 +76,7 @@ class _Operations(torch_private.TorchDispatchMode):  # type: ignore[misc]
 
 
 def _active() -> Sanitizer | None:
-    return pending.watcher if isinstance(pending.watcher, Sanitizer) else None
+    return in_flight.watcher if isinstance(in_flight.watcher, Sanitizer) else None
 
 
 def _by_pinlane() -> bool:

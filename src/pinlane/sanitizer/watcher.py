@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from pinlane.accelerator.fences import fencing
-from pinlane.arrays import pending
-from pinlane.arrays.pending import Copy, Span, Transfer
 from pinlane.errors import RaceError
 from pinlane.memory.quarantine import drain
 from pinlane.sanitizer.copies import Watched
+from pinlane.transfers import in_flight
+from pinlane.transfers.in_flight import Copy, Span, Transfer
 
 
 class Sanitizer:
@@ -26,7 +26,7 @@ class Sanitizer:
     def started_by_torch(self, copy: Copy, *, exact: bool) -> None:
         # Held, but hidden from `wait`, which would not know it without the sanitizer either.
         watched = self.started(copy, ours=False, exact=exact)
-        pending.hold(copy._replace(pieces=(), device=object()), watched)
+        in_flight.hold(copy._replace(pieces=(), device=object()), watched)
 
     def access(self, touches: Callable[[Span], bool], name: str, *, write: bool) -> None:
         for watched in self._open():

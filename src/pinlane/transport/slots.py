@@ -58,6 +58,10 @@ class Grant:
         self.slot = slot
         self._returned = returned
 
+    def discard(self) -> None:
+        """Never reuse the slot, because a worker may still write to it."""
+        self.slot.spoiled = True
+
     def __del__(self) -> None:
         self._returned.append(self.slot)
 

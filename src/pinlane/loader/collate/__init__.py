@@ -1,0 +1,1 @@
+"""Joining samples into a batch, in the memory where the batch will stay."""

@@ -1,0 +1,177 @@
+"""In the worker: a batch becomes bytes in its slot, a small pickle and a layout."""
+
+import bisect
+import ctypes
+import pickle
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
+from pinlane.arrays.layout import Extent, Form, Region
+from pinlane.errors import WorkerError
+from pinlane.loader.collate.errors import unpicklable
+from pinlane.memory.lease import Bytes, address_of
+from pinlane.system.sizes import KIB, MIB
+from pinlane.transport.codec import DIVERT, Encoder
+from pinlane.transport.writer import SlotWriter
+
+Piece = tuple[int, int, list[tuple[int, Any]], list[int]]
+"""A region in a slot: offset, size, members, and their places among the batch's arrays."""
+
+_INLINE_BYTES = 32 * KIB  # a larger pickle goes in the slot, so that the pipe never fills
+_NUMPY = -1  # a flag that tells layouts apart, since a NumPy dtype equals a torch dtype's name
+# Stock's NumPy arrays arrive in native byte order, unless pickle's default protocol is 5.
+_PICKLE_SWAPS_BYTES = pickle.DEFAULT_PROTOCOL < 5
+
+
+class Packer:
+    def __init__(self, writer: SlotWriter) -> None:
+        self.copied_bytes = self.placed_bytes = 0
+        """Of the last batch: bytes that had to be copied, and those that were in the slot."""
+        self._writer = writer
+        self._encoder = Encoder(self._classify)
+        self._layout: list[Piece] | None = None
+        self._sunk: list[Any] | None = None
+        self._taken: list[tuple[int, int]] = []
+        self._pins_itself = self._has_arrays = False
+
+    def sink(self, shape: Any, dtype: torch.dtype, nbytes: int) -> tuple[Any, Bytes, int, int]:
+        buffer, offset, address = self._writer.reserve(nbytes)
+        return self._encoder.gap((offset, nbytes, shape, dtype)), buffer, offset, address
+
+    def pack(self, batch: Any) -> tuple[Any, ...]:
+        self._pins_itself = self._has_arrays = False
+        try:
+            payload, items = self._encoder.encode(batch)
+        except Exception as error:
+            culprit = unpicklable(batch, self._encoder.encode)
+            raise WorkerError(
+                f"The batch cannot be sent to the trainer: {culprit}, cannot be pickled "
+                f"({error}). Leave it out of the batch, or use num_workers=0."
+            ) from error
+        # Most batches have the last one's layout, which then need not be worked out or sent.
+        news = None
+        if self._has_arrays or items != self._sunk:
+            layout, self._sunk = self._place(items), None if self._has_arrays else items
+            news, self._layout = (None if layout == self._layout else layout), layout
+        used, large = self._writer.used, len(payload) > _INLINE_BYTES
+        body = (self._writer.append(payload), len(payload)) if large else payload
+        return used, body, news, self._pins_itself
+
+    def clear(self, *, sent: bool) -> None:
+        """Let go of the batch."""
+        self._encoder.clear()
+        if not sent:
+            self._layout = self._sunk = None
+
+    def _classify(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        if isinstance(obj, torch.Tensor):
+            if tensors.is_dense(obj):
+                self._has_arrays = True
+                return DIVERT
+            ours = obj.is_cpu and (kind is torch.Tensor or not _pickles_itself(kind))
+            return tensor_parts.parts(obj) if ours else NotImplemented
+        if kind is np.ndarray:
+            self._has_arrays = True
+            return DIVERT if ndarrays.holds_bytes(obj) else NotImplemented
+        if isinstance(obj, np.ndarray) and not _pickles_itself(kind):
+            return ndarrays.open_array(obj) or NotImplemented
+        if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
+            recipe = tensor_parts.open_storage(obj)
+            return recipe if recipe[1][0].is_cpu else NotImplemented
+        if hasattr(kind, "pin_memory"):
+            self._pins_itself = True
+        return NotImplemented
+
+    def _place(self, arrays: list[Any]) -> list[Piece]:
+        self.copied_bytes = self.placed_bytes = 0
+        self._taken.clear()
+        layout: list[Piece] = []
+        extents, places = [], []
+        for place, array in enumerate(arrays):
+            if type(array) is tuple:  # from the sink
+                offset, nbytes, shape, dtype = array
+                form = tuple(tensors.contiguous_form(tuple(shape), dtype))
+                layout.append((offset, nbytes, [(0, form)], [place]))
+                continue
+            if type(array) is np.ndarray:
+                layout.append(self._place_array(array, place))
+                continue
+            extent = tensors.extent(array)
+            if extent.nbytes > MIB and extent.nbytes > 8 * array.nbytes:
+                extent = tensors.extent(array.contiguous())  # a column of a large table
+            extents.append(extent)
+            places.append(place)
+        for region in _regions(extents):
+            offset = self._place_bytes(region.start, region.nbytes, region.lead)
+            members = [(at, tuple(form)) for at, form in leaves.members(region, extents)]
+            layout.append(
+                (offset, region.lead + region.nbytes, members, [places[i] for i in region.members])
+            )
+        return layout
+
+    def _place_bytes(self, start: int, nbytes: int, lead: int) -> int:
+        offset = self._writer.offset_of(start) if nbytes else None
+        if offset is not None and self._take(offset, offset + nbytes):
+            self.placed_bytes += nbytes
+            return offset - lead
+        _, offset, address = self._writer.reserve(lead + nbytes)
+        ctypes.memmove(address + lead, start, nbytes)
+        self.copied_bytes += nbytes
+        return offset
+
+    def _take(self, start: int, end: int) -> bool:
+        """Bytes that lie in the slot already serve one region only, or the two would alias."""
+        taken = self._taken
+        at = bisect.bisect(taken, (start, end))
+        if (at and taken[at - 1][1] > start) or (at < len(taken) and taken[at][0] < end):
+            return False
+        taken.insert(at, (start, end))
+        return True
+
+    def _place_array(self, array: Any, place: int) -> Piece:
+        """As with stock, which pickles them, NumPy arrays arrive compact and unaliased."""
+        if _PICKLE_SWAPS_BYTES and not array.dtype.isnative and array.dtype.names is None:
+            return self._place_array(array.astype(array.dtype.newbyteorder("=")), place)
+        if array.flags.c_contiguous or array.flags.f_contiguous:
+            offset, strides = self._place_bytes(address_of(array), array.nbytes, 0), array.strides
+        else:
+            buffer, offset, _ = self._writer.reserve(array.nbytes)
+            compact = np.ndarray(array.shape, array.dtype, buffer, offset)
+            compact[...] = array
+            strides = compact.strides
+            self.copied_bytes += array.nbytes
+        form = Form(array.dtype, array.shape, strides, _NUMPY)
+        return offset, array.nbytes, [(0, tuple(form))], [place]
+
+
+def _regions(extents: list[Extent]) -> Iterator[Region]:
+    """As with stock, only views of one storage alias: not two `from_numpy` of one array."""
+    for region in leaves.regions(extents):
+        groups: dict[object, list[int]] = {}
+        if len(region.members) > 1:
+            for index in region.members:
+                groups.setdefault(extents[index].array.untyped_storage(), []).append(index)
+        if len(groups) < 2:
+            yield region
+            continue
+        for group in groups.values():
+            for part in leaves.regions([extents[index] for index in group]):
+                yield part._replace(members=[group[index] for index in part.members])
+
+
+@cache
+def _pickles_itself(kind: type) -> bool:
+    """Whether a subclass of tensors or arrays says that its `__dict__` is not its state."""
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__")
+    return any(
+        vars(base).get(name)
+        for base in kind.__mro__
+        if base.__module__.partition(".")[0] not in ("torch", "numpy", "builtins")
+        for name in hooks
+    )

@@ -1,0 +1,171 @@
+"""The batches of indices of one epoch, in stock's order, and how to find a place in them again."""
+
+import array
+import copy
+import itertools
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler
+
+from pinlane.loader.resume.position import Mark, Progress, is_stateful, unsaved
+
+
+class Order:
+    def __init__(
+        self, index_sampler: Any, iterable: bool, generator: torch.Generator | None
+    ) -> None:
+        self._sampler = index_sampler
+        self._iterable = iterable
+        self._chain = list(_chain(index_sampler))
+        candidates = (generator, *(getattr(part, "generator", None) for part in self._chain))
+        self.generators = [g for g in candidates if isinstance(g, torch.Generator)]
+        """Every torch generator that the order may depend on, but for the global one."""
+        self._batches: Iterator[Any] = iter(())
+        self._inner: Any = None
+        self._exhausted = False
+        self._stateful: dict[str, Any] | None = None
+        self._peeked: list[tuple[Any, Mark]] = []
+        self._progress = Progress([])
+        self._mark = Mark()
+
+    def epochs(self) -> list[int]:
+        return [part.epoch for part in self._with_epochs()]
+
+    def set_epochs(self, epochs: list[int]) -> None:
+        for part, epoch in zip(self._with_epochs(), epochs, strict=False):
+            part.set_epoch(epoch)
+
+    def sampler_state(self) -> dict[str, Any] | None:
+        """Between epochs, when there is no iterator to ask."""
+        return _states(self._stateful_samplers()) or None
+
+    def start(self, saved: dict[str, Any] | None = None) -> None:
+        """Stock's `iter(index_sampler)`."""
+        saved = copy.deepcopy(saved) or {}
+        for name, part in self._stateful_samplers().items():
+            if name in saved:
+                part.load_state_dict(saved[name])
+        self._inner, self._stateful, self._mark, self._peeked = None, None, Mark(), []
+        self._exhausted = False
+        if type(self._sampler) is BatchSampler:
+            self._batches = self._batch(saved.get("inner iterator"))
+        else:
+            self._batches = iter(self._sampler)
+            if "iterator" in saved:
+                self._batches.load_state_dict(saved["iterator"])
+
+    def follow(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def seek(self) -> None:
+        """Skip to where the progress stands. Draws indices, and fetches no sample."""
+        goal = self._progress.mark
+        if self._iterable or goal.state is not None:
+            self._mark = goal
+        if "exhausted" in (goal.state or {}):
+            next(self._batches, None)  # the short last batch, which takes the sampler to its end
+            self._batches = iter(())
+        while self._mark.position < goal.position and self._draw():
+            pass
+        if self._mark.position != goal.position or (
+            self._mark.checksum != goal.checksum and not self._progress.other_rank
+        ):
+            raise ValueError(
+                f"Cannot resume: the sampler did not repeat the {goal.position} batches of indices "
+                "that came before the saved state, so samples would be lost or repeated. Seed it "
+                "as it was, or give it state_dict() and load_state_dict(). To start the epoch "
+                "afresh instead, call load_state_dict({})."
+            )
+        # Drawn now, while the generators are as they were when the sampler first used them.
+        drawn = self._draw()
+        if drawn is None and goal.state is not None and not goal.position:
+            self.start()  # its state from the end of the last epoch meant "nothing left"
+            drawn = self._draw()
+        self._peeked = [drawn] if drawn else []
+
+    def pull(self) -> tuple[Any, Mark] | None:
+        """The next batch of indices, or None."""
+        while drawn := self._peeked.pop() if self._peeked else self._draw():
+            if drawn[1].position not in self._progress.ahead:
+                return drawn
+            del self._progress.ahead[drawn[1].position]
+            self._progress.reach(drawn[1])
+        return None
+
+    def _draw(self) -> tuple[Any, Mark] | None:
+        if self._stateful is None and self._progress.at_first_pull is not None:
+            # Without workers, a `set_epoch` that comes after `iter()` still counts.
+            self._progress.at_first_pull.setdefault("sampler_epochs", self.epochs())
+        try:
+            indices = next(self._batches)
+        except StopIteration:
+            return None
+        if self._stateful is None:
+            iterators = {"iterator": self._batches, "inner iterator": self._inner}
+            self._stateful = self._stateful_samplers() | {
+                name: part for name, part in iterators.items() if is_stateful(part)
+            }
+        position, checksum, before = self._mark
+        if self._stateful and self._exhausted:
+            # A short last batch has run the sampler to its end, where one sampler's state means
+            # "all again" and another's "nothing left". The state before that batch is plain.
+            before = before or self._progress.mark.state or {}
+            self._mark = Mark(position + 1, checksum, before | {"exhausted": True})
+        elif self._stateful:
+            self._mark = Mark(position + 1, checksum, _states(self._stateful))
+        else:
+            self._mark = Mark(position + 1, 0 if self._iterable else _sum(indices, checksum))
+        return indices, self._mark
+
+    def _batch(self, saved: Any) -> Iterator[list[Any]]:
+        """What BatchSampler does, but it hides the iterator, which may have a state."""
+        size, drop_last = self._sampler.batch_size, self._sampler.drop_last
+        inner = self._inner = iter(self._sampler.sampler)
+        if saved is not None:
+            inner.load_state_dict(saved)
+        while (batch := list(itertools.islice(inner, size))) and not (
+            drop_last and len(batch) < size
+        ):
+            self._exhausted = len(batch) < size
+            yield batch
+
+    def _stateful_samplers(self) -> dict[str, Any]:
+        sampler = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
+        return {"sampler": sampler} if is_stateful(sampler) else {}
+
+    def _with_epochs(self) -> list[Any]:
+        return [
+            part
+            for part in self._chain
+            if hasattr(part, "set_epoch") and type(getattr(part, "epoch", None)) is int
+        ]
+
+
+def _chain(sampler: Any, depth: int = 8) -> Iterator[Any]:
+    """A sampler and those that it wraps."""
+    yield sampler
+    for name in ("batch_sampler", "sampler"):
+        if depth and (inner := getattr(sampler, name, None)) is not None:
+            yield from _chain(inner, depth - 1)
+
+
+def _states(parts: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {name: copy.deepcopy(part.state_dict()) for name, part in parts.items()}
+    except Exception as error:
+        return unsaved("sampler", error)
+
+
+def _sum(indices: Any, checksum: int) -> int:
+    """Covers integers, strings and tuples of them: other keys have no stable bytes."""
+    if hasattr(indices, "tolist"):
+        indices = indices.tolist()
+    keys = indices if type(indices) in (list, tuple, range) else (indices,)
+    try:
+        return zlib.crc32(array.array("q", keys), checksum)
+    except (TypeError, OverflowError):
+        parts = (part for key in keys for part in (key if type(key) is tuple else (key,)))
+        return zlib.crc32(ascii([p for p in parts if type(p) in (int, str)]).encode(), checksum)

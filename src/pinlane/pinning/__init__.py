@@ -1,0 +1,1 @@
+"""Pinning arrays and nests: by copying, in place, through DLPack, and in torch's own methods."""

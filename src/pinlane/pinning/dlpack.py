@@ -1,0 +1,225 @@
+"""`PinnedArray` and `from_dlpack`: pinned memory for any framework."""
+
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinlane.accelerator.current import current_accelerator
+from pinlane.arrays import leaves, ndarrays
+from pinlane.arrays.layout import ALIGNMENT_BYTES
+from pinlane.arrays.nests import Recipe
+from pinlane.memory import pools
+from pinlane.pinning import capsules, placing
+from pinlane.pinning.capsules import CPU, HOST_DEVICE_TYPES, Imported
+from pinlane.transfers import in_flight
+
+
+class PinnedArray:
+    """Pinned memory with a shape and a dtype. `from_dlpack` and `pin_memory` make one.
+
+    Compute on it through `np.asarray`, or the `from_dlpack` of any framework.
+    """
+
+    __slots__ = ("__weakref__", "_array", "_opaque_type")
+    _array: NDArray[Any]
+    _opaque_type: str | None
+
+    def __init__(self, *_: object) -> None:
+        raise TypeError("Use pinlane.from_dlpack() or pinlane.pin_memory() to get a PinnedArray.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        return self._array.strides
+
+    @property
+    def dtype(self) -> np.dtype[Any] | str:
+        """A NumPy dtype, or the name of one that NumPy lacks, such as "bfloat16"."""
+        return self._opaque_type or self._array.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    @property
+    def readonly(self) -> bool:
+        return not self._array.flags.writeable
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return self._array.__array_interface__
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU  # JAX and torch's CPU build refuse kDLCUDAHost
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Waits for a `to_host` that still fills the memory, unless `stream` is -1."""
+        if stream not in (None, -1):
+            raise ValueError(
+                f"Host memory has no streams: stream must be None or -1, not {stream!r}"
+            )
+        if dl_device is not None and tuple(dl_device) != CPU:
+            raise BufferError(
+                f"A PinnedArray exports only to the host, {CPU}, not to {dl_device}. "
+                "Use pinlane.to_device() to copy it to a device."
+            )
+        array, versioned = self._array, max_version is not None and max_version[0] >= 1
+        obstacle = _obstacle(array, versioned)
+        if obstacle and copy is False:
+            raise BufferError(f"Cannot export with copy=False: {obstacle}.")
+        if stream is None:
+            _wait_until_filled(array)
+        if copied := bool(copy or obstacle):
+            array = _pinned_copy(array, array.dtype.newbyteorder("="))
+        return capsules.export(array, self._opaque_type, versioned=versioned, copied=copied)
+
+    def __reduce__(self) -> Recipe:
+        return _pinned, (self._array, self._opaque_type)
+
+    def __repr__(self) -> str:
+        return f"PinnedArray(shape={self.shape}, dtype={self.dtype}, readonly={self.readonly})"
+
+
+def _obstacle(array: NDArray[Any], versioned: bool) -> str | None:
+    """Why a consumer cannot safely be given these very bytes."""
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        return "its strides are negative or not whole items, on which consumers crash"
+    if not array.dtype.isnative:
+        return "DLPack has no other byte order than the machine's"
+    if not (versioned or array.flags.writeable):
+        return "it is read-only, which a legacy capsule cannot say; pass max_version=(1, 0)"
+    return None
+
+
+def _wrap(array: NDArray[Any], opaque_type: str | None) -> PinnedArray:
+    result = object.__new__(PinnedArray)
+    result._array, result._opaque_type = array, opaque_type
+    return result
+
+
+def _pinned(array: NDArray[Any], opaque_type: str | None, copy: bool | None = None) -> PinnedArray:
+    hooks = current_accelerator()
+    if not copy and placing.covers(hooks, *ndarrays.extent(array)[:2]):
+        return _wrap(array, opaque_type)
+    if copy is False and array.size:
+        raise BufferError(
+            f"The data is not pinned for {hooks.name}, and copy=False forbids a pinned copy. "
+            "Allow the copy, or call pinlane.pin_in_place() on the data first."
+        )
+    return _wrap(_pinned_copy(array, array.dtype), opaque_type)
+
+
+def _pinned_copy(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Writable and in C order, whatever the source."""
+    _wait_until_filled(array)
+    block = pools.allocator_for(current_accelerator()).allocate(array.nbytes or ALIGNMENT_BYTES)
+    result = np.ndarray(array.shape, dtype, block)
+    result[...] = array
+    return result
+
+
+def _wait_until_filled(array: NDArray[Any]) -> None:
+    in_flight.before_reading([ndarrays.extent(array)[:2]])
+
+
+def from_dlpack(x: Any, *, device: object = None, copy: bool | None = None) -> PinnedArray:
+    """A `PinnedArray` of any object with `__dlpack__`, or of a capsule.
+
+    It shares memory that is pinned already, and copies the rest. `copy=True` always copies, and
+    `copy=False` raises BufferError instead. `device` can only name the host.
+    """
+    if device is not None and str(device) not in ("cpu", "cpu:0") and device != CPU:
+        raise BufferError(
+            f"A PinnedArray lies on the host, so device must be None or 'cpu'; got {device!r}. "
+            "Use pinlane.to_device() to copy to a device."
+        )
+    if type(x) is PinnedArray:
+        return _pinned(x._array.view(), x._opaque_type, copy)
+    if type(x) is np.ndarray and x.dtype.kind in "biufc":  # NumPy cannot export all its strides
+        return _pinned(x.view(), None, copy)
+    imported = _import(x, copy)
+    result = _pinned(np.asarray(imported), imported.opaque_type, copy)
+    imported.consume()  # last, so that a refusal leaves the user's capsule usable
+    return result
+
+
+def _import(x: Any, copy: bool | None) -> Imported:
+    if capsules.is_capsule(x):
+        return Imported(x)
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(
+            f"from_dlpack() takes an object with __dlpack__, or a capsule; got {type(x).__name__}. "
+            "pinlane.pin_memory() also takes buffers and nests."
+        )
+    if tensor := leaves.is_tensor(x):
+        if copy is False and (x.is_neg() or x.is_conj()):
+            raise BufferError("This tensor is negated or conjugated lazily, so it needs a copy.")
+        x = x.resolve_conj().resolve_neg()  # torch would export it without its sign
+        x = x if x.requires_grad else x.detach()  # torch's own refusal says what to do
+    options: dict[str, Any] = {"max_version": capsules.VERSION}
+    if copy is False:
+        options["copy"] = False
+    if not _on_host(x):
+        options["dl_device"] = CPU
+    try:
+        capsule = x.__dlpack__(**options)
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = x.__dlpack__()
+    imported = Imported(capsule)
+    imported.base = x if tensor else None
+    return imported
+
+
+def _on_host(x: Any) -> bool:
+    return not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] in HOST_DEVICE_TYPES
+
+
+class UnpinnableError(ValueError):
+    """An object has array data that pinlane cannot reach."""
+
+
+def whole(obj: Any) -> Any:
+    """`bytes` are a buffer when given alone, and a plain value inside a nest."""
+    return memoryview(obj) if type(obj) is bytes else obj
+
+
+def open_any(obj: Any) -> Recipe | None:
+    """`leaves.open_leaf`, and also DLPack and buffer objects, which become `PinnedArray`s."""
+    if (recipe := leaves.open_leaf(obj)) or isinstance(obj, _LEFT_ALONE):
+        return recipe
+    try:
+        if capsules.is_capsule(obj) or hasattr(type(obj), "__dlpack__"):
+            if not _on_host(obj):
+                raise BufferError("only host memory can be pinned. Copy it to the host first.")
+            imported = _import(obj, None)
+            return _wrap, (np.asarray(imported), imported.opaque_type)
+        array = _buffer(obj.buf if isinstance(obj, SharedMemory) else obj)
+        return None if array is None else (_wrap, (array, None))
+    except (BufferError, TypeError, ValueError) as error:
+        raise UnpinnableError(f"Cannot pin this {type(obj).__name__}: {error}") from error
+
+
+_LEFT_ALONE = (bytes, str, np.generic, np.ndarray, PinnedArray)
+
+
+def _buffer(obj: Any) -> NDArray[Any] | None:
+    """None for what has no buffer, or only one of a single number or of Python objects."""
+    try:
+        view = memoryview(obj)
+    except TypeError:
+        return None
+    array = np.asarray(view) if view.ndim else None
+    return array if array is not None and ndarrays.holds_bytes(array) else None

@@ -1,0 +1,168 @@
+"""From any view to the one object that keeps its memory allocated."""
+
+import atexit
+import sys
+import threading
+import weakref
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any
+
+import numpy as np
+
+from pinlane.arrays import leaves, ndarrays
+from pinlane.memory import in_place
+from pinlane.memory.lease import Lease, Part
+from pinlane.pinning.capsules import Imported
+from pinlane.pinning.dlpack import PinnedArray
+from pinlane.system import forks, torch_private
+
+
+def _behind(obj: Any) -> Any:
+    """What `obj` borrows its bytes from, or None."""
+    if isinstance(obj, memoryview):
+        return obj.obj
+    if type(obj) is PinnedArray:
+        return obj._array
+    # `as_strided` puts an object of its own between two arrays.
+    if isinstance(obj, np.ndarray | Imported | Part) or type(obj).__name__ == "DummyArray":
+        return obj.base
+    return None
+
+
+def root_of(view: Any) -> Any:
+    """A torch storage, a buffer such as an mmap, or the last array before something opaque."""
+    root = obj = view
+    while (obj := _behind(obj)) is not None:
+        if isinstance(obj, np.ndarray) or leaves.is_tensor(obj) or has_buffer(obj):
+            root = obj
+    return root.untyped_storage() if leaves.is_tensor(root) else root
+
+
+def has_buffer(obj: Any) -> bool:
+    try:
+        memoryview(obj).release()
+    except (TypeError, BufferError):
+        return False
+    return True
+
+
+def _tensors_on(storage: Any) -> int:
+    count: int = torch_private.storage_use_count(torch_private.storage_handle(storage))
+    return count - 1  # the Python storage object is one
+
+
+def storage_use_count(array: Any) -> int:
+    """How many live tensors or arrays share the storage of `array`, itself included.
+
+    It takes any tensor, and the NumPy arrays and `PinnedArray`s that lie in a tensor or that
+    pinlane allocated.
+    """
+    if not (isinstance(array, np.ndarray | PinnedArray) or leaves.is_tensor(array)):
+        raise TypeError(
+            f"storage_use_count() takes a tensor or an array; got {type(array).__name__}"
+        )
+    obj = array
+    while obj is not None and not leaves.is_tensor(obj):
+        if type(_behind(obj)) in (Lease, Part):
+            # Only views refer to the array over a lease, since the user never gets it.
+            box, obj = [obj], None
+            return sys.getrefcount(box[0]) - 2
+        obj = _behind(obj)
+    if obj is None:
+        raise ValueError(
+            "pinlane did not allocate this array, and NumPy does not tell the views of an array "
+            "from its other references. Pass a tensor, or an array from pinlane.empty()."
+        )
+    return _tensors_on(obj.untyped_storage())
+
+
+class Owner:
+    """Holds a root for in-place pins. One per root, or each would take the other for a user."""
+
+    def __init__(self, root: Any) -> None:
+        self._export: memoryview | None = None  # while it lasts, `close` and `resize` refuse
+        self._root = root
+        if isinstance(root, SharedMemory):
+            if root.buf is None:
+                raise ValueError(f"The SharedMemory {root.name!r} is closed.")
+            self._export = memoryview(root.buf)
+        elif not isinstance(root, np.ndarray):
+            self._export = memoryview(root)
+        array = root if self._export is None else np.asarray(self._export)
+        self.start, nbytes = ndarrays.extent(array)[:2]
+        self.end = self.start + nbytes
+
+    def in_use(self) -> bool:
+        exported = self._export is not None and self._export.obj is self._root
+        return sys.getrefcount(self._root) > 2 + exported  # ours, and the argument
+
+    def guard(self) -> None:
+        """Nothing can move these bytes while they are held."""
+
+    def let_go(self) -> None:
+        self._export = None  # first: the `__del__` of a SharedMemory closes it
+        self._root = None
+
+    def __del__(self) -> None:
+        self.let_go()
+
+
+class StorageOwner(Owner):
+    """torch can also move the bytes of a live storage, which would free them under the pin."""
+
+    def __init__(self, root: Any) -> None:
+        self._root, self._export = root, None
+        self.start = root.data_ptr()
+        self.end = self.start + root.nbytes()
+
+    def in_use(self) -> bool:
+        if self._root is None or self._root.data_ptr() != self.start:
+            return False
+        return _tensors_on(self._root) > 0 or super().in_use()
+
+    def guard(self) -> None:
+        leaves.adapter().as_bytes(self._root).numpy()  # the one public way to forbid `resize_`
+        for move in (torch_private.share_by_descriptor, torch_private.share_by_name):
+            setattr(self._root, move.__name__, _unpinning_first(move, weakref.ref(self._root)))
+
+
+def _unpinning_first(move: Any, reference: "weakref.ref[Any]") -> Any:
+    def share(*args: Any, **kwargs: Any) -> Any:
+        storage: Any = reference()
+        if not storage.is_shared():
+            in_place.unpin([(storage.data_ptr(), storage.data_ptr() + storage.nbytes())])
+        return move(storage, *args, **kwargs)
+
+    return share
+
+
+_owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def owner_of(root: Any) -> Owner:
+    is_storage = hasattr(root, "data_ptr")
+    with _lock:
+        owner = _owners.get(id(root))
+        if owner is not None and is_storage and owner.start != root.data_ptr():
+            owner.let_go()  # native code has moved its bytes
+            owner = None
+        if owner is None:
+            owner = _owners[id(root)] = StorageOwner(root) if is_storage else Owner(root)
+    return owner
+
+
+@forks.in_child
+def _abandon() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for owner in list(_owners.values()):
+        owner.let_go()
+    _owners.clear()
+
+
+@atexit.register
+def _allow_closing() -> None:
+    """Or a SharedMemory that is still pinned would complain as the interpreter ends."""
+    for owner in list(_owners.values()):
+        owner._export = None

@@ -1,0 +1,106 @@
+"""What a worker does first: tie its life to the parent's, and prepare to explain a crash."""
+
+import contextlib
+import ctypes
+import faulthandler
+import fcntl
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from pinlane.processes.channel import WorkerEnd
+from pinlane.system import forks
+from pinlane.system.mappings import libc
+
+STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless before the worker is ready
+MEMORY_PREFIX = "private bytes: "
+_FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+_SIGNAL_STACK_BYTES = 1 << 20
+_kept: list[object] = []  # what the kernel and libc point at
+
+
+def main(
+    serve: Callable[[WorkerEnd], None], sock: socket.socket, lifeline: Connection, log: Connection
+) -> None:
+    forks.is_worker = True
+    # Ctrl-C is the trainer's to handle. Unlike SIG_IGN, a handler is not passed to subprocesses.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()  # collecting the parent's objects would copy their pages and run their finalizers
+    _die_with_parent(lifeline)
+    _report_crashes(log.fileno())
+    began = time.monotonic()
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(WorkerEnd(sock))
+    if time.monotonic() - began > 1:  # measuring takes ten milliseconds, too long for a short epoch
+        os.write(log.fileno(), f"{MEMORY_PREFIX}{private_bytes(os.getpid())}\n".encode())
+    _kept.extend((lifeline, log))
+
+
+def private_bytes(pid: int) -> int | None:
+    """Memory that the process shares with no other."""
+    try:
+        return int(psutil.Process(pid).memory_full_info().uss)
+    except psutil.Error:
+        return None
+
+
+def _die_with_parent(lifeline: Connection) -> None:
+    """The parent holds the only other end of the lifeline, and never writes to it."""
+    if sys.platform == "linux":
+        # The kernel does the killing, so it works when the worker is stuck holding the GIL.
+        # PR_SET_PDEATHSIG would fire when the parent's *thread* ends.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        if lifeline.poll():
+            os._exit(0)
+    else:
+        threading.Thread(target=lambda: lifeline.poll(None) and os._exit(0), daemon=True).start()
+
+
+def _report_crashes(log: int) -> None:
+    faulthandler.disable()
+    has_backtrace = sys.platform == "linux" and hasattr(libc, "backtrace_symbols_fd")
+    if has_backtrace:
+        _report_native_frames(log)
+    # It writes the Python stack and then passes the signal to the handler installed before it.
+    faulthandler.enable(log, all_threads=True)
+    faulthandler.register(STACK_SIGNAL, log, all_threads=True)
+    if has_backtrace:  # faulthandler's own signal stack is too small to run Python on
+        stack = libc.mmap(None, _SIGNAL_STACK_BYTES, 3, 0x22, -1, 0)  # read-write, anonymous
+        libc.sigaltstack((ctypes.c_ssize_t * 3)(stack, 0, _SIGNAL_STACK_BYTES), None)
+
+
+def _report_native_frames(log: int) -> None:
+    frames = (ctypes.c_void_p * 48)()
+    # PyDLL keeps the GIL, so no other thread carries on in a process that is broken.
+    held: Any = ctypes.PyDLL(None)
+    alarm, backtrace, write_frames = held.alarm, held.backtrace, held.backtrace_symbols_fd
+    write, install, send = held.write, held.signal, held["raise"]
+    backtrace(frames, 1)  # loads the unwinder now, while malloc still works
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
+    def handler(number: int) -> None:
+        # Running Python here is a gamble. If it hangs the alarm ends it, and either way the
+        # parent reads the true signal from what faulthandler has already written.
+        install(signal.SIGALRM, None)
+        alarm(1)
+        for fatal in _FATAL_SIGNALS:
+            install(fatal, None)
+        write(log, b"\nNative frames:\n", 16)
+        write_frames(frames, backtrace(frames, len(frames)), log)
+        send(number)
+
+    _kept.append(handler)
+    for fatal in _FATAL_SIGNALS:
+        install(fatal, handler)

@@ -1,0 +1,1 @@
+"""Asynchronous copies between pinned memory and a device."""
