@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pinlane.errors import OutOfPinnedMemoryError
-from pinlane.system import limits
+from pinlane.system import descriptors, limits
 from pinlane.system.sizes import MIB, format_size
 
 PAGE_BYTES = mmap.PAGESIZE
@@ -67,6 +67,7 @@ def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
 
 def shared_file() -> int:
     """A descriptor of nameless memory: it needs no /dev/shm and dies with its last user."""
+    descriptors.reserve_standard()
     if _memfd_create is not None:
         if (descriptor := _memfd_create(b"pinlane", _MFD_CLOEXEC)) >= 0:
             return int(descriptor)

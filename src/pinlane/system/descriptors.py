@@ -1,0 +1,20 @@
+"""Keeps pinlane's file descriptors off the numbers of stdin, stdout and stderr."""
+
+import os
+
+
+def reserve_standard() -> None:
+    """Open the null device on any of descriptors 0 to 2 that is closed. Call before opening one.
+
+    A new descriptor takes the lowest free number. In a daemon that has closed its standard
+    streams, a native library's warning would otherwise be written into a socket or a batch.
+    """
+    for number in range(3):
+        try:
+            os.fstat(number)
+        except OSError:
+            opened = os.open(os.devnull, os.O_RDWR)
+            if opened > 2:  # another thread took the number first
+                os.close(opened)
+            else:
+                os.set_inheritable(opened, True)
