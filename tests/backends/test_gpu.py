@@ -1,4 +1,4 @@
-"""The cuda and rocm back ends, on their stand-in drivers."""
+"""The cuda and rocm backends, on their stand-in drivers."""
 
 import os
 import sys
@@ -78,6 +78,50 @@ def test_a_driver_out_of_memory_is_a_memory_error_and_nothing_is_lost(rig):
         pinlane.current_accelerator().register(memory.address, memory.nbytes)
     del kept
     assert pinlane.is_pinned(pinlane.empty(2 * MIB, np.uint8))
+
+
+@under(*GPUS)
+def test_a_refused_pin_is_out_of_memory_whichever_code_the_driver_uses(rig):
+    array = np.ones(MIB, np.uint8)
+    for code in (1, 2, 205, 304, 800, 999):
+        os.environ["STANDIN_REGISTER_ERROR"] = str(code)
+        with pytest.raises(pinlane.OutOfPinnedMemoryError, match=f"error {code} ") as caught:
+            pinlane.pin_in_place(array)
+        assert ("read-only" in str(caught.value)) == (code != 2)
+        assert pinlane.memory_stats().reserved_bytes == 0
+    del os.environ["STANDIN_REGISTER_ERROR"]
+    pinlane.pin_in_place(array)
+    assert rig.is_registered(array)
+
+
+@under(*GPUS)
+def test_an_error_with_another_cause_is_not_called_out_of_memory(rig):
+    hooks, memory = pinlane.current_accelerator(), Mapping(4096)
+    for code in (201, 700, 712, 801, 900):
+        os.environ["STANDIN_REGISTER_ERROR"] = str(code)
+        with pytest.raises(pinlane.PinlaneError, match=f"error {code} ") as caught:
+            hooks.register(memory.address, memory.nbytes)
+        assert not isinstance(caught.value, MemoryError)
+
+
+@under(*GPUS, STANDIN_REGISTER_ERROR="1")
+def test_the_doctor_tells_a_driver_that_never_registers_from_a_full_one(rig):
+    from pinlane.cli.doctor_trial import refusal_to_register
+
+    assert "error 1 " in refusal_to_register(pinlane.current_accelerator())
+    os.environ["STANDIN_PINNED_BYTES"] = "0"
+    assert refusal_to_register(pinlane.current_accelerator()) is None
+
+
+@under("cuda")
+def test_bindings_that_hold_the_gil_are_refused(rig):
+    from cuda import bindings
+
+    for bindings.__version__ in ("12.8.0", "12.9.0"):
+        with pytest.raises(pinlane.AcceleratorUnavailableError, match=r"cuda-bindings>=12\.9\.1"):
+            pinlane.current_accelerator()
+    bindings.__version__ = "12.9.1"
+    assert pinlane.current_accelerator().name == "cuda"
 
 
 @under(*GPUS)

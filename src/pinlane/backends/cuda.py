@@ -1,5 +1,6 @@
 """NVIDIA GPUs, through the driver API of cuda-bindings. Only primary contexts are used."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,17 +11,25 @@ from pinlane.backends import gpu
 from pinlane.backends.gpu import DriverError, Events, Gpu, text_of
 from pinlane.errors import AcceleratorUnavailableError
 
+OLDEST_BINDINGS = (12, 9, 1)  # older ones hold the GIL while they wait for the device
 CONTEXT_EVENTS_VERSION = 12050
 INVALID_CONTEXT = 201
 
 
 def create() -> Gpu:
     try:
+        from cuda.bindings import __version__ as version
         from cuda.bindings import driver as bindings
     except ImportError as error:
         raise AcceleratorUnavailableError(
             f"The cuda accelerator needs cuda-bindings ({error}): pip install cuda-bindings"
         ) from error
+    if tuple(map(int, re.findall(r"\d+", version))) < OLDEST_BINDINGS:
+        oldest = ".".join(map(str, OLDEST_BINDINGS))
+        raise AcceleratorUnavailableError(
+            f"The cuda accelerator needs cuda-bindings {oldest} or later, and {version} is "
+            f"installed: pip install 'cuda-bindings>={oldest}'"
+        )
     try:
         driver = CudaDriver(bindings)
     except DriverError as error:
@@ -43,10 +52,7 @@ class CudaDriver:
         self.device_count: int = self._call("cuDeviceGetCount")
         if not self.device_count:
             raise DriverError("cuDeviceGetCount", gpu.NO_DEVICE, "CUDA_ERROR_NO_DEVICE")
-        self.has_context_events = (
-            hasattr(bindings, "cuCtxRecordEvent")
-            and self._call("cuDriverGetVersion") >= CONTEXT_EVENTS_VERSION
-        )
+        self.has_context_events = self._call("cuDriverGetVersion") >= CONTEXT_EVENTS_VERSION
         self._devices = [self._call("cuDeviceGet", i) for i in range(self.device_count)]
         self._contexts: dict[int, Any] = {}
 

@@ -22,6 +22,15 @@ EVENT_WITHOUT_TIMING = 2
 RELAXED_CAPTURE = 2
 DEFAULT_STREAM = 0
 
+# A driver that cannot pin any more has many ways to say so: out of memory, invalid value,
+# operating system error, unknown. So we list the errors that are known to mean something else.
+_NOT_ABOUT_MEMORY = {
+    *(3, 4, 201),  # the driver or the context is not running
+    *(214, 220, 226),  # a hardware fault
+    *range(700, 800),  # a fault in an earlier kernel, or memory that is registered already
+    *range(801, 999),  # not supported on this system, or not allowed during a graph capture
+}
+
 
 class DriverError(PinlaneError):
     def __init__(self, function: str, code: int, name: str) -> None:
@@ -103,7 +112,7 @@ class Gpu(AcceleratorHooks):
     def register(self, ptr: int, nbytes: int) -> None:
         if self._pinned.find(ptr, nbytes):  # HIP would accept it
             raise PinlaneError(f"{format_size(nbytes)} at {ptr:#x} overlap pinned memory.")
-        with self._pinning(nbytes):
+        with self._pinning(nbytes, existing=True):
             self._driver.register(ptr, nbytes)
         self._pinned.add(ptr, nbytes)
 
@@ -188,17 +197,20 @@ class Gpu(AcceleratorHooks):
             self._driver.exchange_capture_mode(mode)
 
     @contextmanager
-    def _pinning(self, nbytes: int) -> Iterator[None]:
-        device = self.current_device()
+    def _pinning(self, nbytes: int, *, existing: bool = False) -> Iterator[None]:
+        """Wrap a driver call that pins memory, and turn its refusal into OutOfPinnedMemoryError."""
+        device, has_context = self.current_device(), False
         try:
             with self._on(device):
                 if cuda := self._torch_cuda():
                     cuda.init()  # until then torch calls nothing pinned; it makes no context
+                has_context = True
                 yield
         except DriverError as error:
-            if error.code != OUT_OF_MEMORY:
+            refused = has_context and error.code not in _NOT_ABOUT_MEMORY
+            if not refused and error.code != OUT_OF_MEMORY:
                 raise
-            raise OutOfPinnedMemoryError(_refusal(self.name, nbytes, error)) from error
+            raise OutOfPinnedMemoryError(_refusal(self.name, nbytes, error, existing)) from error
 
     def _torch_cuda(self) -> Any:
         """`torch.cuda`, if torch drives these devices. It may be imported long after we start."""
@@ -254,10 +266,16 @@ def text_of(buffer: bytes) -> str:
     return buffer.partition(b"\0")[0].decode(errors="replace")
 
 
-def _refusal(name: str, nbytes: int, error: DriverError) -> str:
+def _refusal(name: str, nbytes: int, error: DriverError, existing: bool) -> str:
+    """The message for a refused pin. `existing` says that the memory was the caller's own."""
     advice = "Keep fewer pinned batches, or lower prefetch_factor."
     if limits.is_wsl():
         advice += " WSL allows little pinned memory, however much is free."
+    if existing and error.code != OUT_OF_MEMORY:
+        advice += (
+            " The driver also gives this error for memory that it can never pin, such as a "
+            "read-only or file-backed mapping: copy that with pin_memory() instead."
+        )
     return (
         f"The {name} driver refused to pin {format_size(nbytes)} of host memory: {error}. {advice}"
     )

@@ -1,5 +1,6 @@
 """The doctor's live self-test: pin, copy, verify."""
 
+import contextlib
 import os
 import time
 from dataclasses import dataclass
@@ -73,8 +74,12 @@ def refusal_to_register(hooks: SupportsRegister) -> str | None:
         slot = Mapping(PAGE_BYTES, descriptor)
         hooks.register(slot.address, slot.nbytes)
         hooks.unregister(slot.address, slot.nbytes)
-    except MemoryError:  # a matter of limits, not of the route
-        pass
+    except MemoryError as error:
+        # A matter of limits, unless the driver can still pin a page of its own.
+        with contextlib.suppress(MemoryError):
+            allocator = pinlane.current_accelerator().pinned_allocator()
+            allocator.free(allocator.allocate(PAGE_BYTES), PAGE_BYTES)
+            return describe(error)
     except Exception as error:
         return describe(error)
     finally:
