@@ -21,7 +21,7 @@ SHORT_EPOCH_BATCHES = 8
 def check(workload: Workload, position: int, batch: Any) -> None:
     """Raise unless the batch is the right one, and the kernel holds all of it locked."""
     if digest(batch) != digest(workload.batch(position)):
-        raise RuntimeError(f"Batch {position} is not what the data set and collate_fn give.")
+        raise RuntimeError(f"Batch {position} is not what the dataset and collate_fn give.")
     locked = locked_ranges()
     for tensor in tensors(batch):
         first, last = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1
@@ -104,5 +104,5 @@ def limit(make: Callable[[], Workload], workers: int, seconds: float) -> Reading
     for process in processes:
         process.join()
         if process.exitcode:
-            raise RuntimeError("The data set failed; its traceback is above.")
+            raise RuntimeError("The dataset failed; its traceback is above.")
     return {"batches_per_s": sum(rates.get() for _ in processes)}

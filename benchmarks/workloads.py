@@ -1,4 +1,4 @@
-"""The data sets and collate functions that are measured. A sample depends only on its index."""
+"""The datasets and collate functions that are measured. A sample depends only on its index."""
 
 import dataclasses
 import importlib.util
@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, default_collate
 from pinlane.cli.bench_data import Images, Photos
 
 LENGTH = 10**12  # no timing reaches the end of an epoch
-POOL = 256  # distinct samples that a data set holds
+POOL = 256  # distinct samples that a dataset holds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Workload:
 
 
 class Samples(Dataset):
-    """A data set made of a function from index to sample."""
+    """A dataset made of a function from index to sample."""
 
     def __init__(self, sample: Callable[[int], Any]) -> None:
         self.sample = sample

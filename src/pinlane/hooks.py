@@ -1,4 +1,4 @@
-"""For vendors: the types that a back end is written against."""
+"""For vendors: the types that a backend is written against."""
 
 from pinlane.accelerator.facts import SupportsDeviceInfo
 from pinlane.accelerator.hooks import (

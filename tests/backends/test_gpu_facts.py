@@ -1,4 +1,4 @@
-"""Device facts of the cuda and rocm back ends, on their stand-in drivers."""
+"""Device facts of the cuda and rocm backends, on their stand-in drivers."""
 
 import ctypes
 import sys

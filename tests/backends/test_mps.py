@@ -1,4 +1,4 @@
-"""The mps back end, on fakes of torch.mps and IOKit."""
+"""The mps backend, on fakes of torch.mps and IOKit."""
 
 import os
 

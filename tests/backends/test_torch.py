@@ -1,4 +1,4 @@
-"""The torch back end, on real torch with an out-of-tree accelerator."""
+"""The torch backend, on real torch with an out-of-tree accelerator."""
 
 import types
 

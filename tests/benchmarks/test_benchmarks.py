@@ -50,7 +50,7 @@ def test_a_wrong_or_unpinned_batch_fails_its_trial():
     with pinlane.use_accelerator("host"):
         pinned = pinlane.pin_memory(workload.batch(3))
     trials.check(workload, 3, pinned)
-    with pytest.raises(RuntimeError, match="not what the data set"):
+    with pytest.raises(RuntimeError, match="not what the dataset"):
         trials.check(workload, 4, pinned)
     with pytest.raises(RuntimeError, match="not pinned"):
         trials.check(workload, 3, workload.batch(3))

@@ -16,7 +16,7 @@ def torch_can_tell(device):
         pytest.skip("torch calls no host memory pinned on mps")
 
 
-def test_the_back_end_conforms(hooks):
+def test_the_backend_conforms(hooks):
     check_accelerator(hooks)
 
 

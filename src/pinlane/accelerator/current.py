@@ -1,4 +1,4 @@
-"""The accelerator in force for this thread or task."""
+"""The current accelerator of this thread or task."""
 
 import os
 from collections.abc import Iterator
@@ -15,19 +15,32 @@ _scoped: ContextVar[str | None] = ContextVar("pinlane_accelerator", default=None
 
 
 def current_accelerator() -> AcceleratorHooks:
-    """The accelerator that memory is pinned for."""
+    """Return the accelerator that memory is pinned for.
+
+    That is the innermost `use_accelerator`, else the one that PINLANE_ACCELERATOR names, else the
+    one that is detected. Without a device it is "host".
+
+    Returns:
+        Its AcceleratorHooks.
+
+    Raises:
+        AcceleratorUnavailableError: The accelerator that was named cannot be used.
+
+    Example:
+        >>> name = pinlane.current_accelerator().name
+    """
     return named_accelerator() or registry.get(detect())
 
 
 def running_accelerator() -> AcceleratorHooks | None:
-    """The current accelerator, or None where having it would take starting a driver."""
+    """Return the current accelerator, or None if getting it would start a driver."""
     if name := _scoped.get() or os.environ.get("PINLANE_ACCELERATOR", "").strip():
         return named_accelerator() if is_running(name) else None
     return registry.get(found) if (found := detect_quietly()) else None
 
 
 def named_accelerator() -> AcceleratorHooks | None:
-    """The accelerator that the user chose, if any. Detects nothing."""
+    """Return the accelerator that the user chose by name, if any. Runs no detection."""
     if scoped := _scoped.get():
         return registry.get(scoped)
     if name := os.environ.get("PINLANE_ACCELERATOR", "").strip():
@@ -40,7 +53,21 @@ def named_accelerator() -> AcceleratorHooks | None:
 
 @contextmanager
 def use_accelerator(name: str) -> Iterator[AcceleratorHooks]:
-    """Pin for the accelerator called `name`, in this thread or task. Never falls back."""
+    """Make an accelerator the current one inside a `with` block, for this thread or task.
+
+    Args:
+        name: A built-in name such as "cuda" or "host", or one that a plugin has registered.
+
+    Returns:
+        A context manager that yields its AcceleratorHooks.
+
+    Raises:
+        AcceleratorUnavailableError: It is unknown or cannot start. There is no fallback.
+
+    Example:
+        >>> with pinlane.use_accelerator("host"):
+        ...     pinned = pinlane.pin_memory(np.ones(8))
+    """
     hooks = registry.get(name)
     token = _scoped.set(name)
     try:

@@ -1,10 +1,10 @@
-"""Which accelerator this process has, when nobody named one. Never raises, makes no context."""
+"""Detection of the accelerator when the user named none. It never raises or makes a context."""
 
 import ctypes
 import os
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pinlane.accelerator import registry
 from pinlane.errors import AcceleratorUnavailableError
@@ -12,22 +12,33 @@ from pinlane.system import forks
 
 _DRIVERS = ("cuda", "rocm", "xpu")
 
-_found: tuple[int, str | None] = (0, None)
-"""How many modules were loaded at the last detection, and its answer."""
+
+class _Detection(NamedTuple):
+    """The answer of the last detection, and how many modules were loaded at that time."""
+
+    modules: int
+    name: str | None
+
+
+_found = _Detection(0, None)
 
 
 def detect() -> str:
+    """Return the name of this process's accelerator. This may start its driver."""
     global _found
     # Importing torch, or a vendor's extension of it, can change the answer.
     modules, name = _found
     if modules != len(sys.modules) and not _parent_decides():
         name = _following_torch() if "torch" in sys.modules else _without_torch()
-        _found = (len(sys.modules), name)
+        _found = _Detection(len(sys.modules), name)
     return name or "host"
 
 
 def detect_quietly() -> str | None:
-    """`detect` without starting a driver, which would spoil later forks. None: ask torch."""
+    """Like `detect`, but return None rather than start a driver.
+
+    A started driver cannot be used by any process that is forked later.
+    """
     modules, name = _found
     if modules == len(sys.modules) or _parent_decides():
         return name or "host"
@@ -38,7 +49,7 @@ def detect_quietly() -> str | None:
 
 
 def is_running(name: str) -> bool:
-    """Whether the accelerator called `name` can be had without starting a driver."""
+    """Whether the accelerator called `name` can be used without starting a driver."""
     if name not in (*_DRIVERS, "opencl", "torch") or registry.is_made(name):
         return True
     if name != "cuda" or forks.generation:
@@ -51,7 +62,7 @@ def is_running(name: str) -> bool:
 
 
 def is_pinned_for_torch(ptr: int) -> bool:
-    """torch's own answer, for which it starts nothing and reads no byte."""
+    """Whether torch calls this address pinned. It starts no driver and reads no memory."""
     torch = sys.modules.get("torch")
     if torch is None or not ptr:
         return False
@@ -60,8 +71,12 @@ def is_pinned_for_torch(ptr: int) -> bool:
 
 
 def _parent_decides() -> bool:
-    """Asking again in a forked process would call a driver that the parent may have started."""
-    return bool(forks.generation) and (forks.is_worker or _found[1] not in (None, "host"))
+    """Whether this is a forked process that must keep its parent's answer.
+
+    Detecting again would call a driver that the parent may have started.
+    """
+    _, name = _found
+    return bool(forks.generation) and (forks.is_worker or name not in (None, "host"))
 
 
 def _torch_device_type(*, check_available: bool) -> str | None:
@@ -78,6 +93,7 @@ def _torch_has_started(kind: Any) -> bool:
 
 
 def _following_torch() -> str:
+    """The backend for torch's current accelerator."""
     kind = _torch_device_type(check_available=True)
     if kind is None:
         return "host"
@@ -88,10 +104,12 @@ def _following_torch() -> str:
 
 @cache
 def _without_torch() -> str:
+    """The first vendor backend that finds a GPU."""
     return next(filter(_usable, _DRIVERS), "host")
 
 
 def _usable(name: str) -> bool:
+    """Whether the backend starts, and may be chosen by detection."""
     try:
         return not registry.get(name).only_by_name
     except AcceleratorUnavailableError:

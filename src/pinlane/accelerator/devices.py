@@ -18,6 +18,8 @@ _TEXT = re.compile(r"([^:\s]+)(?::([0-9]+))?")
 
 @dataclass(frozen=True)
 class Device:
+    """One device of an accelerator."""
+
     hooks: AcceleratorHooks
     index: int | None
     """None means the accelerator's current device."""
@@ -30,7 +32,7 @@ def resolve(device: object) -> Device:
 
 
 def parse(device: Any) -> tuple[str | None, int | None]:
-    """(type, index), each None where it was left out. Loads no back end."""
+    """Split a `device` argument into (type, index), with None for a part that is left out."""
     if device is None:
         return None, None
     problem = (
@@ -51,6 +53,7 @@ def parse(device: Any) -> tuple[str | None, int | None]:
 
 
 def check_index(hooks: AcceleratorHooks, index: int | None, count: int) -> None:
+    """Raise AcceleratorUnavailableError if `index` is not among the `count` devices."""
     if index is not None and index >= count:
         raise AcceleratorUnavailableError(
             f"There is no device {index}: this process sees {count} {hooks.name} "
@@ -59,6 +62,7 @@ def check_index(hooks: AcceleratorHooks, index: int | None, count: int) -> None:
 
 
 def _accelerator_of(kind: str) -> AcceleratorHooks:
+    """The accelerator for a device type, by pinlane's name for it or by torch's."""
     if kind in ("cpu", "host"):
         return registry.get("host")
     # torch has its own names: "cuda" on ROCm, and whatever an extension calls its devices.

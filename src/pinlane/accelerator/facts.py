@@ -11,7 +11,7 @@ from pinlane.system.warn import warn
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """None stands for what the driver does not tell."""
+    """A description of one device. A field is None where the driver does not report it."""
 
     name: str | None = None
     architecture: str | None = None
@@ -27,6 +27,8 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class ProcessInfo:
+    """A process that uses a device."""
+
     pid: int
     bytes: int | None
     """Its memory on the device; None where the system does not tell."""
@@ -34,7 +36,7 @@ class ProcessInfo:
 
 @dataclass(frozen=True)
 class ProcessList(Sequence[ProcessInfo]):
-    """A sequence of processes that knows whether it is the whole answer."""
+    """The processes that use a device, as a sequence, with a note if some may be missing."""
 
     processes: tuple[ProcessInfo, ...] = ()
     incomplete: str | None = None
@@ -44,7 +46,7 @@ class ProcessList(Sequence[ProcessInfo]):
     def of(
         cls, usage: Iterable[tuple[int, int | None]], incomplete: str | None = None
     ) -> "ProcessList":
-        """From pairs of pid and bytes, in any order. The last pair of a pid counts."""
+        """Build a list from (pid, bytes) pairs in any order. The last pair of a pid counts."""
         return cls(tuple(ProcessInfo(*pair) for pair in sorted(dict(usage).items())), incomplete)
 
     def __len__(self) -> int:
@@ -60,7 +62,10 @@ class ProcessList(Sequence[ProcessInfo]):
 
 @runtime_checkable
 class SupportsDeviceInfo(Protocol):
-    """Describes devices. An index is below `device_count()`, or None for the current device."""
+    """The capability to describe devices.
+
+    An index is below `device_count()`, or None for the current device.
+    """
 
     def device_count(self) -> int: ...
 
@@ -74,41 +79,98 @@ class SupportsDeviceInfo(Protocol):
 
 
 def device_info(device: object = None) -> DeviceInfo:
-    """The name, architecture, core count, memory and bfloat16 support of a device."""
-    source, index = _source(device)
-    return DeviceInfo() if isinstance(source, str) else source.device_info(index)
+    """Return the name, architecture, core count, memory and bfloat16 support of a device.
+
+    Args:
+        device: None for the current device, an index, a name such as "cuda:1" or "cpu", or a
+            torch.device.
+
+    Returns:
+        A DeviceInfo, with None for whatever the backend does not report.
+
+    Raises:
+        AcceleratorUnavailableError: There is no such device.
+
+    Example:
+        >>> cores = pinlane.device_info("cpu").core_count
+    """
+    describer, index = _find_describer(device)
+    return DeviceInfo() if isinstance(describer, str) else describer.device_info(index)
 
 
 def mem_get_info(device: object = None) -> tuple[int, int]:
-    """(free, total) bytes of a device. For the host, within the container's limit."""
-    source, index = _source(device)
-    if isinstance(source, str):
-        raise AcceleratorUnavailableError(source)
-    return source.mem_get_info(index)
+    """Return the free and the total memory of a device.
+
+    Args:
+        device: As for `device_info`. The host's figures respect the container's limit.
+
+    Returns:
+        (free, total) in bytes, like `torch.cuda.mem_get_info`.
+
+    Raises:
+        AcceleratorUnavailableError: There is no such device, or its driver cannot tell.
+
+    Example:
+        >>> free, total = pinlane.mem_get_info()
+    """
+    describer, index = _find_describer(device)
+    if isinstance(describer, str):
+        raise AcceleratorUnavailableError(describer)
+    return describer.mem_get_info(index)
 
 
 def list_processes(device: object = None) -> ProcessList:
-    """The processes that use a device. Where some may be missing, it warns and says why."""
-    source, index = _source(device)
-    found = ProcessList((), source) if isinstance(source, str) else source.list_processes(index)
+    """Return the processes that use a device. If some may be missing, warn and say why.
+
+    Args:
+        device: As for `device_info`.
+
+    Returns:
+        A ProcessList, sorted by pid.
+
+    Raises:
+        AcceleratorUnavailableError: There is no such device.
+
+    Example:
+        >>> usage = {process.pid: process.bytes for process in pinlane.list_processes()}
+    """
+    describer, index = _find_describer(device)
+    if isinstance(describer, str):
+        found = ProcessList((), describer)
+    else:
+        found = describer.list_processes(index)
     if found.incomplete:
         warn(f"The list of processes is incomplete. {found.incomplete}")
     return found
 
 
 def is_bf16_supported(device: object = None, including_emulation: bool = True) -> bool:
-    """Whether a device is known to run bfloat16; without emulation, in its hardware."""
+    """Return whether a device is known to run bfloat16.
+
+    Args:
+        device: As for `device_info`.
+        including_emulation: If False, count only support in the hardware.
+
+    Returns:
+        False also where the driver does not tell.
+
+    Raises:
+        AcceleratorUnavailableError: There is no such device.
+
+    Example:
+        >>> dtype = torch.bfloat16 if pinlane.is_bf16_supported() else torch.float32
+    """
     info = device_info(device)
     return bool(info.native_bf16 or (including_emulation and info.supports_bf16))
 
 
-def _source(device: object) -> tuple[SupportsDeviceInfo | str, int | None]:
-    """Who can describe the device, or else why nobody can; and its index."""
+def _find_describer(device: object) -> tuple[SupportsDeviceInfo | str, int | None]:
+    """Return the backend that describes `device` (or why it cannot), and the device's index."""
     found = resolve(device)
     hooks = found.hooks
     if not isinstance(hooks, SupportsDeviceInfo):
         return (
-            f"The {hooks.name} accelerator does not describe its devices; its back end would need "
+            f"The {hooks.name} accelerator does not describe its devices; its backend would need "
             "pinlane.hooks.SupportsDeviceInfo. For the host, pass device='cpu'."
         ), None
     check_index(hooks, found.index, hooks.device_count())

@@ -9,27 +9,40 @@ import numpy as np
 
 
 class RawAllocator(Protocol):
-    """The driver's own pinned allocation. pinlane does the caching."""
+    """The driver's own allocator of pinned memory. pinlane caches on top of it."""
 
     def allocate(self, nbytes: int) -> int:
-        """The address of new pinned bytes, aligned to 64. Raises MemoryError if there are none."""
+        """Return the address of new pinned bytes, aligned to 64, or raise MemoryError."""
 
     def free(self, ptr: int, nbytes: int) -> None:
         """Free an allocation. Without fences or `synchronize`, wait for pending copies first."""
 
 
 class Fence(Protocol):
-    """A point in a device's work."""
+    """A marker in a device's work, such as an event. It completes once all earlier work has."""
 
     def done(self) -> bool:
-        """Whether all work before the point has finished. Never blocks."""
+        """Whether all work before the marker has finished. Never blocks."""
 
     def wait(self) -> None:
-        """Block until it has."""
+        """Block until that work has finished."""
 
 
 class AcceleratorHooks(ABC):
-    """Base class of a back end. Override the two methods; all else is optional."""
+    """The base class of a backend.
+
+    Override `is_pinned_ptr` and `pinned_allocator`. Everything else is optional: a backend gains
+    a capability, such as `SupportsFences`, by having its methods.
+
+    Example:
+        >>> class MyDevice(pinlane.AcceleratorHooks):
+        ...     def is_pinned_ptr(self, ptr):
+        ...         return my_driver.is_pinned(ptr)
+        ...
+        ...     def pinned_allocator(self):
+        ...         return my_driver.allocator
+        >>> pinlane.register_accelerator("mydevice", MyDevice)
+    """
 
     name: str = ""
     """The name that it was registered under."""
@@ -41,7 +54,7 @@ class AcceleratorHooks(ABC):
     """Whether a forked child may make and use a new instance. Real drivers forbid it."""
 
     only_by_name: bool = False
-    """Whether detection passes it over, as it does a SYCL runtime that has only the CPU."""
+    """Whether detection skips it, as it skips a SYCL runtime that has only the CPU."""
 
     reads_pageable_late: bool = False
     """Whether a copy from memory that is not pinned may also outlast the call that started it."""
@@ -57,10 +70,10 @@ class AcceleratorHooks(ABC):
 
     @abstractmethod
     def pinned_allocator(self) -> RawAllocator:
-        """The source of pinned memory."""
+        """Return the allocator that pinned memory comes from."""
 
     def around_torch_pool(self) -> AbstractContextManager[None]:
-        """Entered for each allocation from torch's pool, whose driver calls we cannot see."""
+        """A context entered around each allocation from torch's pool, which calls the driver."""
         return nullcontext()
 
     def __repr__(self) -> str:
@@ -69,12 +82,13 @@ class AcceleratorHooks(ABC):
 
 @runtime_checkable
 class SupportsRegister(Protocol):
-    """Pins memory that exists already. With fences, the loader lends its slots without a copy."""
+    """The capability to pin existing memory. With fences, it lets the loader lend its slots."""
 
     def register(self, ptr: int, nbytes: int) -> None:
-        """Pin bytes that share no page with another registration, and may begin or end inside one.
+        """Pin a range that shares no page with another registration. It need not be aligned.
 
-        MemoryError means "too much".
+        Raises:
+            MemoryError: The driver cannot pin that much.
         """
 
     def unregister(self, ptr: int, nbytes: int) -> None:
@@ -83,21 +97,23 @@ class SupportsRegister(Protocol):
 
 @runtime_checkable
 class SupportsFences(Protocol):
-    """Marks all work so far, on every stream of every device in use, without blocking."""
+    """The capability to fence all work so far, on every stream of every device in use."""
 
-    def record_fence(self) -> Fence: ...
+    def record_fence(self) -> Fence:
+        """Record such a fence, without blocking."""
 
 
 @runtime_checkable
 class SupportsStreamFences(Protocol):
-    """Marks the work so far on the calling thread's current stream, without blocking."""
+    """The capability to fence the work so far on the calling thread's current stream."""
 
-    def record_stream_fence(self) -> Fence: ...
+    def record_stream_fence(self) -> Fence:
+        """Record such a fence, without blocking."""
 
 
 @runtime_checkable
 class SupportsSynchronize(Protocol):
-    """Blocks until a device is idle."""
+    """The capability to block until a device is idle."""
 
     def synchronize(self, index: int | None = None) -> None:
         """Wait for one device, or with None for every device that this process has used."""
@@ -105,14 +121,14 @@ class SupportsSynchronize(Protocol):
 
 @runtime_checkable
 class SupportsGraphCapture(Protocol):
-    """Has graph captures, which any device-wide fence or wait would break."""
+    """A backend whose device captures graphs, which a device-wide fence or wait would break."""
 
     def is_capturing(self) -> bool:
         """Whether the calling thread's current stream is capturing."""
 
 
 class Stream(Protocol):
-    """Work that a device does in order. Nothing here blocks.
+    """A queue of work that a device runs in order. None of its methods blocks.
 
     pinlane keeps the memory on both sides of a copy alive until a fence behind it has completed.
     The host side lies within one allocation or registration, or is not pinned at all.
@@ -129,7 +145,7 @@ class Stream(Protocol):
         """Begin to copy device memory, from `offset` on, to the host."""
 
     def record(self) -> Fence:
-        """Mark the work so far."""
+        """Record a fence behind the work so far."""
 
     def wait_for(self, fence: Any) -> None:
         """Hold later work back until a fence from the `record` of any stream has completed."""
@@ -150,12 +166,13 @@ class DeviceView:
 
 @runtime_checkable
 class SupportsCopies(Protocol):
-    """Has device arrays of its own. Needed only where torch does not drive the device."""
+    """The capability to copy to and from the vendor's own arrays, where torch cannot."""
 
     def current_stream(self, index: int | None = None) -> Stream:
         """The stream that the calling thread's work on a device goes to."""
 
-    def new_stream(self, index: int | None = None) -> Stream: ...
+    def new_stream(self, index: int | None = None) -> Stream:
+        """A stream other than the default one, for copies that overlap compute."""
 
     def array_of(self, view: DeviceView, stream: Any) -> Any:
         """The vendor's array over `view`, for use on `stream`. It must allow weak references."""

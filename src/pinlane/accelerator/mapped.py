@@ -8,7 +8,7 @@ from pinlane.system.ranges import Ranges
 
 
 class MappedMemory(AcceleratorHooks):
-    """Allocates by mapping ordinary memory and registering it."""
+    """A backend that allocates by mapping ordinary memory and registering it."""
 
     def __init__(self) -> None:
         super().__init__()

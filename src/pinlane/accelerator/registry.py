@@ -29,7 +29,20 @@ _lost_in_fork: set[str] = set()
 
 
 def register_accelerator(name: str, factory: Factory) -> None:
-    """Make `factory()` the accelerator called `name`. It runs once, when first needed."""
+    """Add an accelerator that `use_accelerator` and PINLANE_ACCELERATOR can name.
+
+    Args:
+        name: Its name.
+        factory: A class or function that returns its AcceleratorHooks. It is called once, when
+            the accelerator is first needed.
+
+    Raises:
+        TypeError: `name` is not a non-empty string, or `factory` is not callable.
+        ValueError: The name belongs to a built-in accelerator, or to one that is in use.
+
+    Example:
+        >>> pinlane.register_accelerator("mydevice", MyDevice)
+    """
     if not isinstance(name, str) or not name:
         raise TypeError(f"An accelerator's name must be a non-empty string; got {name!r}")
     if not callable(factory):
@@ -41,15 +54,17 @@ def register_accelerator(name: str, factory: Factory) -> None:
 
 
 def names() -> list[str]:
+    """Every known name: built in, registered, or from an installed plugin."""
     return list(dict.fromkeys([*BUILT_IN, *_registered, *_entry_points()]))
 
 
 def is_made(name: str) -> bool:
+    """Whether the accelerator has been created in this process."""
     return name in _made
 
 
 def get(name: str) -> AcceleratorHooks:
-    """The accelerator called `name`, or an error that says why it cannot be used."""
+    """Return the accelerator called `name`, or raise an error that says why it is unusable."""
     if (hooks := _made.get(name)) is not None:
         return hooks
     with _lock:
@@ -86,6 +101,7 @@ def _make(name: str) -> AcceleratorHooks:
 
 
 def forked_error(name: str) -> AcceleratorUnavailableError:
+    """The error for using a driver in a forked process."""
     return AcceleratorUnavailableError(
         f"The {name} accelerator cannot be used in a forked process. In a DataLoader worker, "
         "leave pinning to pin_memory=True; elsewhere use the 'spawn' start method."
@@ -104,6 +120,7 @@ _inherited: list[AcceleratorHooks] = []
 
 @forks.in_child
 def _abandon() -> None:
+    """In a forked child, forget the parent's accelerators without calling their drivers."""
     global _lock
     _lock = threading.RLock()
     _lost_in_fork.update(name for name, hooks in _made.items() if not hooks.fork_safe)

@@ -1,4 +1,4 @@
-"""Current and extra streams, for the back ends that have no torch to keep track of them."""
+"""Current and extra streams, for the backends that have no torch to keep track of them."""
 
 import itertools
 import threading
@@ -12,13 +12,16 @@ from pinlane.accelerator.devices import check_index
 from pinlane.accelerator.fences import AllOf
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence, Stream
 
-EXTRA_STREAMS = 16  # per device. Each must be fenced for ever, so they are handed out in turn.
+EXTRA_STREAMS = 16  # per device. Every fence covers them all, so a fixed set is reused in turn.
 
 S = TypeVar("S", bound=Stream)
 
 
 class StreamOwner(AcceleratorHooks, ABC, Generic[S]):
-    """A stream's `device` is its index. The current device is that of the current stream."""
+    """A backend that keeps track of its own streams.
+
+    A stream's `device` is its index, and the current device is that of the current stream.
+    """
 
     def __init__(self) -> None:
         self._streams: dict[Any, S] = {}
@@ -60,14 +63,17 @@ class StreamOwner(AcceleratorHooks, ABC, Generic[S]):
         self._record_all(index).wait()
 
     def _record_all(self, index: int | None = None) -> Fence:
+        """Record one fence behind every known stream of a device, or of all devices."""
         streams = self._streams.copy().values()
         return AllOf([stream.record() for stream in streams if index in (None, stream.device)])
 
     def _index(self, index: int | None) -> Any:
+        """`index`, or the current device's if it is None."""
         chosen = self._current.get()
         return index if index is not None else 0 if chosen is None else chosen.device
 
     def _stream(self, index: int, turn: int | None) -> S:
+        """A device's extra stream number `turn`, or its default stream. Made on first use."""
         if (index, turn) not in self._streams:
             check_index(self, index, self.device_count())
             with self._streams_lock:

@@ -17,6 +17,7 @@ INVALID_CONTEXT = 201
 
 
 def create() -> Gpu:
+    """Start the cuda backend, or raise AcceleratorUnavailableError."""
     try:
         from cuda.bindings import __version__ as version
         from cuda.bindings import driver as bindings
@@ -46,6 +47,8 @@ def create() -> Gpu:
 
 
 class CudaDriver:
+    """NVIDIA's implementation of `gpu.Driver`."""
+
     def __init__(self, bindings: Any) -> None:
         self.runtime = bindings
         self._call("cuInit", 0)
@@ -57,13 +60,14 @@ class CudaDriver:
         self._contexts: dict[int, Any] = {}
 
     def _call(self, function: str, *arguments: Any) -> Any:
+        """Call the driver and return its results, or raise DriverError."""
         status, *results = getattr(self.runtime, function)(*arguments)
         if status:
             raise DriverError(function, int(status), status.name)
         return results[0] if len(results) == 1 else results
 
     def _try(self, function: str, expected: int, *arguments: Any) -> bool:
-        """False where the call ends in the `expected` error."""
+        """Like `_call`, but return whether it succeeded, and allow the `expected` error."""
         status = getattr(self.runtime, function)(*arguments)[0]
         if status and status != expected:
             raise DriverError(function, int(status), status.name)
@@ -163,7 +167,7 @@ class CudaDriver:
 
 
 class FencingCuda(Gpu):
-    """From driver 12.5, one event can stand for all the streams of a context."""
+    """The cuda backend on drivers from 12.5, where one event can cover a whole context."""
 
     _driver: CudaDriver
 
@@ -176,6 +180,7 @@ class FencingCuda(Gpu):
 
 
 def _nvml_processes(bus_id: str) -> ProcessList:
+    """The processes on the GPU at this PCI address, from NVML."""
     try:
         import pynvml
     except ImportError:

@@ -33,6 +33,8 @@ _NOT_ABOUT_MEMORY = {
 
 
 class DriverError(PinlaneError):
+    """A CUDA or HIP call failed. `code` is the driver's error number."""
+
     def __init__(self, function: str, code: int, name: str) -> None:
         super().__init__(function, code, name)
         self.code = code
@@ -42,19 +44,34 @@ class DriverError(PinlaneError):
 
 
 class Driver(Protocol):
-    """A vendor's calls. Those from `allocate` on are made inside `on(device)`."""
+    """The calls that `Gpu` needs from a vendor's driver.
+
+    Those from `allocate` onwards act on the current device, so they are made inside `on(device)`.
+    """
 
     runtime: Any
     device_count: int
 
-    def is_built_into(self, torch: Any) -> bool: ...
-    def is_active(self, device: int) -> bool: ...
-    def thread_device(self) -> int: ...
-    def exchange_capture_mode(self, mode: int) -> int: ...
-    def is_host_memory(self, ptr: int) -> bool: ...
+    def is_built_into(self, torch: Any) -> bool:
+        """Whether this build of torch is for this vendor's GPUs."""
+
+    def is_active(self, device: int) -> bool:
+        """Whether this process has a context on the device."""
+
+    def thread_device(self) -> int:
+        """The calling thread's current device."""
+
+    def exchange_capture_mode(self, mode: int) -> int:
+        """Set the thread's graph capture mode, and return the previous one."""
+
+    def is_host_memory(self, ptr: int) -> bool:
+        """Whether the address is pinned host memory, whoever pinned it."""
+
     def device_info(self, device: int) -> DeviceInfo: ...
     def list_processes(self, device: int) -> ProcessList: ...
-    def on(self, device: int) -> AbstractContextManager[None]: ...
+    def on(self, device: int) -> AbstractContextManager[None]:
+        """Make the device current inside a `with` block."""
+
     def allocate(self, nbytes: int) -> int: ...
     def free(self, ptr: int) -> None: ...
     def register(self, ptr: int, nbytes: int) -> None: ...
@@ -64,12 +81,17 @@ class Driver(Protocol):
     def is_event_done(self, event: Any) -> bool: ...
     def wait_event(self, event: Any) -> None: ...
     def synchronize(self) -> None: ...
-    def blocks_default_stream(self) -> bool: ...
+    def blocks_default_stream(self) -> bool:
+        """Whether a graph capture forbids using the default stream now."""
+
     def mem_get_info(self) -> tuple[int, int]: ...
 
 
 class Gpu(AcceleratorHooks):
-    """Has no `record_fence`: marking a whole device is something only newer CUDA drivers can do."""
+    """The backend for CUDA and ROCm, on top of a vendor's `Driver`.
+
+    It has no `record_fence`, because only newer CUDA drivers can fence a whole device.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -122,7 +144,7 @@ class Gpu(AcceleratorHooks):
             self._driver.unregister(ptr)
 
     def record_stream_fence(self) -> Fence:
-        """Each device has a current stream of its own, and a copy runs on its target's."""
+        """Fence the current stream of every device in use, since a copy may target any of them."""
         fence, cuda = Events(self), self._torch_cuda()
         for device in self._devices_in_use():
             started = cuda and cuda.is_initialized()
@@ -161,8 +183,10 @@ class Gpu(AcceleratorHooks):
         return self._driver.list_processes(self._chosen(index))
 
     def current_device(self) -> int:
-        """The thread's device. But every new thread starts on device 0, and so does every rank,
-        so an unused device 0 is no choice: touching it would cost a context on another's GPU.
+        """The device to make driver calls on: normally the thread's current one.
+
+        Every new thread and every rank starts on device 0. If that device is not in use we avoid
+        it, because touching it would create a context on another rank's GPU.
         """
         in_use, cuda = self._devices_in_use(), self._torch_cuda()
         started = cuda and cuda.is_initialized()
@@ -179,6 +203,7 @@ class Gpu(AcceleratorHooks):
         return self.current_device() if index is None else index
 
     def _devices_in_use(self) -> frozenset[int]:
+        """The devices on which this process has a context."""
         self._refuse_fork()
         driver, known = self._driver, self._in_use
         found = [d for d in range(driver.device_count) if d not in known and driver.is_active(d)]
@@ -187,7 +212,10 @@ class Gpu(AcceleratorHooks):
 
     @contextmanager
     def _on(self, device: int) -> Iterator[None]:
-        """Outside the relaxed mode, a mere allocation or query ends any thread's capture."""
+        """Make the device current, in the relaxed capture mode.
+
+        In any other mode, even an allocation or a query invalidates a capture on another thread.
+        """
         self._refuse_fork()
         mode = self._driver.exchange_capture_mode(RELAXED_CAPTURE)
         try:
@@ -203,7 +231,7 @@ class Gpu(AcceleratorHooks):
         try:
             with self._on(device):
                 if cuda := self._torch_cuda():
-                    cuda.init()  # until then torch calls nothing pinned; it makes no context
+                    cuda.init()  # or torch's is_pinned() says False. This makes no context.
                 has_context = True
                 yield
         except DriverError as error:
@@ -263,6 +291,7 @@ class Events:
 
 
 def text_of(buffer: bytes) -> str:
+    """Decode a NUL-terminated C string."""
     return buffer.partition(b"\0")[0].decode(errors="replace")
 
 

@@ -1,4 +1,4 @@
-"""The machine itself: pinned means locked in RAM, and no device ever reads it late."""
+"""The backend without a device, where pinned means locked in RAM."""
 
 from pinlane.accelerator.fences import PASSED
 from pinlane.accelerator.hooks import Fence
@@ -20,6 +20,8 @@ class LockedMemory(MappedMemory):
 
 
 class Host(LockedMemory, HostFacts):
+    """The host backend. No device reads its memory, so every fence is complete at once."""
+
     fork_safe = True
 
     def record_fence(self) -> Fence:

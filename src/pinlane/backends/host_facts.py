@@ -19,6 +19,8 @@ _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16", "svebf16"}  # two of x86, two 
 
 
 class HostFacts:
+    """`SupportsDeviceInfo` for the host, which counts as one device."""
+
     def device_count(self) -> int:
         return 1
 
@@ -47,7 +49,7 @@ def _usable_cores() -> int | None:
 
 @cache
 def _processor() -> tuple[str | None, bool | None]:
-    """Its name, and whether it has bfloat16 instructions."""
+    """The processor's name, and whether it has bfloat16 instructions."""
     if platform.system() == "Darwin":
         return sysctl_text("machdep.cpu.brand_string"), any(
             _sysctl("hw.optional.arm.FEAT_BF16") or b""
@@ -61,6 +63,7 @@ def _processor() -> tuple[str | None, bool | None]:
 
 
 def sysctl_text(name: str) -> str | None:
+    """A macOS kernel setting as text, or None."""
     return (_sysctl(name) or b"").rstrip(b"\0").decode(errors="replace") or None
 
 

@@ -39,6 +39,7 @@ _SIGNATURES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result, then the a
 
 
 def create() -> "Mps":
+    """Start the mps backend, or raise AcceleratorUnavailableError."""
     try:
         import torch
     except ImportError as error:
@@ -54,6 +55,8 @@ def create() -> "Mps":
 
 
 class Mps(LockedMemory):
+    """The backend for Apple GPUs: `mlock` to pin, and torch's events as fences."""
+
     torch_device_type = "mps"
     reads_pageable_late = True
 
@@ -108,6 +111,7 @@ class Mps(LockedMemory):
 
 
 def _framework(name: str) -> ctypes.CDLL:
+    """Load a macOS framework, and declare the functions that we call."""
     library = ctypes.CDLL(f"/System/Library/Frameworks/{name}.framework/{name}")
     for symbol, (result, *arguments) in _SIGNATURES[name].items():
         function = getattr(library, symbol)
@@ -116,7 +120,7 @@ def _framework(name: str) -> ctypes.CDLL:
 
 
 def _gpu_properties(*keys: str) -> list[str | int | None]:
-    """From the GPU's entry in the I/O registry, which a virtual machine does not have."""
+    """Read the GPU's properties from the I/O registry. In a virtual machine they are all None."""
     iokit, core = _framework("IOKit"), _framework("CoreFoundation")
     # The call takes over the dictionary, so that is not ours to release.
     service = iokit.IOServiceGetMatchingService(0, iokit.IOServiceMatching(b"AGXAccelerator"))
@@ -135,6 +139,7 @@ def _gpu_properties(*keys: str) -> list[str | int | None]:
 
 
 def _unwrap(core: ctypes.CDLL, value: int) -> str | int | None:
+    """Convert a Core Foundation number or string to Python's. Anything else gives None."""
     kind, number, text = core.CFGetTypeID(value), c_int64(), ctypes.create_string_buffer(256)
     if kind == core.CFNumberGetTypeID():
         return number.value if core.CFNumberGetValue(value, _INT64, ctypes.byref(number)) else None

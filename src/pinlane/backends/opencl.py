@@ -19,6 +19,7 @@ _COMPLETE = 0  # a command that failed has a status below this, and one under wa
 
 
 def create() -> "OpenCL":
+    """Start the opencl backend, or raise AcceleratorUnavailableError."""
     try:
         import pyopencl
         import pyopencl.array
@@ -38,6 +39,8 @@ def create() -> "OpenCL":
 
 @dataclass(frozen=True)
 class _Marker:
+    """An OpenCL marker event, as a fence."""
+
     event: Any
 
     def done(self) -> bool:
@@ -84,6 +87,8 @@ class Queue:
 
 
 class OpenCL(StreamOwner[Queue]):
+    """The OpenCL backend. Pinned memory is a buffer that stays mapped on the host."""
+
     only_by_name = True
     reads_pageable_late = True
 
@@ -128,6 +133,7 @@ class OpenCL(StreamOwner[Queue]):
         self.free(ptr, nbytes)
 
     def _map(self, flag: int, nbytes: int, host: Any) -> int:
+        """Create a buffer, over `host` if that is given, map it, and return its address."""
         cl = self._cl
         if nbytes > (most := min(device.max_mem_alloc_size for device in self._devices)):
             raise MemoryError(f"the OpenCL device takes at most {most} bytes in one buffer")

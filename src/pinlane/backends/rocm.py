@@ -27,6 +27,7 @@ _NATIVE_BF16 = re.compile(r"gfx(908|90a|9[4-9].|1[1-9]..)")  # CDNA, and RDNA fr
 
 
 def create() -> Gpu:
+    """Start the rocm backend, or raise AcceleratorUnavailableError."""
     try:
         return Gpu(HipDriver(_library()))
     except DriverError as error:
@@ -37,7 +38,7 @@ def create() -> Gpu:
 
 
 def _library() -> ctypes.CDLL:
-    """The runtime that is loaded already, if one is: a second would not know our memory."""
+    """Load the HIP runtime. One that is loaded already wins: a second would not know its memory."""
     with contextlib.suppress(OSError):
         if found := re.search(r"/.*/libamdhip64[^/\s]*$", _own_maps(), re.MULTILINE):
             return ctypes.CDLL(found[0])
@@ -68,6 +69,8 @@ def _own_maps() -> str:
 
 
 class HipDriver:
+    """AMD's implementation of `gpu.Driver`."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
         self.runtime = library
         self._library = ctypes.CDLL(library._name)  # users may set argtypes on theirs
@@ -79,7 +82,7 @@ class HipDriver:
         self.device_count = self._get(c_int, "hipGetDeviceCount")
 
     def _call(self, function: str, *arguments: Any, expected: int = 0) -> bool:
-        """False where the call ends in the `expected` error."""
+        """Call HIP and return whether it succeeded. Errors other than `expected` are raised."""
         code = getattr(self._library, function)(*arguments)
         if code:
             self._library.hipGetLastError()  # or torch would blame its next kernel
@@ -88,6 +91,7 @@ class HipDriver:
         return not code
 
     def _get(self, kind: Any, function: str, *arguments: Any) -> int:
+        """Call a function whose first argument receives a result of ctypes type `kind`."""
         result = kind()
         self._call(function, byref(result), *arguments)
         return result.value or 0
@@ -180,6 +184,7 @@ class HipDriver:
 
 
 def _smi_processes(bus_id: str) -> ProcessList:
+    """The processes on the GPU at this PCI address, from AMD SMI."""
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             import amdsmi

@@ -16,6 +16,7 @@ _UNSUPPORTED = (AttributeError, RuntimeError, TypeError)
 
 
 def create() -> "TorchPool":
+    """Start the torch backend, or raise AcceleratorUnavailableError."""
     try:
         import torch
     except ImportError as error:
@@ -35,6 +36,8 @@ def create() -> "TorchPool":
 
 
 class TorchPool(AcceleratorHooks):
+    """A backend that allocates from torch's pinned pool, and asks torch about the device."""
+
     def __init__(self, torch: Any, device_type: str) -> None:
         self.torch_device_type = device_type
         self._torch = torch
@@ -76,6 +79,7 @@ class TorchPool(AcceleratorHooks):
                 self._synchronize_by_extension(device)
 
     def _synchronize_by_extension(self, device: int) -> None:
+        """Wait for a device whose extension does not support `torch.accelerator.synchronize`."""
         accelerator = self._torch.accelerator
         with accelerator.device_index(device):
             # An extension with neither kind of synchronise has no streams to choose from.
@@ -83,7 +87,10 @@ class TorchPool(AcceleratorHooks):
             (owner or accelerator.current_stream()).synchronize()
 
     def _devices_in_use(self) -> list[int]:
-        """A copy needs device memory. The current device is no guide: a new thread's is 0."""
+        """The devices on which torch holds memory, since only those can have a copy under way.
+
+        The current device would be no guide: every new thread starts on device 0.
+        """
         devices = list(range(self.device_count()))
         if len(devices) > 1:
             for source in (self._module, self._torch.accelerator):
@@ -133,21 +140,26 @@ class TorchPool(AcceleratorHooks):
         return self._torch.accelerator.current_device_index() if index is None else index
 
     def _bf16(self, device: int, **options: bool) -> bool | None:
+        """Whether the device supports bfloat16, or None if torch cannot tell."""
         with contextlib.suppress(*_UNSUPPORTED), self._torch.accelerator.device_index(device):
             return bool(self._module.is_bf16_supported(**options))
         return None
 
 
 class CapturingTorchPool(TorchPool):
+    """A TorchPool for a device that has graph capture."""
+
     def is_capturing(self) -> bool:
         return bool(self._module.is_initialized() and self._module.is_current_stream_capturing())
 
 
 def _or_none(ask: Callable[[], Any]) -> Any:
+    """Return `ask()`, or None if the device does not support it."""
     with contextlib.suppress(*_UNSUPPORTED):
         return ask()
     return None
 
 
 def _first(record: Any, *names: str) -> Any:
+    """The first of these attributes that `record` has, or None."""
     return next((getattr(record, name) for name in names if hasattr(record, name)), None)

@@ -26,6 +26,7 @@ _ALIGNMENT_BYTES = 64
 
 
 def create() -> AcceleratorHooks:
+    """Start the xpu backend, or raise AcceleratorUnavailableError."""
     if _torch_xpu() is not None:
         return torch_backend.create()
     try:
@@ -49,13 +50,14 @@ def create() -> AcceleratorHooks:
 
 
 def _torch_xpu() -> Any:
+    """`torch.xpu`, if torch is loaded and finds an Intel GPU."""
     xpu = getattr(sys.modules.get("torch"), "xpu", None)
     return xpu if xpu is not None and xpu.is_available() else None
 
 
 @dataclass(frozen=True, eq=False)
 class _Usm:
-    """Device memory, and the object whose death frees it."""
+    """An address in device memory, and the object that keeps it allocated."""
 
     ptr: int
     owner: Any
@@ -83,6 +85,8 @@ class UsmArray:
 
 @dataclass(frozen=True)
 class _Barrier:
+    """A SYCL barrier's event, as a fence."""
+
     event: Any
 
     def done(self) -> bool:
@@ -123,6 +127,8 @@ class Queue:
 
 
 class Sycl(StreamOwner[Queue]):
+    """The xpu backend without torch. Pinned memory is SYCL's USM host memory."""
+
     reads_pageable_late = True
 
     def __init__(self, dpctl: Any, devices: list[Any]) -> None:
@@ -198,6 +204,7 @@ class Sycl(StreamOwner[Queue]):
             return self._streams.setdefault(queue, Queue(self, queue, index))
 
     def _start(self) -> Any:
+        """Return the platform's default context, which is created on first use."""
         if self._context is None:
             self._context = self._devices[0].sycl_platform.default_context
         return self._context
@@ -209,6 +216,7 @@ class Sycl(StreamOwner[Queue]):
         return Queue(self, self.dpctl.SyclQueue(context, device, property="in_order"), index)
 
     def memory_of(self, owner: Any) -> _Usm:
+        """The one `_Usm` for this object's address, so that views of the same memory share it."""
         ptr = owner.__sycl_usm_array_interface__["data"][0]
         return self._memories.setdefault(ptr, _Usm(ptr, owner))
 

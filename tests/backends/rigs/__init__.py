@@ -1,6 +1,6 @@
-"""Run code under a back end that this machine has no hardware for, in a process of its own.
+"""Run code under a backend that this machine has no hardware for, in a process of its own.
 
-| rig | what the back end runs on |
+| rig | what the backend runs on |
 |---|---|
 | cuda | the real cuda-bindings over a stand-in driver in C |
 | rocm | a stand-in HIP runtime in C |

@@ -1,4 +1,4 @@
-"""Strict fakes of what the mps back end calls. Nothing here has met a Mac."""
+"""Strict fakes of what the mps backend calls. Nothing here has met a Mac."""
 
 import ctypes
 import itertools
@@ -79,7 +79,7 @@ class FakeMps:
 
 
 class FakeFrameworks:
-    """A fake of IOKit and CoreFoundation behind real C function pointers, so that the back end's
+    """A fake of IOKit and CoreFoundation behind real C function pointers, so that the backend's
     prototypes matter: its references need 64 bits. It counts what has not been released.
     """
 
