@@ -1,15 +1,32 @@
 """Length-prefixed messages over a socket pair. A message may carry one descriptor."""
 
 import array
+import contextlib
+import errno
+import fcntl
+import io
 import os
 import socket
 import struct
+import sys
 from collections import deque
 
 _HEADER = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(64)
+_BUFFER_BYTES = 1 << 18  # about Linux's default; macOS gives a local socket 8 KiB
+
+
+def _enlarge_buffers(sock: socket.socket) -> None:
+    if sys.platform == "darwin":
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            with contextlib.suppress(OSError):  # the peer has gone, and reading will say so
+                sock.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+
+
+def _peer_has_closed(error: OSError) -> bool:
+    return isinstance(error, ConnectionError) or error.errno == errno.ENOTCONN  # the latter: macOS
 
 
 def _split(buffer: bytearray) -> list[bytearray]:
@@ -26,9 +43,13 @@ def _split(buffer: bytearray) -> list[bytearray]:
 
 
 class ParentEnd:
-    """Never blocks: a parent stuck sending to a worker that is stuck sending is a deadlock."""
+    """The trainer's end of a channel.
+
+    It never blocks: a trainer stuck sending to a worker that is stuck sending is a deadlock.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
+        _enlarge_buffers(sock)
         sock.setblocking(False)
         self.socket = sock
         self.closed_by_peer = False
@@ -36,10 +57,12 @@ class ParentEnd:
         self._inbox = bytearray()
 
     def send(self, message: bytes, descriptor: int | None = None) -> None:
+        """Queue a message, and send as much as the socket takes now."""
         self.outbox.append((_HEADER.pack(len(message)) + message, descriptor))
         self.flush()
 
     def flush(self) -> None:
+        """Send as much of the outbox as the socket takes now."""
         while self.outbox:
             data, descriptor = self.outbox[0]
             rights = []
@@ -49,8 +72,11 @@ class ParentEnd:
                 sent = self.socket.sendmsg([data], rights, _NO_SIGPIPE)
             except BlockingIOError:
                 return
-            except ConnectionError:  # reading will find out why
-                self.outbox.clear()
+            except OSError as error:
+                if _peer_has_closed(error):  # reading will find out why
+                    self.outbox.clear()
+                elif error.errno != errno.EMSGSIZE:  # macOS: no room yet for the descriptor
+                    raise
                 return
             if sent == len(data):
                 self.outbox.popleft()
@@ -58,12 +84,15 @@ class ParentEnd:
                 self.outbox[0] = (memoryview(data)[sent:], None)
 
     def receive(self) -> list[bytearray]:
+        """The whole messages that have arrived."""
         while True:
             try:
                 data = self.socket.recv(_READ_BYTES)
             except BlockingIOError:
                 break
-            except ConnectionError:
+            except OSError as error:
+                if not _peer_has_closed(error):
+                    raise
                 data = b""
             self.closed_by_peer = not data
             self._inbox += data
@@ -73,33 +102,62 @@ class ParentEnd:
 
 
 class WorkerEnd:
-    """Blocks. Raises EOFError or ConnectionError once the parent has closed its end."""
+    """A worker's end of a channel.
+
+    It blocks, and raises EOFError once the trainer has closed its end.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
+        _enlarge_buffers(sock)
         sock.setblocking(True)
         self._socket = sock
         self._inbox = bytearray()
         self._messages: deque[bytearray] = deque()
         self._descriptors: deque[int] = deque()
 
+    def fileno(self) -> int:
+        """For polling. Ask `has_message` first: a buffered message does not make it readable."""
+        return self._socket.fileno()
+
+    def has_message(self) -> bool:
+        """Whether `receive` would return at once, from its buffer."""
+        return bool(self._messages)
+
     def send(self, message: bytes) -> None:
-        self._socket.sendall(_HEADER.pack(len(message)) + message, _NO_SIGPIPE)
+        try:
+            self._socket.sendall(_HEADER.pack(len(message)) + message, _NO_SIGPIPE)
+        except OSError as error:
+            if _peer_has_closed(error):
+                raise EOFError from error
+            raise
 
     def receive(self) -> bytearray:
         while not self._messages:
-            data, ancillary, flags, _ = self._socket.recvmsg(_READ_BYTES, _DESCRIPTOR_SPACE)
+            try:
+                data, ancillary, flags, _ = self._socket.recvmsg(_READ_BYTES, _DESCRIPTOR_SPACE)
+            except OSError as error:
+                if _peer_has_closed(error):
+                    raise EOFError from error
+                raise
             if flags & socket.MSG_CTRUNC:
                 raise OSError("The worker has too many open files. Raise `ulimit -n`.")
             if not data:
                 raise EOFError
             for _, _, descriptors in ancillary:
-                self._descriptors.extend(array.array("i", descriptors))
+                self._descriptors.extend(map(_adopt, array.array("i", descriptors)))
             self._inbox += data
             self._messages.extend(_split(self._inbox))
         return self._messages.popleft()
 
     def descriptor(self) -> int:
         """The descriptor that came with the last message. The caller closes it."""
-        descriptor = self._descriptors.popleft()
+        return self._descriptors.popleft()
+
+
+def _adopt(descriptor: int) -> int:
+    """Keep a received descriptor from subprocesses, and off the standard streams' numbers."""
+    if descriptor > 2:
         os.set_inheritable(descriptor, False)
         return descriptor
+    with io.FileIO(descriptor):  # the dataset has closed a standard stream
+        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)

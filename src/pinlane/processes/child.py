@@ -12,38 +12,57 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import wait
 from typing import Any
 
 import psutil
 
+from pinlane.processes import signals
 from pinlane.processes.channel import WorkerEnd
-from pinlane.system import forks
+from pinlane.system import descriptors, forks
 from pinlane.system.mappings import libc
 
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless before the worker is ready
 MEMORY_PREFIX = "private bytes: "
-_FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _SIGNAL_STACK_BYTES = 1 << 20
-_kept: list[object] = []  # what the kernel and libc point at
+_kept: list[object] = []  # what must live as long as the process
 
 
 def main(
-    serve: Callable[[WorkerEnd], None], sock: socket.socket, lifeline: Connection, log: Connection
+    load: Callable[[], tuple[Any, Any]],
+    trainer: signals.TrainerSignals,
+    channel: int,
+    lifeline: int,
+    log: int,
 ) -> None:
+    """A worker's entry point. It begins with signals blocked.
+
+    Args:
+        load: Gives the job and its argument.
+        trainer: The trainer's signal settings.
+        channel: The descriptor of the socket to the trainer.
+        lifeline: The descriptor of a pipe that closes when the trainer ends.
+        log: The descriptor of a file for crash reports, which the trainer reads.
+    """
     forks.is_worker = True
-    # Ctrl-C is the trainer's to handle. Unlike SIG_IGN, a handler is not passed to subprocesses.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # collecting the parent's objects would copy their pages and run their finalizers
+    descriptors.reserve_standard()
+    for descriptor in (channel, lifeline, log):
+        os.set_inheritable(descriptor, False)
     _die_with_parent(lifeline)
-    _report_crashes(log.fileno())
+    job, argument = load()  # first, since the modules that it imports may install handlers
+    gc.freeze()
+    signals.install_worker_handlers(trainer)
+    _report_crashes(log)
+    sock = socket.socket(fileno=channel)
     began = time.monotonic()
-    with contextlib.suppress(EOFError, ConnectionError):
-        serve(WorkerEnd(sock))
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):
+            job(WorkerEnd(sock), argument)
+    finally:
+        sock.detach()  # left open to the end, since the trainer takes its closing for our death
     if time.monotonic() - began > 1:  # measuring takes ten milliseconds, too long for a short epoch
-        os.write(log.fileno(), f"{MEMORY_PREFIX}{private_bytes(os.getpid())}\n".encode())
-    _kept.extend((lifeline, log))
+        os.write(log, f"{MEMORY_PREFIX}{private_bytes(os.getpid())}\n".encode())
 
 
 def private_bytes(pid: int) -> int | None:
@@ -54,7 +73,7 @@ def private_bytes(pid: int) -> int | None:
         return None
 
 
-def _die_with_parent(lifeline: Connection) -> None:
+def _die_with_parent(lifeline: int) -> None:
     """The parent holds the only other end of the lifeline, and never writes to it."""
     if sys.platform == "linux":
         # The kernel does the killing, so it works when the worker is stuck holding the GIL.
@@ -62,14 +81,16 @@ def _die_with_parent(lifeline: Connection) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        if lifeline.poll():
+        if wait([lifeline], 0):
             os._exit(0)
     else:
-        threading.Thread(target=lambda: lifeline.poll(None) and os._exit(0), daemon=True).start()
+        threading.Thread(target=lambda: wait([lifeline]) and os._exit(0), daemon=True).start()
 
 
 def _report_crashes(log: int) -> None:
+    """Have a crash write its stacks to the log, and STACK_SIGNAL the current ones."""
     faulthandler.disable()
+    faulthandler.unregister(STACK_SIGNAL)
     has_backtrace = sys.platform == "linux" and hasattr(libc, "backtrace_symbols_fd")
     if has_backtrace:
         _report_native_frames(log)
@@ -82,6 +103,7 @@ def _report_crashes(log: int) -> None:
 
 
 def _report_native_frames(log: int) -> None:
+    """Install a handler for crashes that writes glibc's backtrace to the log."""
     frames = (ctypes.c_void_p * 48)()
     # PyDLL keeps the GIL, so no other thread carries on in a process that is broken.
     held: Any = ctypes.PyDLL(None)
@@ -95,12 +117,12 @@ def _report_native_frames(log: int) -> None:
         # parent reads the true signal from what faulthandler has already written.
         install(signal.SIGALRM, None)
         alarm(1)
-        for fatal in _FATAL_SIGNALS:
+        for fatal in signals.CRASHES:
             install(fatal, None)
         write(log, b"\nNative frames:\n", 16)
         write_frames(frames, backtrace(frames, len(frames)), log)
         send(number)
 
     _kept.append(handler)
-    for fatal in _FATAL_SIGNALS:
+    for fatal in signals.CRASHES:
         install(fatal, handler)

@@ -8,12 +8,15 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception raised in a worker, in a form that can always be pickled."""
+
     report: str
     attempts: list[bytes]
     """Pickles of the exception, the most faithful first."""
 
     @classmethod
     def of(cls, error: BaseException, worker: int) -> "Failure":
+        """Capture an exception in the worker with this id."""
         report = (
             f"Caught {type(error).__name__} in DataLoader worker process {worker}.\n"
             f"Original {''.join(traceback.format_exception(error)).rstrip()}"
@@ -31,12 +34,13 @@ class Failure:
         return cls(report, [data for data in map(_pickled, candidates) if data])
 
     def exception(self) -> BaseException:
+        """Rebuild it in the trainer, as its own class or else the nearest base class."""
         error = next(filter(None, map(_rebuild, self.attempts)), None) or RuntimeError()
         vars(error).pop("__notes__", None)  # the report has them
         kind = type(error)
         plain = kind.__module__ == "builtins" and kind.__str__ is BaseException.__str__
         if plain and tuple(map(type, error.args)) in ((), (str,)):
-            error.args = (self.report,)  # as stock does, and programs match on it
+            error.args = (self.report,)  # as torch's loader does, and programs match on it
         else:
             vars(error)["__notes__"] = [self.report]
         return error
@@ -60,10 +64,10 @@ def _picklable(value: Any) -> Any:
 
 def _rebuild(data: bytes) -> BaseException | None:
     try:
-        recipe = pickle.loads(data)
-        if isinstance(recipe, BaseException):
-            return recipe
-        kind, base, arguments, state = recipe
+        loaded = pickle.loads(data)
+        if isinstance(loaded, BaseException):
+            return loaded
+        kind, base, arguments, state = loaded
         error: BaseException = base.__new__(kind, *arguments)
         base.__init__(error, *arguments)
         for name, value in state.items():

@@ -53,7 +53,7 @@ class Assignment:
     id: int = 0
     stream: Stream = Stream()  # noqa: RUF009
 
-    def __call__(self, channel: WorkerEnd) -> None:
+    def __call__(self, channel: WorkerEnd, _: None) -> None:
         worker = _Worker(self)
         try:
             while True:

@@ -147,13 +147,13 @@ class Crew:
 
     def _bury(self, worker: int) -> None:
         self._unwatch(self.members[worker])
-        headline, evidence = self.members[worker].process.obituary()
+        headline, evidence = self.members[worker].process.exit_report()
         self.replace(worker, f"{headline} {self.describe(worker)}\n{evidence}".strip())
 
     def _launch(self, worker: int, member: _Member) -> None:
         job = dataclasses.replace(self._job, id=worker, stream=member.stream)
         try:
-            member.process = Process(self._context, job)
+            [member.process] = process.start(self._context, job, [None])
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             error.add_note(
                 "With the spawn and forkserver start methods the data set, collate_fn and "
