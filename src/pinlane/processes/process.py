@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import multiprocessing.process
 import operator
 import os
 import re
@@ -174,6 +175,9 @@ class Process:
             self._final_log = self._read_log()
         if self._watcher is not None:
             self._process.close()
+        if self._process is not None:
+            # This weak set's callback is Python code, which would swallow an interrupt.
+            vars(multiprocessing.process)["_dangling"].discard(self._process)
         self._process = self._watcher = self._job = None
         self._close_files()
 
