@@ -20,7 +20,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 import pinlane
 from benchmarks import lockdev
 from benchmarks.workloads import Workload
-from pinlane.cli.bench_measure import tensors
+from pinlane.cli.bench.measure import tensors
 
 Batches = Iterator[Iterator[Any]]
 PREFETCH = 2  # batches per worker; torch's default

@@ -13,7 +13,7 @@ import torch
 from benchmarks import contenders
 from benchmarks.harness import MIB, Reading, locked_bytes, locked_ranges
 from benchmarks.workloads import Workload
-from pinlane.cli.bench_measure import digest, tensors, time_batches, touch
+from pinlane.cli.bench.measure import digest, tensors, time_batches, touch
 
 SHORT_EPOCH_BATCHES = 8
 

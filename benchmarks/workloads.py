@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 
-from pinlane.cli.bench_data import Images, Photos
+from pinlane.cli.bench.data import Images, Photos
 
 LENGTH = 10**12  # no timing reaches the end of an epoch
 POOL = 256  # distinct samples that a dataset holds

@@ -106,7 +106,7 @@ def test_an_error_with_another_cause_is_not_called_out_of_memory(rig):
 
 @under(*GPUS, STANDIN_REGISTER_ERROR="1")
 def test_the_doctor_tells_a_driver_that_never_registers_from_a_full_one(rig):
-    from pinlane.cli.doctor_trial import refusal_to_register
+    from pinlane.cli.doctor.trial import refusal_to_register
 
     assert "error 1 " in refusal_to_register(pinlane.current_accelerator())
     os.environ["STANDIN_PINNED_BYTES"] = "0"

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 from PIL import Image
 
 import pinlane
-from pinlane.cli.bench_measure import digest, time_batches
-from pinlane.cli.bench_race import Heat, Result, recommend
+from pinlane.cli.bench.measure import digest, time_batches
+from pinlane.cli.bench.race import Heat, Result, recommend
 from pinlane.cli.main import main
 
 QUICK = ["--seconds", "0", "--rounds", "1", "--batch-size", "2"]

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import pinlane
 from pinlane.accelerator import registry
-from pinlane.cli import doctor_advice
+from pinlane.cli.doctor import advice as doctor_advice
 from pinlane.cli.main import main
 from pinlane.system import limits
 from pinlane.testing import Sim

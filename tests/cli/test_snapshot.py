@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pinlane
-from pinlane.cli import snapshot_summary
 from pinlane.cli.main import main
+from pinlane.cli.snapshot import summary as snapshot_summary
 from pinlane.system.sizes import MIB
 
 SAMPLE = Path(__file__).parent / "samples" / "snapshot-v1.pickle"

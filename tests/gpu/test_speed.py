@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pinlane
-from pinlane.cli.doctor_trial import can_copy, self_test
+from pinlane.cli.doctor.trial import can_copy, self_test
 
 pytestmark = pytest.mark.gpu
 

@@ -10,13 +10,15 @@ COMMANDS = ("doctor", "bench", "snapshot", "tune")
 
 
 class _Commands(click.Group):
+    """Loads each command from `command.py` in its folder, and prints our errors plainly."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"pinlane.cli.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"pinlane.cli.{cmd_name}.command").command
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from pinlane.cli.doctor_report import LoaderRoutes, Report
+from pinlane.cli.doctor.report import LoaderRoutes, Report
 from pinlane.system.sizes import GIB, format_size
 
 DEVICE_FILES = {"cuda": "/dev/nvidiactl", "rocm": "/dev/kfd"}

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from pinlane.cli.snapshot_summary import Holding, Moment, Segment, Summary, printable
+from pinlane.cli.snapshot.summary import Holding, Moment, Segment, Summary, printable
 from pinlane.memory.pools import DEFAULT
 from pinlane.memory.spans import AWAITING, FREE, LIVE
 from pinlane.system.sizes import format_size

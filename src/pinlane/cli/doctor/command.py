@@ -1,4 +1,4 @@
-"""`pinlane doctor`."""
+"""The options of `pinlane doctor`, and its printed report."""
 
 import dataclasses
 import json
@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pinlane.cli.doctor_advice import advice
-from pinlane.cli.doctor_report import Backend, Limits, LoaderRoutes, Report, examine
-from pinlane.cli.doctor_trial import SelfTest
+from pinlane.cli.doctor.advice import advice
+from pinlane.cli.doctor.report import Backend, Limits, LoaderRoutes, Report, examine
+from pinlane.cli.doctor.trial import SelfTest
 from pinlane.system.sizes import format_size
 
 _ROUTES = {

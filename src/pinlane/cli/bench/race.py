@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import pinlane
-from pinlane.cli.bench_measure import digest, epochs, tensors, time_batches
+from pinlane.cli.bench.measure import digest, epochs, tensors, time_batches
 from pinlane.errors import PinlaneError
 
 LOADERS = ("stock", "pinlane")

@@ -11,7 +11,7 @@ from pinlane.accelerator import registry
 from pinlane.accelerator.facts import SupportsDeviceInfo
 from pinlane.accelerator.fences import own_streams_only
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
-from pinlane.cli.doctor_trial import SelfTest, can_copy, describe, refusal_to_register, self_test
+from pinlane.cli.doctor.trial import SelfTest, can_copy, describe, refusal_to_register, self_test
 from pinlane.loader.delivery.policy import Lending
 from pinlane.memory.budget import budget
 from pinlane.pinning.placing import uses_torch_pool

@@ -1,4 +1,4 @@
-"""`pinlane snapshot`: who holds the pinned memory in a dump."""
+"""The options of `pinlane snapshot`, and its printed report."""
 
 import dataclasses
 import json
@@ -8,9 +8,8 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from pinlane.cli import snapshot_page, snapshot_summary
-from pinlane.cli.snapshot_page import HOLDER_COLUMNS, NO_HISTORY, headline, holder_cells
-from pinlane.cli.snapshot_summary import Summary
+from pinlane.cli.snapshot.page import HOLDER_COLUMNS, NO_HISTORY, headline, holder_cells, render
+from pinlane.cli.snapshot.summary import Summary, read
 from pinlane.memory import dumps
 from pinlane.system.sizes import format_size, parse_limit
 
@@ -39,12 +38,12 @@ def _size(_: click.Context, __: click.Parameter, text: str) -> int | None:
 )
 def command(file: Path, html: Path | None, as_json: bool, max_size: int | None) -> None:
     """Show who holds the pinned memory in FILE, which pinlane.dump_snapshot() wrote."""
-    summary = snapshot_summary.read(file, max_size)
+    summary = read(file, max_size)
     if html is not None:
         if html.exists() and html.samefile(file):
             raise click.BadParameter("it would overwrite the snapshot", param_hint="--html")
         try:
-            dumps.write_whole(html, snapshot_page.render(summary, file.name).encode())
+            dumps.write_whole(html, render(summary, file.name).encode())
         except OSError as error:
             raise click.ClickException(f"Cannot write {html}: {error.strerror}.") from error
     if as_json:

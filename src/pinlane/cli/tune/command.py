@@ -1,4 +1,4 @@
-"""`pinlane tune`: time the kernels for the GEMMs that a run recorded."""
+"""The options of `pinlane tune`, and its printed report."""
 
 import dataclasses
 import json

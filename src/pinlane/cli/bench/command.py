@@ -1,4 +1,4 @@
-"""`pinlane bench`: race torch's DataLoader against pinlane's on the user's own data."""
+"""The options of `pinlane bench`, and its printed report."""
 
 import dataclasses
 import json
@@ -108,8 +108,8 @@ def command(
     """
     import torch
 
-    from pinlane.cli.bench_data import open_dataset, resolve
-    from pinlane.cli.bench_race import LOADERS, Race, recommend
+    from pinlane.cli.bench.data import open_dataset, resolve
+    from pinlane.cli.bench.race import LOADERS, Race, recommend
 
     collate_fn = resolve(collate) if collate else None
     if collate and not callable(collate_fn):

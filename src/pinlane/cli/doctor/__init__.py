@@ -1,0 +1,1 @@
+"""`pinlane doctor`: what this machine can pin, and what to change."""

@@ -1,0 +1,1 @@
+"""`pinlane snapshot`: who holds the pinned memory in a dump."""

@@ -1,0 +1,1 @@
+"""`pinlane tune`: time the kernels for the GEMMs that a run recorded."""
