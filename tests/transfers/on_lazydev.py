@@ -1,4 +1,4 @@
-"""Run by test_torch_route.py, in a process whose torch has the fake device."""
+"""Run by test_via_torch.py, in a process whose torch has the fake device."""
 
 import pytest
 import torch

@@ -9,7 +9,7 @@ import numpy as np
 
 from pinlane.arrays import layout, ndarrays
 from pinlane.arrays.layout import Extent, Form, Region
-from pinlane.arrays.nests import LEAF, Recipe
+from pinlane.arrays.nests import LEAF, Reduction
 from pinlane.memory.lease import Bytes, Part
 from pinlane.system import torch_private
 
@@ -61,13 +61,13 @@ def is_fake(tensor: "torch.Tensor") -> bool:
     )
 
 
-def open_leaf(obj: Any) -> Recipe | None:
+def open_leaf(obj: Any) -> Reduction | None:
     """The opener of nests whose leaves are dense host arrays, or tensors that lie elsewhere."""
     if isinstance(obj, np.ndarray):
         return ndarrays.open_array(obj)
     if (torch := sys.modules.get("torch")) is None:
         return None
-    recipe: Recipe | None = None
+    recipe: Reduction | None = None
     if isinstance(obj, torch.Tensor):
         recipe = _parts().open_tensor(obj) if obj.is_cpu and not is_fake(obj) else LEAF
     elif isinstance(obj, torch.TypedStorage | torch.UntypedStorage):

@@ -7,7 +7,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from pinlane.arrays.layout import Extent, Form
-from pinlane.arrays.nests import LEAF, Recipe
+from pinlane.arrays.nests import LEAF, Reduction
 from pinlane.memory.lease import Bytes, address_of
 
 
@@ -16,7 +16,7 @@ def holds_bytes(array: NDArray[Any]) -> bool:
     return not array.dtype.hasobject and array.dtype.itemsize > 0
 
 
-def open_array(array: NDArray[Any]) -> Recipe | None:
+def open_array(array: NDArray[Any]) -> Reduction | None:
     if not holds_bytes(array):
         return None
     kind = type(array)

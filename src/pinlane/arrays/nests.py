@@ -10,12 +10,12 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-Recipe = tuple[Any, ...]
+Reduction = tuple[Any, ...]
 """What `__reduce__` returns: a callable, its arguments, state, list items and dict items."""
 
-LEAF: Recipe = ("leaf",)
-CLOSED: Recipe = ("closed",)
-Opener = Callable[[Any], Recipe | None]
+LEAF: Reduction = ("leaf",)
+CLOSED: Reduction = ("closed",)
+Opener = Callable[[Any], Reduction | None]
 """Gives LEAF, CLOSED (leave it be), a recipe of its own, or None for the usual protocol."""
 
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
@@ -31,7 +31,7 @@ class Nest:
         self.root = root
         self.leaves: list[Any] = []
         self._opener = opener
-        self._recipes: dict[int, Recipe] = {}  # also keeps what the recipes made alive
+        self._recipes: dict[int, Reduction] = {}  # also keeps what the recipes made alive
         self._parents: dict[int, list[int]] = {}
         self._visit((root,), 0)
 
@@ -99,7 +99,7 @@ class Nest:
         return made[key]
 
 
-def reduce(obj: Any) -> Recipe | None:
+def reduce(obj: Any) -> Reduction | None:
     """The object's own recipe; None for what has no parts, such as a class or a lock."""
     kind: Any = type(obj)
     if isinstance(obj, _OPAQUE) or kind.__name__ in _OPAQUE_NAMES:
@@ -117,7 +117,7 @@ def reduce(obj: Any) -> Recipe | None:
     return None if isinstance(recipe, str) else recipe
 
 
-def _complete(recipe: Recipe | None) -> Recipe | None:
+def _complete(recipe: Reduction | None) -> Reduction | None:
     if recipe is None:
         return None
     create, arguments, state, items, pairs, set_state = (*recipe, None, None, None, None)[:6]

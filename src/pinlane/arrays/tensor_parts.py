@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from pinlane.arrays import tensors
-from pinlane.arrays.nests import LEAF, Recipe
+from pinlane.arrays.nests import LEAF, Reduction
 from pinlane.system import torch_private
 
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
 
-def open_tensor(tensor: torch.Tensor) -> Recipe:
+def open_tensor(tensor: torch.Tensor) -> Reduction:
     """For use within one process: gradients flow to the original, and attributes are kept."""
     if tensor.requires_grad:
         flowing = _Source(tensor) if torch.is_grad_enabled() else None
@@ -25,7 +25,7 @@ def open_tensor(tensor: torch.Tensor) -> Recipe:
     return parts(tensor)
 
 
-def parts(tensor: torch.Tensor) -> Recipe:
+def parts(tensor: torch.Tensor) -> Reduction:
     """A recipe that can be pickled, for a CPU tensor that is not dense."""
     kind = type(tensor)
     if tensor.layout is torch.jagged:
@@ -37,11 +37,11 @@ def parts(tensor: torch.Tensor) -> Recipe:
     if kind is torch.Tensor and tensor.layout is not torch.strided and not tensor.is_mkldnn:
         return _sparse, (*_sparse_parts(tensor.detach()), tuple(tensor.shape), tensor.requires_grad)
     # Quantized, strided-nested and wrapper tensors: torch's own recipe ends in storages or tensors.
-    recipe: Recipe = tensor.__reduce_ex__(4)
+    recipe: Reduction = tensor.__reduce_ex__(4)
     return recipe
 
 
-def open_storage(storage: Any) -> Recipe:
+def open_storage(storage: Any) -> Reduction:
     if isinstance(storage, torch.UntypedStorage):
         return _storage, (tensors.as_bytes(storage), None)
     return _storage, (tensors.as_bytes(torch_private.untyped(storage)), storage.dtype)

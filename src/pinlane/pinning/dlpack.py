@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pinlane.accelerator.current import current_accelerator
 from pinlane.arrays import leaves, ndarrays
 from pinlane.arrays.layout import ALIGNMENT_BYTES
-from pinlane.arrays.nests import Recipe
+from pinlane.arrays.nests import Reduction
 from pinlane.memory import pools
 from pinlane.pinning import capsules, placing
 from pinlane.pinning.capsules import CPU, HOST_DEVICE_TYPES, Imported
@@ -86,7 +86,7 @@ class PinnedArray:
             array = _pinned_copy(array, array.dtype.newbyteorder("="))
         return capsules.export(array, self._opaque_type, versioned=versioned, copied=copied)
 
-    def __reduce__(self) -> Recipe:
+    def __reduce__(self) -> Reduction:
         return _pinned, (self._array, self._opaque_type)
 
     def __repr__(self) -> str:
@@ -196,7 +196,7 @@ def whole(obj: Any) -> Any:
     return memoryview(obj) if type(obj) is bytes else obj
 
 
-def open_any(obj: Any) -> Recipe | None:
+def open_any(obj: Any) -> Reduction | None:
     """`leaves.open_leaf`, and also DLPack and buffer objects, which become `PinnedArray`s."""
     if (recipe := leaves.open_leaf(obj)) or isinstance(obj, _LEFT_ALONE):
         return recipe

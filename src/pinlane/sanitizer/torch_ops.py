@@ -18,13 +18,14 @@ from pinlane.sanitizer.reports import module_of
 from pinlane.sanitizer.watcher import Sanitizer
 from pinlane.system import torch_private
 from pinlane.system.mappings import bytes_at
-from pinlane.transfers import in_flight, routes
+from pinlane.transfers import in_flight, links
 from pinlane.transfers.in_flight import Span, overlap
 
 # These read a tensor without an operation that a dispatch mode would see.
 _READERS = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"})
 _COPIES = frozenset({"copy_", "_to_copy", "to"})
 _SHAPE_ONLY = ("new_", "sym_", "is_", "_has_", "_unsafe_view", "record_stream", "result_type")
+_TRANSFER_CODE = ("pinlane.arrays.", "pinlane.pinning.", "pinlane.transfers.")
 _MOST_WORK: Any = 100_000  # deciding whether two strided arrays share a byte is NP-hard
 
 _thread = threading.local()
@@ -84,7 +85,7 @@ def _by_pinlane() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame is not None and module_of(frame).startswith(("torch.", __name__)):
         frame = frame.f_back
-    return frame is not None and module_of(frame).startswith("pinlane.arrays.")
+    return frame is not None and module_of(frame).startswith(_TRANSFER_CODE)
 
 
 @cache
@@ -116,11 +117,11 @@ def _note_copy(sanitizer: Sanitizer, source: torch.Tensor, target: torch.Tensor)
     with torch_private.no_subclass_functions():
         if other.is_meta or not (_has_bytes(host) and _has_bytes(other)):
             return
-        route: Any = routes.route_from(other)
+        link: Any = links.link_from(other)
         # Otherwise torch or the driver goes through a buffer of its own, and is done on return.
-        late = host.is_pinned() or (route.hooks.reads_pageable_late and other.is_mps)
-        if late and _is_gapless(host) and not fencing(route.hooks).is_capturing():
-            copy = route.describe(host, other, fills_host=host is target)
+        late = host.is_pinned() or (link.hooks.reads_pageable_late and other.is_mps)
+        if late and _is_gapless(host) and not fencing(link.hooks).is_capturing():
+            copy = link.describe(host, other, fills_host=host is target)
             sanitizer.started_by_torch(copy, exact=tensors.extent(host).form[:3] == _form(other))
 
 
@@ -136,7 +137,7 @@ def _is_gapless(tensor: torch.Tensor) -> bool:
 
 
 def _has_bytes(tensor: torch.Tensor) -> bool:
-    return bool(routes.torch_routes().is_strided(tensor) and tensor.numel() and tensor.data_ptr())
+    return bool(links.torch_links().is_strided(tensor) and tensor.numel() and tensor.data_ptr())
 
 
 def _check(sanitizer: Sanitizer, values: Any, name: str, *, write: bool) -> None:

@@ -11,13 +11,13 @@ from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence, SupportsSynchronize
 from pinlane.arrays import leaves
-from pinlane.arrays.nests import LEAF, Nest, Recipe
+from pinlane.arrays.nests import LEAF, Nest, Reduction
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.memory.budget import budget
 from pinlane.memory.lease import address_of
 from pinlane.pinning.pin import pin_for
 from pinlane.system.warn import warn
-from pinlane.transfers import in_flight, routes
+from pinlane.transfers import in_flight, links
 from pinlane.transfers.in_flight import Transfer
 from pinlane.transfers.upload import Upload, get_ready, pinned_block
 
@@ -32,18 +32,18 @@ def to_device(obj: Any, device: object = None) -> Any:
     The result can be used on that stream at once, and `obj` can be dropped. Pinned parts of `obj`
     must not be written to before `wait(obj)`.
     """
-    found = Nest(obj, routes.open_array)
+    found = Nest(obj, links.open_array)
     if any(leaves.is_tensor(leaf) and leaves.is_fake(leaf) for leaf in found.leaves):
         return found.replace([_beside_fakes(leaf, device) for leaf in found.leaves])
-    route = routes.route_to(device)
-    if route is None:
+    link = links.link_to(device)
+    if link is None:
         return _download(found, block=True)
-    get_ready(route.hooks)
-    return Upload(route, route.current_stream(), Nest(obj, route.open)).finish()
+    get_ready(link.hooks)
+    return Upload(link, link.current_stream(), Nest(obj, link.open)).finish()
 
 
 def _beside_fakes(leaf: Any, device: object) -> Any:
-    return routes.torch_routes().move_fake(leaf, device) if leaves.is_tensor(leaf) else leaf
+    return links.torch_links().move_fake(leaf, device) if leaves.is_tensor(leaf) else leaf
 
 
 def to_host(obj: Any, non_blocking: bool = False) -> Any:
@@ -52,10 +52,10 @@ def to_host(obj: Any, non_blocking: bool = False) -> Any:
     With `non_blocking`, the result must not be read or written before `wait(result)`.
     """
     hooks = current_accelerator()
-    routes.has_arrays(hooks)
-    nest = Nest(obj, routes.open_array)
+    links.has_arrays(hooks)
+    nest = Nest(obj, links.open_array)
     results = list(nest.leaves)
-    on_host = [index for index, leaf in enumerate(results) if routes.route_from(leaf) is None]
+    on_host = [index for index, leaf in enumerate(results) if links.link_from(leaf) is None]
     sources = [_unfaked(results[index]) for index in on_host]
     for index, copy in zip(on_host, pin_for(hooks, sources), strict=True):
         results[index] = copy
@@ -70,10 +70,10 @@ def _download(nest: Nest, *, block: bool, results: list[Any] | None = None) -> A
     results = results or list(nest.leaves)
     begun: list[Transfer] = []
     for index, leaf in enumerate(nest.leaves):
-        if route := routes.route_from(leaf):
+        if link := links.link_from(leaf):
             if not begun:
-                get_ready(route.hooks)
-            results[index], copy = route.download(leaf)
+                get_ready(link.hooks)
+            results[index], copy = link.download(leaf)
             begun += [in_flight.add(copy)] if copy else []
     if block:
         in_flight.wait(begun)
@@ -85,8 +85,8 @@ def wait(obj: Any) -> None:
     """Block until pinlane's copies from and into the arrays of `obj` have finished."""
     spans, keys = [], set()
     for leaf in Nest(obj, _open_parts).leaves:
-        if route := routes.route_from(leaf):
-            keys.add(route.key_of(leaf))
+        if link := links.link_from(leaf):
+            keys.add(link.key_of(leaf))
         elif type(leaf) is np.ndarray or not leaves.is_fake(leaf):
             spans.append(leaves.extent(leaf)[:2])
     chosen = [
@@ -100,8 +100,8 @@ def wait(obj: Any) -> None:
     in_flight.report()
 
 
-def _open_parts(obj: Any) -> Recipe | None:
-    return leaves.open_leaf(obj) or (LEAF if routes.route_from(obj) else None)
+def _open_parts(obj: Any) -> Reduction | None:
+    return leaves.open_leaf(obj) or (LEAF if links.link_from(obj) else None)
 
 
 def synchronize(device: object = None) -> None:
@@ -136,12 +136,12 @@ class Uploader:
     """Copies batches on a stream of its own, so that the copy overlaps the work on the last."""
 
     def __init__(self, hooks: AcceleratorHooks, device: object) -> None:
-        self._route = routes.route_to(device, hooks)
-        self.moves = self._route is not None
+        self._link = links.link_to(device, hooks)
+        self.moves = self._link is not None
         """False when the device is the host. `start` must not be called then."""
-        self.hooks = self._route.hooks if self._route else hooks
+        self.hooks = self._link.hooks if self._link else hooks
         """What batches must be pinned for: `device` may belong to another accelerator."""
-        self._stream = self._route.new_stream() if self._route else None
+        self._stream = self._link.new_stream() if self._link else None
         self.on_unpinned: Callable[[OutOfPinnedMemoryError], None] = _warn_of_unpinned
         """Told each time that a batch has to go from unpinned memory."""
         self._in_flight: deque[Fence] = deque()
@@ -151,14 +151,14 @@ class Uploader:
 
     def start(self, batch: Any) -> Upload:
         """Begin the copy. The batch's memory is held until it has finished."""
-        route, stream = self._route, self._stream
-        assert route is not None
+        link, stream = self._link, self._stream
+        assert link is not None
         assert stream is not None
-        get_ready(route.hooks)
+        get_ready(link.hooks)
         while len(self._in_flight) >= UPLOADS_IN_FLIGHT:
             self._in_flight[0].wait()
             self._in_flight.popleft()
-        upload = Upload(route, stream, Nest(batch, route.open), self._stage)
+        upload = Upload(link, stream, Nest(batch, link.open), self._stage)
         if upload.fence is not None:
             self._in_flight.append(upload.fence)
         return upload

@@ -13,65 +13,63 @@ from pinlane.pinning import placing
 from pinlane.transfers import coalesce, in_flight
 from pinlane.transfers.coalesce import Parcel, Stage
 from pinlane.transfers.in_flight import Copy, Piece
-from pinlane.transfers.routes import Route
+from pinlane.transfers.links import Link
 
 
 class Upload:
     """Begins its copies at once. Each is listed as pending before the next is packed."""
 
-    def __init__(
-        self, route: Route, stream: Stream, nest: Nest, stage: Stage | None = None
-    ) -> None:
-        self._route, self._stream, self._nest = route, stream, nest
-        dense = {i: a for i, a in enumerate(map(route.dense, nest.leaves)) if a is not None}
+    def __init__(self, link: Link, stream: Stream, nest: Nest, stage: Stage | None = None) -> None:
+        self._link, self._stream, self._nest = link, stream, nest
+        dense = {i: a for i, a in enumerate(map(link.dense, nest.leaves)) if a is not None}
         self._positions = list(dense)
         self._extents = [leaves.extent(array) for array in dense.values()]
         self._sent: list[tuple[Any, list[tuple[int, int]]]] = []
         """Device memory, and the index and offset of each array in it."""
         self.fence: Fence | None = None
         regions = leaves.regions(self._extents)
-        for parcel in coalesce.parcels(route.hooks, regions, stage or self._stage):
+        for parcel in coalesce.parcels(link.hooks, regions, stage or self._stage):
             self._send(parcel)
 
     def finish(self) -> Any:
         """The nest on the device, with the caller's current stream ordered after the copies."""
-        route, results = self._route, list(self._nest.leaves)
-        stream = route.current_stream()
+        link, results = self._link, list(self._nest.leaves)
+        stream = link.current_stream()
         crossing = stream != self._stream and self.fence is not None
         if crossing:
-            _refuse_capture(route.hooks)
+            _refuse_capture(link.hooks)
             stream.wait_for(self.fence)
         for memory, arrays in self._sent:
             if crossing:
-                route.hand_over(memory, stream)
+                link.hand_over(memory, stream)
             for index, offset in arrays:
-                array = route.array(memory, offset, self._extents[index], stream)
+                array = link.array(memory, offset, self._extents[index], stream)
                 results[self._positions[index]] = array
         for position in set(range(len(results))).difference(self._positions):
-            results[position] = route.move(results[position])
+            results[position] = link.move(results[position])
         nest = self._nest
         del self._nest, self._extents, self._sent  # whoever keeps this must not keep the batch
         return nest.replace(results)
 
     def _stage(self, nbytes: int) -> tuple[int, Any]:
-        return pinned_block(self._route.hooks, nbytes)
+        return pinned_block(self._link.hooks, nbytes)
 
     def _send(self, parcel: Parcel) -> None:
-        route, stream, extents = self._route, self._stream, self._extents
+        link, stream, extents = self._link, self._stream, self._extents
         memory = stream.upload(parcel.address, parcel.nbytes)
-        arrays, pieces, keep = [], [], [parcel.block, route.keep(memory)]
+        arrays, pieces, keep = [], [], [parcel.block, link.keep(memory)]
         for region, offset in parcel.contents:
             # Whether pinned arrays are packed depends on their neighbours, so all count as in use.
-            in_use = parcel.block is None or coalesce.home(route.hooks, region)
+            in_use = parcel.block is None or coalesce.home(link.hooks, region)
             for index in region.members:
-                extent = extents[index]  # `route.dense` has made it begin with its first item
+                extent = extents[index]  # `link.dense` has made it begin with its first item
                 arrays.append((index, at := offset + extent.start - region.start))
                 if in_use:
                     pieces.append(Piece((extent.start, extent.nbytes), at))
                     keep.append(extent.array)
         self._sent.append((memory, arrays))
         copy = Copy(
-            route.hooks, stream, False, pieces, memory, route.key(memory), parcel.nbytes, keep
+            link.hooks, stream, False, pieces, memory, link.key(memory), parcel.nbytes, keep
         )
         self.fence = in_flight.add(copy).fence
 

@@ -15,13 +15,13 @@ from pinlane.accelerator.fences import PASSED, EventFence
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
 from pinlane.arrays import leaves, tensor_parts, tensors
 from pinlane.arrays.layout import Extent, Form
-from pinlane.arrays.nests import Recipe
+from pinlane.arrays.nests import Reduction
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.pinning import placing
 from pinlane.pinning.pin import pin_for
 from pinlane.system import torch_private
 from pinlane.system.mappings import bytes_at
-from pinlane.transfers import in_flight, routes
+from pinlane.transfers import in_flight, links
 from pinlane.transfers.in_flight import Copy, Piece
 
 _spare_events: defaultdict[torch.device, deque[Any]] = defaultdict(deque)
@@ -113,7 +113,7 @@ def _side_stream(device: torch.device) -> TorchStream | None:
     return TorchStream(device, stream)
 
 
-class TorchRoute:
+class TorchLink:
     def __init__(self, hooks: AcceleratorHooks, kind: str, index: int | None) -> None:
         self.hooks = hooks
         accelerator = torch.accelerator.current_accelerator()
@@ -133,19 +133,19 @@ class TorchRoute:
     def new_stream(self) -> TorchStream:
         return _side_stream(self.device) or self.current_stream()
 
-    def open(self, obj: Any) -> Recipe | None:
+    def open(self, obj: Any) -> Reduction | None:
         if isinstance(obj, torch.Tensor) and _can_take_apart(obj):
             return tensor_parts.open_tensor(obj)
-        return routes.open_source(obj)
+        return links.open_source(obj)
 
     def dense(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return routes.plain(leaf) if tensors.is_dense(leaf) else None
-        if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in routes.NUMBERS:
+            return links.plain(leaf) if tensors.is_dense(leaf) else None
+        if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in links.NUMBERS:
             return None
         if not isinstance(getattr(torch, leaf.dtype.name, None), torch.dtype):
             raise TypeError(f"torch has no {leaf.dtype.name}. Convert the array with astype().")
-        return routes.plain(leaf)
+        return links.plain(leaf)
 
     def move(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

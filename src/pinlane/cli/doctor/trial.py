@@ -12,7 +12,7 @@ from pinlane.accelerator.hooks import AcceleratorHooks, Stream, SupportsRegister
 from pinlane.memory.lease import Bytes, address_of
 from pinlane.system.mappings import PAGE_BYTES, Mapping, grow_file, shared_file
 from pinlane.system.sizes import MIB
-from pinlane.transfers import routes
+from pinlane.transfers import links
 
 HOST_BYTES = 2 * MIB  # fits the usual memlock limit
 DEVICE_BYTES = 32 * MIB  # enough to hide what it costs to start a copy
@@ -42,16 +42,16 @@ def self_test(hooks: AcceleratorHooks) -> SelfTest:
         back = pinlane.to_host(pinlane.to_device(pinned)) if copies else pinned
         if not np.array_equal(back, source):
             return SelfTest(False, nbytes, "The bytes that came back differ from those sent.")
-        if not copies or (route := routes.route_to(None)) is None:
+        if not copies or (link := links.link_to(None)) is None:
             return SelfTest(True, nbytes)
-        stream = route.current_stream()
+        stream = link.current_stream()
         return SelfTest(True, nbytes, None, _gb_per_s(stream, pinned), _gb_per_s(stream, source))
     except Exception as error:
         return SelfTest(False, nbytes, describe(error))
 
 
 def can_copy(hooks: AcceleratorHooks) -> bool:
-    return hooks.torch_device_type is not None or routes.has_arrays(hooks)
+    return hooks.torch_device_type is not None or links.has_arrays(hooks)
 
 
 def _gb_per_s(stream: Stream, source: Bytes) -> float:

@@ -9,7 +9,7 @@ from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.loader.delivery import unpacking
 from pinlane.loader.delivery.host_buffers import HostBuffers
 from pinlane.loader.delivery.policy import Lending
-from pinlane.loader.delivery.unpacking import Part, SlotBatch
+from pinlane.loader.delivery.unpacking import SlotBatch, SlotRegion
 from pinlane.loader.stats import Recorder
 from pinlane.memory.budget import Account
 from pinlane.pinning import placing
@@ -136,7 +136,7 @@ class Delivery:
                 )
         return self._lending.can_register
 
-    def _place(self, parts: list[Part], arrays: list[Any]) -> list[tuple[int, Part]]:
+    def _place(self, parts: list[SlotRegion], arrays: list[Any]) -> list[tuple[int, SlotRegion]]:
         """Put views of fresh memory in `arrays`. Returns the address that each part goes to."""
         host_buffers, copies = self.host_buffers, []
         if not host_buffers.has_shelf:

@@ -108,13 +108,13 @@ class HostBuffers:
         return nest.replace([obj.pin_memory() for obj in nest.leaves])
 
 
-def _open_on_host(obj: Any) -> nests.Recipe | None:
+def _open_on_host(obj: Any) -> nests.Reduction | None:
     """As with workers, a tensor that is on a device stays as it is."""
     on_device = isinstance(obj, torch.Tensor) and not obj.is_cpu
     return nests.CLOSED if on_device else leaves.open_leaf(obj)
 
 
-def _open_self_pinning(obj: Any) -> nests.Recipe | None:
+def _open_self_pinning(obj: Any) -> nests.Reduction | None:
     if leaves.open_leaf(obj) is not None:
         return nests.CLOSED
     return nests.LEAF if hasattr(type(obj), "pin_memory") else None

@@ -14,13 +14,11 @@ from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
 from pinlane.arrays.layout import Extent, Form, Region
 from pinlane.errors import WorkerError
 from pinlane.loader.collate.errors import unpicklable
+from pinlane.loader.delivery.batch_format import PackedBatch, PackedRegion
 from pinlane.memory.lease import Bytes, address_of
 from pinlane.system.sizes import KIB, MIB
 from pinlane.transport.codec import DIVERT, Encoder
 from pinlane.transport.writer import SlotWriter
-
-Piece = tuple[int, int, list[tuple[int, Any]], list[int]]
-"""A region in a slot: offset, size, members, and their places among the batch's arrays."""
 
 _INLINE_BYTES = 32 * KIB  # a larger pickle goes in the slot, so that the pipe never fills
 _NUMPY = -1  # a flag that tells layouts apart, since a NumPy dtype equals a torch dtype's name
@@ -34,7 +32,7 @@ class Packer:
         """Of the last batch: bytes that had to be copied, and those that were in the slot."""
         self._writer = writer
         self._encoder = Encoder(self._classify)
-        self._layout: list[Piece] | None = None
+        self._layout: list[PackedRegion] | None = None
         self._sunk: list[Any] | None = None
         self._taken: list[tuple[int, int]] = []
         self._pins_itself = self._has_arrays = False
@@ -43,7 +41,7 @@ class Packer:
         buffer, offset, address = self._writer.reserve(nbytes)
         return self._encoder.gap((offset, nbytes, shape, dtype)), buffer, offset, address
 
-    def pack(self, batch: Any) -> tuple[Any, ...]:
+    def pack(self, batch: Any) -> PackedBatch:
         self._pins_itself = self._has_arrays = False
         try:
             payload, items = self._encoder.encode(batch)
@@ -60,7 +58,7 @@ class Packer:
             news, self._layout = (None if layout == self._layout else layout), layout
         used, large = self._writer.used, len(payload) > _INLINE_BYTES
         body = (self._writer.append(payload), len(payload)) if large else payload
-        return used, body, news, self._pins_itself
+        return PackedBatch(used, body, news, self._pins_itself)
 
     def clear(self, *, sent: bool) -> None:
         """Let go of the batch."""
@@ -88,10 +86,10 @@ class Packer:
             self._pins_itself = True
         return NotImplemented
 
-    def _place(self, arrays: list[Any]) -> list[Piece]:
+    def _place(self, arrays: list[Any]) -> list[PackedRegion]:
         self.copied_bytes = self.placed_bytes = 0
         self._taken.clear()
-        layout: list[Piece] = []
+        layout: list[PackedRegion] = []
         extents, places = [], []
         for place, array in enumerate(arrays):
             if type(array) is tuple:  # from the sink
@@ -134,7 +132,7 @@ class Packer:
         taken.insert(at, (start, end))
         return True
 
-    def _place_array(self, array: Any, place: int) -> Piece:
+    def _place_array(self, array: Any, place: int) -> PackedRegion:
         """As with stock, which pickles them, NumPy arrays arrive compact and unaliased."""
         if _PICKLE_SWAPS_BYTES and not array.dtype.isnative and array.dtype.names is None:
             return self._place_array(array.astype(array.dtype.newbyteorder("=")), place)

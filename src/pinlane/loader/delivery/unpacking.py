@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import from_numpy
 
 from pinlane.arrays import leaves, tensors
-from pinlane.loader.delivery.packing import Piece
+from pinlane.loader.delivery.batch_format import PackedRegion
 from pinlane.memory.lease import Bytes
 from pinlane.system.sizes import KIB
 from pinlane.transport.slots import Grant
@@ -19,12 +19,12 @@ _TINY_BATCH_BYTES = 16 * KIB
 _SMALL_LEAF_BYTES = 64 * KIB
 
 
-class Part:
+class SlotRegion:
     """One region of a slot, ready to be viewed in batch after batch."""
 
     __slots__ = ("_plain", "members", "nbytes", "offset", "places")
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: PackedRegion) -> None:
         self.offset, self.nbytes, self.members, self.places = piece
         (at, form), *others = self.members
         self._plain = None if at or others else tensors.as_numpy_arguments(form)
@@ -47,8 +47,8 @@ class Layout:
     A label that the user keeps must not hold an image's slot, and a tiny batch is not worth one.
     """
 
-    def __init__(self, pieces: list[Piece]) -> None:
-        self.parts = list(map(Part, pieces))
+    def __init__(self, pieces: list[PackedRegion]) -> None:
+        self.parts = list(map(SlotRegion, pieces))
         self.arrays = sum(len(part.places) for part in self.parts)
         self.nbytes = sum(part.nbytes for part in self.parts)
         by_size = sorted(self.parts, key=lambda part: part.nbytes)
@@ -84,7 +84,7 @@ class SlotBatch:
         return b"".join(chunks)
 
 
-def copy_out(grant: Grant, copies: list[tuple[int, Part]]) -> None:
+def copy_out(grant: Grant, copies: list[tuple[int, SlotRegion]]) -> None:
     base = grant.slot.address
     for address, part in copies:
         ctypes.memmove(address, base + part.offset, part.nbytes)
@@ -98,7 +98,7 @@ os.register_at_fork(
 )
 
 
-def copy_out_on_thread(grant: Grant, copies: list[tuple[int, Part]], targets: object) -> None:
+def copy_out_on_thread(grant: Grant, copies: list[tuple[int, SlotRegion]], targets: object) -> None:
     """Its arguments keep both sides alive, so it may outlast the iterator that began it."""
     with _not_forking:
         copy_out(grant, copies)

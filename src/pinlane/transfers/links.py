@@ -13,7 +13,7 @@ from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks, DeviceView, Stream, SupportsCopies
 from pinlane.arrays import leaves
 from pinlane.arrays.layout import Extent, Form
-from pinlane.arrays.nests import LEAF, Recipe
+from pinlane.arrays.nests import LEAF, Reduction
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.memory.lease import address_of
 from pinlane.pinning import dlpack, placing
@@ -23,14 +23,14 @@ from pinlane.transfers.in_flight import Copy, Piece
 NUMBERS = "biufc"  # the kinds of NumPy dtype that devices have
 
 
-class Route(Protocol):
+class Link(Protocol):
     hooks: AcceleratorHooks
 
     def current_stream(self) -> Stream: ...
 
     def new_stream(self) -> Stream: ...
 
-    def open(self, obj: Any) -> Recipe | None:
+    def open(self, obj: Any) -> Reduction | None:
         """The opener of nests that go this way."""
 
     def dense(self, leaf: Any) -> Any:
@@ -57,7 +57,7 @@ class Route(Protocol):
         """What must stay alive while the memory is filled."""
 
 
-def route_to(device: Any, hooks: AcceleratorHooks | None = None) -> Route | None:
+def link_to(device: Any, hooks: AcceleratorHooks | None = None) -> Link | None:
     """None stands for the host. `hooks` replaces the current accelerator."""
     kind, index = devices.parse(device)
     if kind == "meta":
@@ -70,7 +70,7 @@ def route_to(device: Any, hooks: AcceleratorHooks | None = None) -> Route | None
     if hooks.torch_device_type is not None:
         return _through_torch(hooks, hooks.torch_device_type, index)
     if has_arrays(hooks):
-        return VendorRoute(hooks, index)
+        return HooksLink(hooks, index)
     raise AcceleratorUnavailableError(
         f"Cannot copy to the {hooks.name} accelerator: torch does not drive it, and its back end "
         "lacks pinlane.hooks.SupportsCopies. Import a build of torch for this device first, or "
@@ -78,13 +78,13 @@ def route_to(device: Any, hooks: AcceleratorHooks | None = None) -> Route | None
     )
 
 
-def _through_torch(hooks: AcceleratorHooks, kind: str, index: int | None) -> Route:
-    route: Route = torch_routes().TorchRoute(hooks, kind, index)
-    return route
+def _through_torch(hooks: AcceleratorHooks, kind: str, index: int | None) -> Link:
+    link: Link = torch_links().TorchLink(hooks, kind, index)
+    return link
 
 
 @cache
-def torch_routes() -> Any:
+def torch_links() -> Any:
 
     from pinlane.transfers import via_torch
 
@@ -101,8 +101,8 @@ def has_arrays(hooks: AcceleratorHooks) -> bool:
     return _vendors[hooks]
 
 
-def route_from(obj: Any) -> Route | None:
-    """The route that a device array came by, even outside `use_accelerator`; else None."""
+def link_from(obj: Any) -> Link | None:
+    """The link that a device array came by, even outside `use_accelerator`; else None."""
     if isinstance(obj, np.ndarray):
         return None
     if leaves.is_tensor(obj):
@@ -110,22 +110,22 @@ def route_from(obj: Any) -> Route | None:
             return None
         return _through_torch(current_accelerator(), obj.device.type, obj.device.index)
     vendors: list[Any] = [hooks for hooks, has in _vendors.copy().items() if has]
-    return next((VendorRoute(v) for v in vendors if v.view_of(obj) is not None), None)
+    return next((HooksLink(v) for v in vendors if v.view_of(obj) is not None), None)
 
 
-def open_array(obj: Any) -> Recipe | None:
+def open_array(obj: Any) -> Reduction | None:
     """The opener of nests whose leaves are whole arrays, wherever they lie."""
-    whole = isinstance(obj, np.ndarray) or leaves.is_tensor(obj) or route_from(obj) is not None
+    whole = isinstance(obj, np.ndarray) or leaves.is_tensor(obj) or link_from(obj) is not None
     return LEAF if whole else None
 
 
-def open_source(obj: Any) -> Recipe | None:
+def open_source(obj: Any) -> Reduction | None:
     """`open_array`, and also DLPack objects, which travel as the arrays that they hold."""
     if (recipe := open_array(obj)) or not hasattr(type(obj), "__dlpack__"):
         return recipe
     pinned = dlpack.from_dlpack(obj)
     opaque = isinstance(pinned.dtype, str)
-    return _same, (torch_routes().torch.from_dlpack(pinned) if opaque else np.asarray(pinned),)
+    return _same, (torch_links().torch.from_dlpack(pinned) if opaque else np.asarray(pinned),)
 
 
 def _same(array: Any) -> Any:
@@ -156,7 +156,7 @@ _tensor_dtypes: dict[int, str] = {}
 """By id, the vendors' arrays that were tensors, so that they come back as tensors."""
 
 
-class VendorRoute:
+class HooksLink:
     def __init__(self, hooks: Any, index: int | None = None) -> None:
         self.hooks = hooks
         self._index = index
@@ -167,14 +167,14 @@ class VendorRoute:
     def new_stream(self) -> Any:
         return self.hooks.new_stream(self._index)
 
-    def open(self, obj: Any) -> Recipe | None:
+    def open(self, obj: Any) -> Reduction | None:
         return open_source(obj)
 
     def dense(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             return plain(leaf) if leaf.dtype.kind in NUMBERS else None
         if leaves.is_tensor(leaf):
-            return plain(torch_routes().bare(leaf, self.hooks.name))
+            return plain(torch_links().bare(leaf, self.hooks.name))
         return None
 
     def move(self, leaf: Any) -> Any:
