@@ -6,7 +6,7 @@ import torch
 import pinlane
 from tests.integrations.launch import flat
 from tests.integrations.programs.common import SAMPLES, ids
-from tests.loader.test_resuming import WORKERS, stored
+from tests.loader.resume.test_resuming import WORKERS, stored
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("host")]
 

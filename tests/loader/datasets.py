@@ -1,4 +1,4 @@
-"""Data sets for the loader's tests. They are importable, so that spawned workers can load them."""
+"""Datasets for the loader's tests. They are importable, so that spawned workers can load them."""
 
 import collections
 import dataclasses
@@ -7,6 +7,9 @@ import random
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+import pinlane
+from tests.support import assert_same
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -89,3 +92,10 @@ def seed_all(seed):
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
+
+
+def compare(dataset, then=lambda batch: batch, **options):
+    """Assert that our loader gives what torch's gives."""
+    options = {"num_workers": 1} | options
+    ours = [then(batch) for batch in pinlane.DataLoader(dataset, pin_memory=True, **options)]
+    assert_same(ours, [then(batch) for batch in torch.utils.data.DataLoader(dataset, **options)])

@@ -1,4 +1,4 @@
-"""The iterator for `num_workers=0`."""
+"""Batches made in the trainer's own process, for `num_workers=0`."""
 
 import functools
 from typing import Any
@@ -8,66 +8,67 @@ from torch.utils.data.graph_settings import apply_sharding
 
 from pinlane.errors import PinlaneError
 from pinlane.loader.collate.default import Collator
-from pinlane.loader.fetch.fetcher import END, Source
-from pinlane.loader.iterator import LoaderIterator, span
-from pinlane.loader.resume import randomness
+from pinlane.loader.fetch.fetcher import END, Fetcher
+from pinlane.loader.iterator import INTERRUPTED, Producer, Result, profiled
 from pinlane.loader.resume.epoch import world
-from pinlane.loader.resume.position import Stream
+from pinlane.loader.resume.order import Draw
+from pinlane.loader.resume.position import WorkerPosition
 from pinlane.system import forks
 
 
-class InlineIterator(LoaderIterator):
-    """Fetches nothing ahead, since the data set shares the trainer's random generators."""
+class InlineProducer(Producer):
+    """Fetches nothing ahead, since the dataset shares the trainer's random generators."""
+
+    profiler_name = "InlineIterator"
 
     def _begin(self) -> None:
-        if isinstance(self.recipe.dataset, IterDataPipe | MapDataPipe):
-            apply_sharding(self.recipe.dataset, *world())
-        self._host_buffers = host_buffers = self.delivery.host_buffers
-        # The uploader packs what is not pinned by itself.
+        fetch, buffers = self.options.fetch, self.delivery.host_buffers
+        if isinstance(fetch.dataset, IterDataPipe | MapDataPipe):
+            apply_sharding(fetch.dataset, *world())
+        # With `device=`, the uploader itself packs what is not pinned.
         self._pins = self.delivery.options.pin and self._uploader is None
-        self._collator = Collator(
-            host_buffers.allocate, host_buffers.sink if self._pins else None, False
-        )
-        self._source = Source(self.recipe, self._collator)
-        self._source.begin(self.progress.streams[0] if self.progress.resumed else Stream())
-        if self._source.is_stateful():
-            self.progress.ask_source = functools.partial(self._source.snapshot, rng=False)
+        self._collator = Collator(buffers.allocate, buffers.sink if self._pins else None)
+        self._fetcher = Fetcher(fetch, self._collator)
+        position = self.position
+        self._fetcher.begin(position.delivered.workers[0] if position.resumed else WorkerPosition())
+        if self._fetcher.is_stateful():
+            position.ask_dataset = functools.partial(self._fetcher.dataset_state, rng=False)
 
-    def _next(self) -> Any:
-        if self.failure is not None:
-            raise PinlaneError(f"This iterator cannot go on: {self.failure}. Call iter() again.")
-        if self.generation != forks.generation and self.delivery.options.pin:
+    def next(self) -> Result | None:
+        if self.failure is not None or self.handing_out:
+            reason = self.failure or INTERRUPTED
+            raise PinlaneError(f"This iterator cannot go on: {reason}. Call iter() again.")
+        if self._generation != forks.generation and self.delivery.options.pin:
             raise PinlaneError("This iterator pins for the parent process. Call iter() again.")
-        self.delivery.wait_for_device()
-        if self._uploader is not None:
-            self._uploader.wait_for_room()
-        progress, order = self.progress, self.epochs.order
-        if progress.at_first_pull is None:
-            progress.at_first_pull = randomness.capture(order.generators)
-        drawn, batch = order.pull(), END
-        counted, host_buffers = self._recorder.bytes, self._host_buffers
-        host_buffers.next_batch()
-        if drawn is not None:
+        self._wait_for_device()
+        self.epochs.before_pull(self.position)
+        if (draw := self.epochs.order.pull()) is not None:
             try:
-                batch = self._source.batch(drawn[0])
-            except Exception:
-                self._count(drawn[1])
-                raise
-        if drawn is None or batch is END:
-            progress.finished = True
-            self.delivery.end_epoch()
-            raise StopIteration
-        self._recorder.timed(self._source.timing)
-        if self._pins and not self._collator.all_sunk:
-            with span("pinlane.pin"):
-                batch = host_buffers.pin(batch, counted)
-        self._recorder.unpinned += host_buffers.refused
-        if self._uploader is not None:
-            batch = self._uploader.start(batch).finish()
-        self._count(drawn[1])
-        return batch
+                batch = self._make_batch(draw)
+            except Exception as error:
+                return self._result(draw, None, error)
+            if batch is not END:
+                return self._result(draw, batch, None)
+        self.position.finished = True
+        self.delivery.end_epoch()
+        return None
 
-    def _count(self, mark: Any) -> None:
-        self.progress.reach(mark)
-        batches, _, start, now = self.progress.streams[0]
-        self.progress.streams[0] = Stream(batches + 1, False, start, now)
+    def _make_batch(self, draw: Draw) -> Any:
+        recorder, buffers = self.recorder, self.delivery.host_buffers
+        counted = recorder.bytes
+        buffers.next_batch()
+        batch = self._fetcher.batch(draw.indices)
+        if batch is END:
+            return END
+        recorder.add_batch(self._fetcher.timing, self.options.fetch, draw.indices)
+        if self._pins and not self._collator.all_sunk:
+            with profiled("pinlane.pin"):
+                batch = buffers.pin(batch, counted)
+        recorder.unpinned += buffers.refused
+        return batch if self._uploader is None else self._uploader.start(batch).finish()
+
+    def _result(self, draw: Draw, batch: Any, error: Exception | None) -> Result:
+        delivered = self.position.delivered
+        batches, _, start, now = delivered.workers[0]
+        worker = WorkerPosition(batches + 1, False, start, now)
+        return Result(batch, error, delivered.after(draw.sampler, 0, worker, error is None))

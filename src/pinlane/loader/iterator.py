@@ -1,121 +1,185 @@
-"""What the iterators with and without workers share."""
+"""The iterator that the user holds, and the base of the producers that make its batches."""
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
-from torch.utils.data import IterableDataset
 
 from pinlane.accelerator.fences import own_streams_only
 from pinlane.loader.delivery.deliver import Delivery
-from pinlane.loader.fetch.fetcher import Recipe
+from pinlane.loader.options import Options
 from pinlane.loader.resume.epoch import Epochs
-from pinlane.loader.resume.position import Progress
+from pinlane.loader.resume.position import Delivered, Position
 from pinlane.loader.stats import Recorder
 from pinlane.system import forks, torch_private
 from pinlane.system.warn import warn
 from pinlane.transfers.api import Uploader
 
-if TYPE_CHECKING:
-    from pinlane.loader.dataloader import DataLoader
-
-_NO_SPAN = contextlib.nullcontext()
+_NOT_PROFILED = contextlib.nullcontext()
+INTERRUPTED = "an exception interrupted it while it was handing out a batch"
 
 
-def span(name: str) -> contextlib.AbstractContextManager[Any]:
-    """A span for torch.profiler, which costs ten microseconds and so is made only when it runs."""
-    return torch.profiler.record_function(name) if torch_private.profiler_enabled() else _NO_SPAN
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A range for torch.profiler. It costs ten microseconds, so it is made only while that runs."""
+    if torch_private.profiler_enabled():
+        return torch.profiler.record_function(name)
+    return _NOT_PROFILED
 
 
-class LoaderIterator(ABC):
-    """Holds no reference to its loader and is in no cycle, so `break` ends its workers at once."""
+class Result(NamedTuple):
+    """What one `next()` gives: a batch, or the error that takes its place."""
 
-    def __init__(
-        self,
-        loader: "DataLoader[Any]",
-        delivery: Delivery,
-        uploader: Uploader | None,
-        recorder: Recorder,
-    ) -> None:
-        self.recipe = Recipe(
-            dataset=loader.dataset,
-            collate_fn=loader.collate_fn,
-            iterable=isinstance(loader.dataset, IterableDataset),
-            batched=loader.batch_sampler is not None,
-            drop_last=loader.drop_last,
-            batch_size=loader.batch_size,
-        )
-        self.epochs = Epochs(loader, self.recipe.iterable)
+    batch: Any
+    error: BaseException | None
+    delivered: Delivered
+    """The position once the user has it."""
+
+
+class Producer(ABC):
+    """Makes an iterator's batches, with or without workers.
+
+    It has no reference to its loader and is in no cycle, so `break` ends its workers at once.
+    """
+
+    profiler_name: str
+
+    def __init__(self, options: Options, delivery: Delivery, recorder: Recorder) -> None:
+        self.options = options
         self.delivery = delivery
-        self.generation = forks.generation
-        self.progress: Progress
+        self.recorder = recorder
+        self.epochs = Epochs(options)
+        self.position: Position
+        self.reported_length: int | None = None
         self.failure: str | None = None
         """Why it can give no more batches. Ending quietly would look like a short epoch."""
-        self._uploader = uploader
-        self._own_streams_only = delivery.options.uploads or delivery.options.current_stream
-        self._recorder = recorder
-        self._index_sampler = loader._index_sampler
-        self._has_workers = loader.num_workers > 0
-        self._reported_length: int | None = None
-        self._left_at = 0.0
-        self._span = f"enumerate(DataLoader)#{type(self).__name__}.__next__"  # what tools look for
+        self.handing_out = False
+        """True from the first step that cannot be repeated until the user has the batch. If a
+        `next()` finds it set, Ctrl-C came in between, and the rest of the epoch is refused."""
+        self._generation = forks.generation
+        self._uploader: Uploader | None = None
 
-    def begin(self, reported_length: int | None, last: Progress, saved: Progress | None) -> None:
-        self._reported_length, self._left_at = reported_length, 0.0
-        with self.epochs.begin(last, saved) as self.progress:
-            self._begin()
+    def begin(
+        self, position: Position, uploader: Uploader | None, reported_length: int | None
+    ) -> None:
+        """Begin an epoch at `position`."""
+        self.handing_out = True
+        self.position, self.reported_length = position, reported_length
+        if self._uploader is not None:
+            self._uploader.close()
+        self._uploader = uploader
+        self._begin()
+        self.handing_out = False
 
     @abstractmethod
     def _begin(self) -> None: ...
 
     @abstractmethod
-    def _next(self) -> Any: ...
+    def next(self) -> Result | None:
+        """The next result, or None at the end of the epoch."""
+
+    def can_begin_again(self) -> bool:
+        return self.failure is None and self._generation == forks.generation
 
     def close(self, reason: str = "it was closed") -> None:
         self.failure = self.failure or reason
-        if self._uploader is not None:
+        if self._uploader is not None and self._generation == forks.generation:
             self._uploader.close()
+
+    def _wait_for_device(self) -> None:
+        """All waiting for the device is done here, where Ctrl-C loses nothing."""
+        self.delivery.wait_for_device()
+        if self._uploader is not None:
+            began = perf_counter()
+            self._uploader.wait_for_room()
+            self.recorder.device_wait += perf_counter() - began
+
+
+class LoaderIterator:
+    """What `iter(loader)` returns."""
+
+    def __init__(self, begin_epoch: Callable[[Any, Producer | None], Producer], loader: Any):
+        self._begin_epoch = begin_epoch
+        self._left_at = 0.0
+        """When the last `next()` returned."""
+        self._use(begin_epoch(loader, None))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        progress = self.progress
-        if progress.finished:
+        producer = self._producer
+        position, recorder = producer.position, producer.recorder
+        if position.finished:
             raise StopIteration
-        began = perf_counter()
-        token = own_streams_only.set(True) if self._own_streams_only else None
-        try:
-            if torch_private.profiler_enabled():
-                with span(self._span):
-                    batch = self._next()
-            else:
-                batch = self._next()
-        finally:
-            if token is not None:
-                own_streams_only.reset(token)
-        progress.yielded += 1
-        if self._reported_length is not None and progress.yielded > self._reported_length:
-            self._warn_of_length()
-        recorder = self._recorder
+        began, device_wait = perf_counter(), recorder.device_wait
+        if self._own_streams_only or torch_private.profiler_enabled():
+            result = self._next_in_scope(producer)
+        else:
+            result = producer.next()
+        if result is None:
+            raise StopIteration
+        batch, error, delivered = result
+        if error is not None:
+            position.delivered, producer.handing_out = delivered, False
+            try:
+                raise error
+            finally:
+                del error, result  # or the traceback would keep this frame, and the workers, alive
         recorder.train += began - (self._left_at or began)
         self._left_at = perf_counter()
-        recorder.wait += self._left_at - began
+        recorder.wait += self._left_at - began - (recorder.device_wait - device_wait)
+        if producer.reported_length is not None and delivered.yielded > producer.reported_length:
+            _warn_of_length(producer, delivered.yielded)
+        # Python runs signal handlers only at calls and loops. With none after this line, a handler
+        # sees a position that counts exactly the batches that the user has.
+        position.delivered, producer.handing_out = delivered, False
         return batch
 
     def __len__(self) -> int:
-        return len(self._index_sampler)
+        return len(self._producer.options.index_sampler)
 
     def __getstate__(self) -> NoReturn:
-        # Stock's type of error, which programs catch.
+        # The type of error that torch raises, which programs catch.
         raise NotImplementedError(f"{type(self).__name__} cannot be pickled; use state_dict()")
 
-    def _warn_of_length(self) -> None:
-        hint = " Each worker has a copy of it: split the work by get_worker_info()."
-        warn(
-            f"Length of IterableDataset {self.recipe.dataset} was reported to be "
-            f"{self._reported_length}(when accessing len(dataloader)), but "
-            f"{self.progress.yielded} samples have been fetched.{hint if self._has_workers else ''}"
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """torch's name for beginning another epoch with persistent workers."""
+        self._use(self._begin_epoch(loader, self._producer))
+
+    def _shutdown_workers(self) -> None:
+        """torch's name, by which programs end persistent workers."""
+        self._producer.close()
+
+    def _use(self, producer: Producer) -> None:
+        delivery = producer.delivery.options
+        self._own_streams_only = delivery.uploads or delivery.current_stream
+        self._producer, self._left_at = producer, 0.0
+
+    def _next_in_scope(self, producer: Producer) -> Result | None:
+        before = own_streams_only.get()
+        try:
+            own_streams_only.set(before or self._own_streams_only)
+            with profiled(f"enumerate(DataLoader)#{producer.profiler_name}.__next__"):
+                return producer.next()
+        finally:
+            own_streams_only.set(before)
+
+
+def _warn_of_length(producer: Producer, yielded: int) -> None:
+    """In torch's words, which programs filter on."""
+    message = (
+        f"Length of IterableDataset {producer.options.fetch.dataset} was reported to be "
+        f"{producer.reported_length}(when accessing len(dataloader)), but {yielded} samples have "
+        "been fetched. "
+    )
+    if producer.options.num_workers:
+        message += (
+            "For multiprocessing data-loading, this could be caused by not properly configuring "
+            "the IterableDataset replica at each worker. Please see "
+            "https://pytorch.org/docs/stable/data.html#torch.utils.data.IterableDataset for "
+            "examples."
         )
+    warn(message)

@@ -1,265 +1,197 @@
-"""The iterator with workers."""
+"""Batches made by worker processes. All the trainer's part is done inside `next()`."""
 
 import copy
-import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
-from typing import TYPE_CHECKING, Any
-
-import torch
 
 from pinlane.errors import WorkerError
-from pinlane.loader.delivery.deliver import Unpacked
-from pinlane.loader.delivery.unpacking import SlotBatch
-from pinlane.loader.iterator import LoaderIterator, span
+from pinlane.loader.delivery.deliver import Delivery
+from pinlane.loader.iterator import INTERRUPTED, Producer, Result, profiled
+from pinlane.loader.options import Options
+from pinlane.loader.pending import PendingBatch, Stager
 from pinlane.loader.resume.epoch import world
-from pinlane.loader.worker import main as protocol
-from pinlane.loader.worker.main import Assignment
-from pinlane.loader.worker.pool import Crew, Task
-from pinlane.processes.exceptions import Failure
+from pinlane.loader.resume.order import Draw
+from pinlane.loader.stats import Recorder
+from pinlane.loader.worker.main import WorkerJob
+from pinlane.loader.worker.pool import WorkerPool
 from pinlane.processes.schedule import Schedule
 from pinlane.system import forks
-from pinlane.system.sizes import KIB
+from pinlane.system.finalizers import on_death
 from pinlane.system.warn import warn
-from pinlane.transfers.api import Upload
-
-if TYPE_CHECKING:
-    from pinlane.loader.dataloader import DataLoader
 
 STALL_SECONDS = 120.0
 _CHECK_SECONDS = 0.5
-_BACKGROUND_BYTES = 256 * KIB  # a smaller copy takes less time than handing it to a thread
 
 
-class ParallelIterator(LoaderIterator):
-    """Does all its work inside `next()`: there is no feeder thread and no signal handler."""
+class ParallelProducer(Producer):
+    """Keeps `prefetch_factor * num_workers` batches pending, and hands them out in turn."""
 
-    def __init__(self, loader: "DataLoader[Any]", *arguments: Any) -> None:
-        super().__init__(loader, *arguments)
-        assert loader.prefetch_factor is not None
-        self._context = loader.multiprocessing_context or torch.multiprocessing
-        self._init_fn = loader.worker_init_fn
-        self._depth = loader.prefetch_factor * loader.num_workers
-        self._in_order = loader.in_order
-        self._timeout = loader.timeout
-        self._persistent = loader.persistent_workers
-        self._restarts = loader.max_worker_restarts
-        self._track_rng = loader.track_rng
-        self._crew: Crew | None = None
-        self._copier: ThreadPoolExecutor | None = None
+    profiler_name = "ParallelIterator"
+
+    def __init__(self, options: Options, delivery: Delivery, recorder: Recorder) -> None:
+        super().__init__(options, delivery, recorder)
+        self._depth = options.prefetch_factor * options.num_workers
+        self._pool = WorkerPool(options, delivery, recorder)
+        self._stager = Stager(delivery)
+        self._schedule = Schedule[PendingBatch]([], 0, self._depth, options.in_order)
         self._next_check = 0.0
         self._warned_of_stall = False
+        on_death(self, self._pool.stop)
 
-    def _begin(self) -> None:
-        progress = self.progress
-        ended = [stream.ended for stream in progress.streams]
-        self._schedule = Schedule[Task](ended, progress.next_worker, self._depth, self._in_order)
-        try:
-            if self._crew is None:
-                self._start_workers()
-            else:
-                self._restart_epoch(self._crew)
-            for _ in range(self._depth):
-                self._issue()
-        except BaseException:
-            self.close("its epoch could not begin")
-            raise
-
-    def _start_workers(self) -> None:
-        assert self.epochs.base_seed is not None
-        self.delivery.before_fork()
-        job = Assignment(
-            self.recipe,
-            self._init_fn,
-            len(self.progress.streams),
-            world(),
-            self._track_rng,
-            self.epochs.base_seed,
-            self.epochs.shared_seed,
-        )
-        crew = self._crew = Crew(self._context, job, self.delivery.pool, self._restarts)
-        # At exit, multiprocessing ends its daemons itself.
-        weakref.finalize(self, crew.stop).atexit = False
-        crew.start(self.progress.streams)
-        self._recorder.processes = [member.process for member in crew.members]
-
-    def _restart_epoch(self, crew: Crew) -> None:
-        """Like stock's, persistent workers first finish what an early break left queued."""
-        for worker in range(len(crew.members)):
-            crew.send(Task(worker, (protocol.BEGIN, self.epochs.shared_seed)))
-        self._wait(crew, lambda: not any(member.owed for member in crew.members))
-        self.progress.streams = [member.stream for member in crew.members]
+    def can_begin_again(self) -> bool:
+        return super().can_begin_again() and self._pool.is_usable()
 
     def close(self, reason: str = "it was closed") -> None:
         self.failure = self.failure or reason  # first, for a thread that waits in `next()`
-        if self._crew is not None:
-            self._crew.stop()
-        if self.generation == forks.generation:
+        self._pool.stop()
+        if self._generation == forks.generation:
             self._schedule.pending.clear()
-            if self._copier is not None:
-                self._copier.shutdown()
-            super().close(reason)
+            self._stager.close()
+        super().close(reason)
 
-    def _shutdown_workers(self) -> None:
-        """Stock's private name, by which programs end persistent workers."""
-        self.close()
-
-    def _next(self) -> Any:
-        crew = self._crew
-        if self.generation != forks.generation:
+    def next(self) -> Result | None:
+        if self._generation != forks.generation:
             raise WorkerError("This iterator belongs to the parent process. Call iter() again.")
-        if crew is None or self.failure is not None:
-            raise WorkerError(f"This iterator cannot go on: {self.failure}\nCall iter() again.")
-        self.delivery.wait_for_device()
-        if self._uploader is not None:
-            self._uploader.wait_for_room()
+        if self.failure is not None or self.handing_out:
+            reason = self.failure or INTERRUPTED
+            raise WorkerError(f"This iterator cannot go on: {reason}\nCall iter() again.")
+        self._wait_for_device()
         schedule = self._schedule
         while schedule.pending:
-            with span("pinlane.wait"):
-                self._wait(crew, schedule.ready)
+            with profiled("pinlane.wait"):
+                self._wait_until(schedule.ready)
+            self.handing_out = True
             try:
-                task = schedule.ready()
-                assert task is not None
-                outcome = self._hand_out(task)
-            except BaseException as error:
+                result, is_end = self._hand_out()
+            except Exception as error:
                 self._abort(error)
                 raise
-            if task.kind == protocol.BATCH and not isinstance(task.result, Exception):
-                return outcome
-            if task.kind != protocol.ENDED:
-                task.result = None
-                try:
-                    if isinstance(outcome, StopIteration):
-                        raise WorkerError(
-                            f"StopIteration would have ended the epoch early. {outcome}"
-                        ) from outcome
-                    raise outcome
-                finally:
-                    del outcome  # or the traceback would keep this frame, and the workers, alive
-        self.progress.finished = True
-        self.delivery.end_epoch()
-        if not self._persistent:
-            crew.stop()
-            if self._copier is not None:
-                self._copier.shutdown()
-        raise StopIteration
+            if not is_end:
+                return result
+            self.position.delivered, self.handing_out = result.delivered, False
+        self.position.finished = True
+        if not self.options.persistent_workers:
+            self._pool.stop()
+            self._stager.close()
+        self.delivery.end_epoch(keep=self.options.persistent_workers)
+        return None
 
-    def _hand_out(self, task: Task) -> Any:
-        """The task's batch or exception. Each one delivered issues one task, as with stock."""
-        schedule, progress = self._schedule, self.progress
-        schedule.hand_out(task)
-        outcome = None
-        if task.kind == protocol.BATCH:
-            with span("pinlane.deliver"):
-                outcome = self._finish(task)
-        elif isinstance(task.result, Failure):
-            outcome = task.result.exception()
-        was_ended, schedule.ended[task.worker] = schedule.ended[task.worker], task.stream.ended
+    def _begin(self) -> None:
+        delivered = self.position.delivered
+        ended = [worker.ended for worker in delivered.workers]
+        self._schedule = Schedule(ended, delivered.next_worker, self._depth, self.options.in_order)
+        try:
+            if self._pool.workers:
+                self._begin_again()
+            else:
+                self._pool.start(self._job(), delivered.workers)
+            for _ in range(self._depth):
+                self._issue()
+        except Exception:
+            self.close("its epoch could not begin")
+            raise
+
+    def _job(self) -> WorkerJob:
+        assert self.epochs.base_seed is not None
+        return WorkerJob(
+            fetch=self.options.fetch,
+            init_fn=self.options.worker_init_fn,
+            num_workers=self.options.num_workers,
+            world=world(),
+            track_rng=self.options.extra.track_rng,
+            base_seed=self.epochs.base_seed,
+            datapipe_seed=self.epochs.datapipe_seed,
+        )
+
+    def _begin_again(self) -> None:
+        """Like torch's, persistent workers first finish what an early `break` left queued."""
+        pool = self._pool
+        self._wait_until(pool.is_idle)
+        pool.begin_epoch(self.epochs.datapipe_seed)
+        self._wait_until(pool.is_idle)
+        workers = tuple(worker.position for worker in pool.workers)
+        self.position.delivered = self.position.delivered._replace(workers=workers)
+
+    def _issue(self) -> None:
+        """Draw the next indices, if there are any, and give them to the next worker."""
+        worker = self._schedule.next_worker()
+        if worker is not None and (draw := self.epochs.order.pull()) is not None:
+            # They may be sent later, or again, by when the sampler may have refilled its list.
+            if type(draw.indices) is list or self.options.extra.max_worker_restarts:
+                draw = Draw(copy.copy(draw.indices), *draw[1:])
+            pending = PendingBatch(draw, worker)
+            self._schedule.issue(pending)
+            self._pool.submit(pending)
+
+    def _hand_out(self) -> tuple[Result, bool]:
+        """The result that is ready, and whether it is only the end of one worker's dataset.
+
+        Each result issues one more batch, as in torch's loader.
+        """
+        schedule, pending = self._schedule, self._schedule.ready()
+        assert pending is not None
+        assert pending.reply is not None
+        schedule.hand_out(pending)
+        reply, batch = pending.reply, None
+        if reply.batch is not None:
+            with profiled("pinlane.deliver"):
+                batch = self._stager.finish(pending, self._uploader, self._depth)
+            if pending.error is None:
+                self.recorder.add_batch(reply.timing, self.options.fetch, pending.draw.indices)
+        self._pool.release(pending)
+        was_ended, schedule.ended[pending.worker] = schedule.ended[pending.worker], reply.ended
         if not was_ended:
             self._issue()
         if self._uploader is not None or not self.delivery.lends():
-            self._work_ahead()
-        progress.reach(task.mark)
-        progress.streams[task.worker] = task.stream
-        progress.next_worker = task.worker + 1
-        return outcome
+            self._stager.work_ahead(schedule, self._uploader, self._depth)
+        error, pending.error = pending.error, None
+        delivered = self.position.delivered.after(
+            pending.draw.sampler, pending.worker, pending.position, not (error or reply.ended)
+        )
+        return Result(batch, error, delivered), reply.ended
 
-    def _issue(self) -> None:
-        worker = self._schedule.next_worker()
-        if worker is not None and (drawn := self.epochs.order.pull()) is not None:
-            # A restart sends them again, by when the sampler may have refilled its list.
-            indices = copy.copy(drawn[0]) if self._restarts else drawn[0]
-            task = Task(worker, (protocol.FETCH, indices), self.delivery.grant(), drawn[1])
-            self._schedule.issue(task)
-            self._crew.send(task)  # type: ignore[union-attr]
-
-    def _finish(self, task: Task) -> Any:
-        self._advance(task, ahead=False)
-        result = task.result
-        if isinstance(result, Exception):
-            return result
-        self._recorder.timed(task.timing)
-        task.result = None
-        return result.finish() if isinstance(result, Upload) else result[0]
-
-    def _work_ahead(self) -> None:
-        """Start the copies of batches that are here, to run while the trainer computes."""
-        if not self.delivery.lends():
-            for task, arrived in self._schedule.pending.items():
-                if arrived and isinstance(task.result, SlotBatch):
-                    self._advance(task, ahead=True)
-        if self._uploader is not None and (ready := self._schedule.ready()) is not None:
-            self._advance(ready, ahead=True, upload=True)
-
-    def _advance(self, task: Task, *, ahead: bool, upload: bool = False) -> None:
-        """SlotBatch -> Unpacked -> Upload or (batch,). An error waits for the batch's turn."""
-        if torch.is_inference_mode_enabled():  # stock's batches are ordinary tensors
-            with torch.inference_mode(False):
-                return self._advance(task, ahead=ahead, upload=upload)
-        try:
-            if isinstance(task.result, SlotBatch):
-                large = ahead and task.result.used >= _BACKGROUND_BYTES
-                if large and self._copier is None and not self.delivery.lends():
-                    self._copier = ThreadPoolExecutor(1, "pinlane-copy")
-                task.result = self.delivery.unpack(
-                    task.result, self._depth, self._copier if large else None
-                )
-            result = task.result
-            if isinstance(result, Unpacked) and (
-                not ahead or (upload and (result.copying is None or result.copying.done()))
-            ):
-                batch = self.delivery.batch(result)
-                task.result = (batch,) if self._uploader is None else self._uploader.start(batch)
-        except Exception as error:
-            task.result = error
-        return None
-
-    def _wait(self, crew: Crew, done: Callable[[], object]) -> None:
+    def _wait_until(self, done: Callable[[], object]) -> None:
         """Take in replies until `done()`. Looks at least once, so that a death is noticed soon."""
-        began = monotonic()
-        patience = min(self._timeout or STALL_SECONDS, _CHECK_SECONDS)
+        pool, began = self._pool, monotonic()
+        limit = self.options.timeout or STALL_SECONDS
         while True:
-            events = crew.wait(0 if done() else patience)
+            events = pool.poll(0 if done() else min(limit, _CHECK_SECONDS))
             if self.failure is not None:
                 raise WorkerError(f"This iterator cannot go on: {self.failure}")
-            restarts = crew.restarts
+            restarts, was_handing_out, self.handing_out = pool.restarts, self.handing_out, True
             try:
-                answered = crew.receive(events) if events else []
-                for task in answered:
-                    if task in self._schedule.pending:  # or an early break abandoned it
-                        self._schedule.arrive(task)
+                answered = pool.receive(events) if events else []
+                for pending in answered:
+                    if pending in self._schedule.pending:
+                        self._schedule.arrive(pending)
+                    else:  # an early `break` abandoned it
+                        pool.release(pending)
                 if (now := monotonic()) > self._next_check:
                     self._next_check = now + _CHECK_SECONDS
-                    crew.check()
-                stalled = not (done() or answered) and now - began > (
-                    self._timeout or STALL_SECONDS
-                )
-                report = self._stalled(crew) if stalled and crew.restarts == restarts else None
-            except BaseException as error:
+                    pool.check_alive()
+                progressed = bool(answered) or pool.restarts != restarts
+                stalled = not (progressed or done()) and now - began > limit
+                report = self._handle_stall() if stalled else None
+            except Exception as error:
                 self._abort(error)
                 raise
+            self.handing_out = was_handing_out
             if report is not None:
                 raise WorkerError(report)
-            if crew.restarts != restarts:
-                self._recorder.restarts += crew.restarts - restarts
-                self._recorder.processes = [member.process for member in crew.members]
             if done():
                 return
-            if answered or stalled or crew.restarts != restarts:
+            if progressed or stalled:
                 began = monotonic()
 
-    def _stalled(self, crew: Crew) -> str | None:
+    def _handle_stall(self) -> str | None:
         """Restart or warn; or return the report of a timeout, after which the user may wait on."""
-        if not self._timeout and self._warned_of_stall:
+        timeout, pool = self.options.timeout, self._pool
+        if not timeout and self._warned_of_stall:
             return None
-        awaited = (task.worker for task, arrived in self._schedule.pending.items() if not arrived)
-        busy = (worker for worker, member in enumerate(crew.members) if member.owed)
-        worker = next(awaited, None)
-        worker = next(busy) if worker is None else worker
-        process = crew.members[worker].process
-        evidence = f"{crew.describe(worker)} Its stack:\n{process.stack()}"
-        if not self._timeout:
+        awaited = (pending for pending, arrived in self._schedule.pending.items() if not arrived)
+        worker = pool.holding_up(next(awaited, None))
+        evidence = f"{pool.describe(worker)} Its stack:\n{worker.process.stack()}"
+        if not timeout:
             self._warned_of_stall = True
             warn(
                 f"The DataLoader has waited {STALL_SECONDS:g} seconds for a batch, and waits on; "
@@ -267,15 +199,14 @@ class ParallelIterator(LoaderIterator):
                 RuntimeWarning,
             )
             return None
-        process.stuck = True
-        report = f"DataLoader timed out after {self._timeout} seconds. {evidence}"
-        if crew.restarts >= self._restarts:
+        worker.process.stuck = True
+        report = f"DataLoader timed out after {timeout} seconds. {evidence}"
+        if pool.restarts >= self.options.extra.max_worker_restarts:
             return report
-        crew.replace(worker, report)
+        pool.replace(worker, report)
         return None
 
-    def _abort(self, error: BaseException) -> None:
-        """After a death, or an interruption halfway through our books, no batch can be trusted."""
-        if self._crew is not None:
-            self._crew.stop(grace=0.2)
+    def _abort(self, error: Exception) -> None:
+        """After a death that no restart mends, no later batch can be trusted."""
+        self._pool.stop(grace=0.2)
         self.close(f"{type(error).__name__}: {error}")

@@ -1,10 +1,12 @@
 """Where a loader's time and memory went."""
 
 import heapq
+import itertools
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from pinlane.loader.options import FetchOptions
 from pinlane.system.sizes import GIB, format_size
 
 _SLOWEST = 5
@@ -12,13 +14,17 @@ _SLOWEST = 5
 
 @dataclass(frozen=True)
 class SlowSample:
+    """A sample that took long to fetch."""
+
     index: Any
-    """Of an iterable data set: the item's position in its worker's stream."""
+    """Of an iterable dataset: the item's position in its worker's stream."""
     seconds: float
 
 
 @dataclass(frozen=True)
 class WorkerStats:
+    """One worker process."""
+
     id: int
     pid: int
     private_bytes: int | None
@@ -33,7 +39,7 @@ class LoaderStats:
     bytes: int
     """Of arrays that came through a slot or were pinned."""
     wait_seconds: float
-    """Time that the trainer spent inside `next()`."""
+    """Time that the trainer spent inside `next()`, waiting for data."""
     train_seconds: float
     """Time that it spent between two calls of `next()`."""
     fetch_seconds: float
@@ -47,9 +53,25 @@ class LoaderStats:
     restarts: int
     workers: tuple[WorkerStats, ...]
     advice: str
+    route: str = ""
+    """Whether batches are lent in their slots or copied out of them, and why."""
+    device_wait_seconds: float = 0.0
+    """Time inside `next()` spent waiting for the device. It is no part of `wait_seconds`."""
+
+
+class Timing(NamedTuple):
+    """How long one batch took to make, in seconds."""
+
+    fetch: float = 0.0
+    collate: float = 0.0
+    slowest: float = 0.0
+    slowest_at: int = 0
+    """The slowest sample's place in the batch, or in an iterable dataset's stream."""
 
 
 class Recorder:
+    """The running totals behind `LoaderStats`."""
+
     def __init__(self) -> None:
         self.batches = self.bytes = self.spills = self.unpinned = self.restarts = 0
         self.wait = self.train = self.fetch = self.collate = self.device_wait = 0.0
@@ -58,15 +80,17 @@ class Recorder:
             (0.0, -n, None) for n in range(_SLOWEST, 0, -1)
         ]
 
-    def timed(self, timing: tuple[float, float, float, Any]) -> None:
-        fetch, collate, worst, index = timing
+    def add_batch(self, timing: Timing, options: FetchOptions, indices: Any) -> None:
         self.batches += 1
-        self.fetch += fetch
-        self.collate += collate
-        if worst > self._slowest[0][0]:
-            heapq.heapreplace(self._slowest, (worst, self.batches, index))
+        self.fetch += timing.fetch
+        self.collate += timing.collate
+        if timing.slowest > self._slowest[0][0]:
+            index = timing.slowest_at if options.iterable else indices
+            if options.batched and not options.iterable:
+                index = next(itertools.islice(indices, timing.slowest_at, None), None)
+            heapq.heapreplace(self._slowest, (timing.slowest, self.batches, index))
 
-    def report(self, num_workers: int) -> LoaderStats:
+    def report(self, num_workers: int, route: str) -> LoaderStats:
         ranked = sorted(self._slowest, reverse=True)
         unique = {
             repr(index): SlowSample(index, seconds) for seconds, _, index in ranked[::-1] if seconds
@@ -88,6 +112,8 @@ class Recorder:
             restarts=self.restarts,
             workers=workers,
             advice=self._advice(num_workers, slowest, workers),
+            route=route,
+            device_wait_seconds=self.device_wait,
         )
 
     def _advice(
@@ -117,4 +143,4 @@ class Recorder:
         )
         if num_workers < cores:
             return f"{waits}: raise num_workers from {num_workers} towards {cores}."
-        return f"{waits} with every core in use: make the data set's samples cheaper to fetch."
+        return f"{waits} with every core in use: make the dataset's samples cheaper to fetch."

@@ -1,6 +1,9 @@
-"""Keeps pinlane's file descriptors off the numbers of stdin, stdout and stderr."""
+"""File descriptors: how many are left, and keeping ours off stdin, stdout and stderr."""
 
 import os
+import resource
+
+import psutil
 
 
 def reserve_standard() -> None:
@@ -18,3 +21,9 @@ def reserve_standard() -> None:
                 os.close(opened)
             else:
                 os.set_inheritable(opened, True)
+
+
+def spare() -> int:
+    """How many more this process may open."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (2**20 if limit == resource.RLIM_INFINITY else limit) - psutil.Process().num_fds()

@@ -13,11 +13,9 @@ NAMES = {
     "dispatch_mode": "torch._C:_get_dispatch_mode",
     "fake_mode_key": "torch._C:_TorchDispatchModeKey.FAKE",
     "dispatch_depth": "torch._C:_len_torch_dispatch_stack",
-    "worker_module": "torch.utils.data._utils:worker",
-    "WorkerInfo": "torch.utils.data._utils.worker:WorkerInfo",
+    "functorch_is_active": "torch._C:_are_functorch_transforms_active",
     "collate_module": "torch.utils.data._utils:collate",
     "profiler_enabled": "torch.autograd:_profiler_enabled",
-    "pad_sequence": "torch._C._nn:pad_sequence",
     "set_conj": "torch._C:_set_conj",
     "set_neg": "torch._C:_set_neg",
     "no_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
@@ -62,6 +60,24 @@ def untyped(storage: Any) -> Any:
 
 def apply_to(module: Any, convert: Any) -> None:
     module._apply(convert)
+
+
+def auto_collation(loader: Any) -> bool:
+    return bool(loader._auto_collation)
+
+
+def index_sampler(loader: Any) -> Any:
+    return loader._index_sampler
+
+
+def reported_length(loader: Any) -> Any:
+    return loader._IterableDataset_len_called
+
+
+def set_worker_info(**fields: Any) -> None:
+    """Set what `get_worker_info()` returns, for which torch has no public way."""
+    worker = pkgutil.resolve_name("torch.utils.data._utils:worker")
+    worker._worker_info = worker.WorkerInfo(**fields)
 
 
 def __getattr__(name: str) -> Any:

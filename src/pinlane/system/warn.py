@@ -4,13 +4,14 @@ import sys
 import warnings
 from types import FrameType
 
-_OURS = ("pinlane", "contextlib")  # the latter runs our context managers
+# contextlib runs our context managers, and torch's DataLoader calls our iterators.
+_OURS = ("pinlane.", "contextlib.", "torch.utils.data.dataloader.")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _OURS:
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_OURS):
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)

@@ -1,5 +1,6 @@
 """The worker's side of a slot: bump allocation in a file that grows as needed."""
 
+import mmap
 import os
 import weakref
 from collections.abc import Collection
@@ -7,11 +8,12 @@ from collections.abc import Collection
 import numpy as np
 
 from pinlane.memory.lease import Bytes
-from pinlane.system.mappings import PAGE_BYTES, Mapping, grow_file
+from pinlane.system.mappings import PAGE_BYTES, Mapping, grow_file, libc
 from pinlane.system.sizes import KIB, round_up
 
 ALIGNMENT_BYTES = 64
 
+_MAP_FIXED = 0x10
 _NO_BYTES: Bytes = np.empty(0, np.uint8)
 
 
@@ -70,12 +72,18 @@ class SlotWriter:
         return self.used
 
     def end(self) -> bool:
-        """Returns whether something in the worker still has a view of the slot."""
+        """Close the slot. Returns whether something in the worker kept a view of it.
+
+        Such a view gets pages of its own, so that later writes to it cannot change the batch.
+        """
         exports, self._exports, self._buffer, self.is_open = self._exports, [], _NO_BYTES, False
-        for _, export in exports:  # noqa: SIM110
+        kept = False
+        for mapping, export in exports:
             if export() is not None:
-                return True
-        return False
+                kept = True
+                _make_private(mapping, self._descriptors[self._slot], self.used)
+                self._mappings.pop(self._slot, None)
+        return kept
 
     def _use(self, mapping: Mapping) -> None:
         self._mappings[self._slot] = mapping
@@ -88,3 +96,11 @@ class SlotWriter:
         grow_file(descriptor, size)
         # Room beyond what is needed stays a hole, and costs nothing.
         self._use(Mapping(size, descriptor, populate=size == needed))
+
+
+def _make_private(mapping: Mapping, descriptor: int, nbytes: int) -> None:
+    """Turn a mapping of a shared file into a private copy of its first `nbytes`, where it lies."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if libc.mmap(mapping.address, mapping.nbytes, access, flags, descriptor, 0) == -1:
+        raise MemoryError("The worker has no memory for a copy of what its collate_fn kept.")
+    np.asarray(mapping)[:nbytes:PAGE_BYTES] |= 0  # a page is copied when it is first written

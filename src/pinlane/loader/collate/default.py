@@ -20,23 +20,24 @@ from pinlane.system.sizes import KIB
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 Sink = Callable[[tuple[int, ...], torch.dtype, int], tuple[Any, Bytes, int, int] | None]
-"""Room for a contiguous leaf of this shape, dtype and size, if there is any: what stands for the
-leaf in the batch, a buffer, the leaf's offset in it, and its address. No user code sees the first
-before the batch is whole, so a worker need not make a tensor at all.
+"""Gives room for a contiguous leaf of this shape, dtype and size, if there is any.
+
+It returns `leaf, buffer, offset, address`: what stands for the leaf in the batch, and where its
+bytes go. No user code sees `leaf` before the batch is whole, so a worker need not make a tensor.
 """
 
 LARGE_BYTES = 32 * KIB  # below this, copying a leaf again costs less than avoiding the copy
 ARRAY_TYPES = frozenset({np.ndarray, np.memmap})
 
-_stock = torch_private.collate_module
-_STOCK_MAP = {
-    torch.Tensor: _stock.collate_tensor_fn,
-    np.ndarray: _stock.collate_numpy_array_fn,
-    (np.bool_, np.number, np.object_): _stock.collate_numpy_scalar_fn,
-    float: _stock.collate_float_fn,
-    int: _stock.collate_int_fn,
-    str: _stock.collate_str_fn,
-    bytes: _stock.collate_str_fn,
+_torch_collate = torch_private.collate_module
+_TORCH_MAP = {
+    torch.Tensor: _torch_collate.collate_tensor_fn,
+    np.ndarray: _torch_collate.collate_numpy_array_fn,
+    (np.bool_, np.number, np.object_): _torch_collate.collate_numpy_scalar_fn,
+    float: _torch_collate.collate_float_fn,
+    int: _torch_collate.collate_int_fn,
+    str: _torch_collate.collate_str_fn,
+    bytes: _torch_collate.collate_str_fn,
 }
 _WIDE = 8  # keys
 _NUMBERS = {int: ("q", torch.int64), float: ("d", torch.float64)}
@@ -49,35 +50,45 @@ class Collator:
     It has short cuts for the commonest types. All else, and every error, is left to torch.
     """
 
-    def __init__(self, allocate: Allocate | None, sink: Sink | None, in_worker: bool) -> None:
+    def __init__(
+        self, allocate: Allocate | None, sink: Sink | None, in_worker: bool = False
+    ) -> None:
+        """Large leaves are stacked in what `allocate` gives, and any leaf in the `sink`."""
         self.allocate = allocate
-        self.sink = sink
+        self._sink = sink
         self.all_sunk = False
         """Whether every array of the last batch went to the sink."""
         self.stacked: dict[int, tuple[list[Any], torch.Tensor]] = {}
         """Rows that lie in their batch already, and that batch, by the id of the first row."""
         self._in_worker = in_worker
         self._ours = {torch.Tensor: self._stack_tensors, np.ndarray: self._stack_arrays}
-        self._usual_map = _STOCK_MAP | self._ours
-        self._unchanged = self._usual_map if in_worker else _STOCK_MAP
+        self._usual_map = _TORCH_MAP | self._ours
+        # torch's table, unless the user has changed it. In a worker it has a collator's entries.
+        self._unchanged = _TORCH_MAP | {
+            kind: function
+            for kind, function in _torch_collate.default_collate_fn_map.items()
+            if isinstance(getattr(function, "__self__", None), Collator)
+        }
 
-    def take_over(self, server: "Collator") -> None:
-        """In a worker, `server` runs a `default_collate` that the user calls, without /dev/shm."""
-        _stock.default_collate_fn_map.update(server._map())
-        self._unchanged = server._usual_map
+    def serve_default_collate(self) -> None:
+        """In a worker: run the user's own calls of `default_collate`, which would use /dev/shm."""
+        _torch_collate.default_collate_fn_map.update(self._map())
 
     def is_usual(self) -> bool:
         """False once the user has changed torch's table, or under `torch.set_default_device`."""
-        return _stock.default_collate_fn_map == self._unchanged and not has_torch_function_unary(0)
+        return (
+            _torch_collate.default_collate_fn_map == self._unchanged
+            and not has_torch_function_unary(0)
+        )
 
     def collate(self, samples: Any) -> Any:
         self.all_sunk = self.is_usual()
         if self.all_sunk:
             return self._collate(samples)
-        return _stock.collate(samples, collate_fn_map=self._map())
+        return _torch_collate.collate(samples, collate_fn_map=self._map())
 
     def fits(self, sample: Any) -> bool:
-        """Whether stock would stack such samples into a plain, contiguous batch on the CPU."""
+        """Whether torch would stack such samples into a plain, contiguous batch on the CPU."""
         if type(sample) in ARRAY_TYPES:
             return sample.dtype in tensors.TORCH_DTYPES and (
                 self._in_worker or sample.flags.c_contiguous
@@ -89,17 +100,18 @@ class Collator:
         )
 
     def _map(self) -> dict[Any, Any]:
+        """torch's table of functions, with ours wherever the user has put none of their own."""
         return {
             kind: self._ours.get(kind, function)
-            if function in (_STOCK_MAP.get(kind), self._unchanged.get(kind))
+            if function in (_TORCH_MAP.get(kind), self._unchanged.get(kind))
             else function
-            for kind, function in _stock.default_collate_fn_map.items()
+            for kind, function in _torch_collate.default_collate_fn_map.items()
         }
 
     def _collate(self, samples: Any) -> Any:
         first = samples[0]
         kind = type(first)
-        if (sink := self.sink) is not None and not (self.stacked and id(first) in self.stacked):
+        if (sink := self._sink) is not None and not (self.stacked and id(first) in self.stacked):
             leaf = None
             if kind is torch.Tensor:
                 leaf = self._sink_tensors(samples, sink)
@@ -119,7 +131,7 @@ class Collator:
         if (kind is tuple or kind is list) and len(set(map(len, samples))) == 1:
             return list(map(self._collate, zip(*samples, strict=True)))
         self.all_sunk = False
-        return _stock.collate(samples, collate_fn_map=self._usual_map)
+        return _torch_collate.collate(samples, collate_fn_map=self._usual_map)
 
     def _collate_wide(self, columns: list[tuple[Any, ...]], sink: Sink) -> list[Any]:
         """Small tensors of one shape and dtype are stacked in one call, whatever their key."""
@@ -150,8 +162,7 @@ class Collator:
                     group, itertools.count(whole.data_ptr(), nbytes), strict=False
                 ):
                     if room := sink(shape, dtype, nbytes):
-                        ctypes.memmove(room[3], source, nbytes)
-                        leaves[at] = room[0]
+                        leaves[at] = _fill(room, source, nbytes)
         return [
             self._collate(list(column)) if leaf is None else leaf
             for leaf, column in zip(leaves, columns, strict=True)
@@ -167,16 +178,16 @@ class Collator:
                 self.fits(first) and all_alike(samples) and (room := sink(shape, dtype, nbytes))
             ):
                 return None
-            torch.stack(samples, out=tensors.contiguous(room[1], room[2], shape, dtype))
-            return room[0]
+            leaf, buffer, offset, _ = room
+            torch.stack(samples, out=tensors.contiguous(buffer, offset, shape, dtype))
+            return leaf
         batch = torch.stack(samples)
         if (
             _is_plain(batch)
             and (nbytes := batch.nbytes)
             and (room := sink(batch.shape, batch.dtype, nbytes))
         ):
-            ctypes.memmove(room[3], batch.data_ptr(), nbytes)
-            return room[0]
+            return _fill(room, batch.data_ptr(), nbytes)
         self.all_sunk = False
         return batch.contiguous() if self._in_worker else batch
 
@@ -189,8 +200,9 @@ class Collator:
         if room is None:
             return None
         rows = (count * len(first), *first.shape[1:])
-        np.concatenate(samples, out=np.ndarray(rows, dtype, room[1], room[2]))
-        return room[0]
+        leaf, buffer, offset, _ = room
+        np.concatenate(samples, out=np.ndarray(rows, dtype, buffer, offset))
+        return leaf
 
     def _arrays_alike(self, samples: Any) -> bool:
         first = samples[0]
@@ -204,7 +216,7 @@ class Collator:
             return batch
         first = samples[0]
         if first.is_nested or first.layout is not torch.strided:
-            return _stock.collate_tensor_fn(samples)  # raises, in torch's words
+            return _torch_collate.collate_tensor_fn(samples)  # raises, in torch's words
         if (
             self.allocate is not None
             and first.nbytes * len(samples) >= LARGE_BYTES
@@ -222,7 +234,7 @@ class Collator:
             return batch
         first, count = samples[0], len(samples)
         if collate_fn_map != self._usual_map or not self._arrays_alike(samples) or _on_device():
-            return _stock.collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
+            return _torch_collate.collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
         allocate = self.allocate if first.nbytes * count >= LARGE_BYTES else None
         batch = (allocate or on_heap)((count, *first.shape), tensors.TORCH_DTYPES[first.dtype])
         np.concatenate(samples, out=batch.numpy().reshape(count * len(first), *first.shape[1:]))
@@ -243,9 +255,15 @@ def _sink_numbers(samples: Any, sink: Sink) -> Any:
         data = struct.pack(f"{len(samples)}{code}", *samples)
     except struct.error:  # too large for 64 bits
         return None
-    if room := sink((len(samples),), dtype, len(data)):
-        ctypes.memmove(room[3], data, len(data))
-    return room[0] if room else None
+    room = sink((len(samples),), dtype, len(data))
+    return _fill(room, data, len(data)) if room else None
+
+
+def _fill(room: tuple[Any, Bytes, int, int], source: int | bytes, nbytes: int) -> Any:
+    """Copy a leaf's bytes into the room that a sink gave, and return the leaf."""
+    leaf, _, _, address = room
+    ctypes.memmove(address, source, nbytes)
+    return leaf
 
 
 def _is_plain(batch: torch.Tensor) -> bool:

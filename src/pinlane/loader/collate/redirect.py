@@ -1,89 +1,99 @@
-"""Inside a custom `collate_fn`, let torch's large joins write straight into the slot."""
+"""In a worker: let `torch.cat`, `torch.stack` and `pad_sequence` write straight into the slot.
 
+This replaces CPU kernels, which lie below everything that watches or rewrites operations:
+autograd, autocast, tracing, compilers, and function and dispatch modes. All of those see the
+ordinary call, and the result is an ordinary new tensor. Only its storage cannot be resized.
+"""
+
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import has_torch_function_unary
 
 from pinlane.arrays import tensors
-from pinlane.loader.collate.default import LARGE_BYTES, Allocate, all_alike
+from pinlane.loader.collate.default import LARGE_BYTES, all_alike
 from pinlane.system import torch_private
 
-
-class Joins(TorchFunctionMode):
-    """Anything unusual in a call, errors included, is left to torch's own function."""
-
-    def __init__(self, allocate: Allocate) -> None:
-        super().__init__()
-        self.calls = 0
-        self._allocate = allocate
-        self._joins: dict[Any, Callable[..., torch.Tensor | None]] = {
-            torch.stack: self._stack,
-            torch.cat: self._cat,
-            torch.concat: self._cat,
-            torch_private.pad_sequence: self._pad,
-        }
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls += 1
-        kwargs = kwargs or {}
-        join = self._joins.get(func)
-        if join is not None and args and kwargs.keys() <= {"dim"} and _plain(args[0]):
-            try:
-                result = join(*args, **kwargs)
-            except (TypeError, IndexError, RuntimeError):
-                result = None
-            if result is not None:
-                return result
-        return func(*args, **kwargs)
-
-    def _stack(self, parts: Any, dim: int = 0) -> torch.Tensor | None:
-        shape = list(parts[0].shape)
-        if not all(part.is_contiguous() for part in parts):
-            return None
-        shape.insert(range(len(shape) + 1)[dim], len(parts))
-        return torch.stack(parts, dim, out=self._allocate(tuple(shape), parts[0].dtype))
-
-    def _cat(self, parts: Any, dim: int = 0) -> torch.Tensor | None:
-        shape = list(parts[0].shape)
-        # From four dimensions on, the inputs' strides may choose a channels-last result.
-        if len(shape) > 3 and not all(part.is_contiguous() for part in parts):
-            return None
-        if any(part.ndim != len(shape) for part in parts):
-            return None
-        shape[dim] = sum(part.shape[dim] for part in parts)
-        return torch.cat(parts, dim, out=self._allocate(tuple(shape), parts[0].dtype))
-
-    def _pad(
-        self, parts: Any, batch_first: bool = False, value: float = 0.0, side: str = "right"
-    ) -> torch.Tensor | None:
-        first, longest = parts[0], max(part.shape[0] for part in parts)
-        if not batch_first or side not in ("left", "right"):
-            return None
-        if any(part.shape[1:] != first.shape[1:] for part in parts):
-            return None
-        if sum(part.nbytes for part in parts) < LARGE_BYTES * len(parts):
-            return None  # torch's loop over short rows beats ours
-        batch = self._allocate((len(parts), longest, *first.shape[1:]), first.dtype)
-        for row, part in zip(batch.unbind(), parts, strict=True):
-            gap = longest - len(part)
-            if side == "right":
-                data, padding = row.split_with_sizes((len(part), gap))
-            else:
-                padding, data = row.split_with_sizes((gap, len(part)))
-            data.copy_(part)
-            padding.fill_(float(value))
-        return batch
+AllocateJoin = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
 
 
-def _plain(parts: Any) -> bool:
+class Redirect:
+    """The replacement kernels. Anything unusual in a call, errors included, goes to torch's own."""
+
+    def __init__(self, allocator: Callable[[], AllocateJoin | None]) -> None:
+        """`allocator` is asked at each call, and gives None when nothing is to be redirected."""
+        self._allocator = allocator
+        self._library = torch.library.Library("aten", "IMPL")
+        self._replace("cat", "CPU", _cat)  # `stack` calls it too
+        # This one is made of other operations, and is taken apart at the level of autograd.
+        self._replace("pad_sequence", "AutogradCPU", _pad)
+
+    def _replace(self, name: str, key: str, join: Callable[..., torch.Tensor | None]) -> None:
+        original = torch.library.get_kernel(f"aten::{name}", key)
+        allocator = self._allocator
+
+        def kernel(keys: Any, parts: list[torch.Tensor], *rest: Any) -> Any:
+            if (allocate := allocator()) is not None and _is_ordinary(parts):
+                result = join(allocate, parts, *rest)
+                if result is not None:
+                    return result
+            return original.call_boxed(keys, parts, *rest)
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self._library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+
+
+def _is_ordinary(parts: list[torch.Tensor]) -> bool:
+    """Whether these are large, plain tensors of one kind, and nothing would see our own calls."""
     return (
-        type(parts) in (list, tuple)
-        and len(parts) > 0
-        and type(parts[0]) is torch.Tensor
+        not (has_torch_function_unary(0) or torch_private.dispatch_depth())
+        and not torch_private.functorch_is_active()
         and all_alike(parts)
         and all(map(tensors.is_dense, parts))
         and sum(part.nbytes for part in parts) >= 8 * LARGE_BYTES
-        and not torch.is_autocast_enabled("cpu")
+        and len({part.ndim for part in parts}) == 1
+        and parts[0].ndim > 0
     )
+
+
+def _cat(allocate: AllocateJoin, parts: list[torch.Tensor], dim: int = 0) -> torch.Tensor | None:
+    shape = list(parts[0].shape)
+    if not -len(shape) <= dim < len(shape):
+        return None
+    # From four dimensions on, the inputs' strides may choose a channels-last result.
+    if len(shape) > 3 and not all(
+        part.is_contiguous() and part.stride(1) == math.prod(part.shape[2:]) for part in parts
+    ):
+        return None
+    shape[dim] = sum(part.shape[dim] for part in parts)
+    out = allocate(tuple(shape), parts[0].dtype)
+    return None if out is None else torch.cat(parts, dim, out=out)
+
+
+def _pad(
+    allocate: AllocateJoin,
+    parts: list[torch.Tensor],
+    batch_first: bool = False,
+    value: float = 0.0,
+    side: str = "right",
+) -> torch.Tensor | None:
+    """What torch's does, except that only the gaps are filled."""
+    first, longest = parts[0], max(map(len, parts))
+    if not batch_first or side not in ("left", "right"):
+        return None
+    if any(part.shape[1:] != first.shape[1:] for part in parts):
+        return None
+    if sum(part.nbytes for part in parts) < LARGE_BYTES * len(parts):
+        return None  # torch's loop over short rows beats ours
+    batch = allocate((len(parts), longest, *first.shape[1:]), first.dtype)
+    if batch is not None:
+        for at, part in enumerate(parts):
+            row, length = batch[at], len(part)
+            data, gap = (0, length) if side == "right" else (longest - length, 0)
+            row.narrow(0, data, length).copy_(part)
+            row.narrow(0, gap, longest - length).fill_(value)
+    return batch

@@ -14,6 +14,8 @@ Tree = dict[Any, "Tree | _Column"]
 
 
 class _Column:
+    """One large leaf of a batch, filled row by row."""
+
     def __init__(self, first: Any, count: int, collator: Collator) -> None:
         assert collator.allocate is not None
         self._is_array = type(first) in ARRAY_TYPES

@@ -69,7 +69,7 @@ class Delivery:
         """A slot that still counts as lent at a fork is never reused."""
         self.pool.collect()
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, keep: bool = False) -> None:
         """Called when an epoch has run to its end."""
         self.host_buffers.rest()
 

@@ -1,54 +1,67 @@
-"""Starting an epoch with stock's sequence of draws, or replaying the start of a saved one."""
+"""Starting an epoch with torch's sequence of draws, or replaying the start of a saved one."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
-from pinlane.loader.frameworks import is_hugging_face_stream
+from pinlane.loader.options import Options
 from pinlane.loader.resume import randomness
+from pinlane.loader.resume.frameworks import is_hugging_face_stream
 from pinlane.loader.resume.order import Order
-from pinlane.loader.resume.position import Mark, Progress, Stream
-from pinlane.loader.resume.randomness import State
+from pinlane.loader.resume.position import (
+    DatasetState,
+    Delivered,
+    Position,
+    SamplerPosition,
+    WorkerPosition,
+)
+from pinlane.loader.resume.randomness import RngState
 from pinlane.system.warn import warn
 
 
-def world() -> tuple[int, int]:
-    """(size, rank)"""
+class World(NamedTuple):
+    """This process's place in a distributed job."""
+
+    size: int
+    rank: int
+
+
+def world() -> World:
     if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size(), dist.get_rank()
-    return 1, 0
+        return World(dist.get_world_size(), dist.get_rank())
+    return World(1, 0)
 
 
 class Epochs:
-    """The draws of one iterator. With persistent workers it spans many epochs."""
+    """Starts the epochs of one iterator, of which there are many with persistent workers."""
 
-    def __init__(self, loader: Any, iterable: bool) -> None:
-        self.order = Order(loader._index_sampler, iterable, loader.generator)
+    def __init__(self, options: Options) -> None:
+        self.order = Order(options)
         self.base_seed: int | None = None
-        self.shared_seed: int | None = None
-        self._dataset = loader.dataset
-        self._generator = loader.generator
-        self._workers: int = loader.num_workers
-        self._iterable = iterable
+        self.datapipe_seed: int | None = None
+        self._dataset = options.fetch.dataset
+        self._generator = options.generator
+        self._workers = options.num_workers
+        self._iterable = options.fetch.iterable
         self._group: Any = None
 
     @contextlib.contextmanager
-    def begin(self, last: Progress, saved: Progress | None) -> Iterator[Progress]:
+    def begin(self, last: Position, saved: Position | None) -> Iterator[Position]:
         """The body runs with the generators as they were at the saved epoch's first pull."""
         if saved is None:
-            progress = self.upcoming(last)
-            progress.begun, progress.sampler_epochs = True, self.order.epochs()
-            self._draw(progress, None)
-            yield progress
+            position = self.upcoming(last)
+            position.begun, position.sampler_epochs = True, self.order.epochs()
+            self._draw(position, None)
+            yield position
             return
         self._warn_of_refetching(saved)
         ambient = randomness.capture()
-        afterwards: State | None = ambient
+        afterwards: RngState | None = ambient
         try:
             afterwards = self._replay(saved, ambient)
             yield saved
@@ -56,7 +69,12 @@ class Epochs:
             if afterwards is not None:
                 randomness.restore(afterwards)
 
-    def _replay(self, saved: Progress, ambient: State) -> State | None:
+    def before_pull(self, position: Position) -> None:
+        """Without workers: note the generators that the sampler's first draw will use."""
+        if position.at_first_pull is None:
+            position.at_first_pull = randomness.capture(self.order.generators)
+
+    def _replay(self, saved: Position, ambient: RngState) -> RngState | None:
         """Returns what the global generators are to be afterwards; None to leave them be."""
         assert saved.at_iter is not None
         generators, when_saved = self.order.generators, saved.at_iter
@@ -64,12 +82,12 @@ class Epochs:
         self.order.set_epochs(saved.sampler_epochs)
         saved.sampler_epochs = self.order.epochs()
         if is_hugging_face_stream(self._dataset):
-            for stream in saved.streams:
-                if stream.batches and stream.now:
-                    self._dataset.set_epoch(stream.now["dataset"]["epoch"])
+            for worker in saved.delivered.workers:
+                if worker.batches and worker.now:
+                    self._dataset.set_epoch(worker.now["dataset"]["epoch"])
         randomness.restore(saved.at_iter, generators)
         self.base_seed = saved.base_seed
-        self._draw(saved, saved.mark.state)
+        self._draw(saved, saved.delivered.sampler.state)
         if saved.at_first_pull is not None:
             randomness.restore(saved.at_first_pull, generators)
             self.order.set_epochs(saved.at_first_pull.get("sampler_epochs", []))
@@ -87,30 +105,31 @@ class Epochs:
         # back to that moment, by us or by the trainer, must count them.
         return None if tracked or randomness.same_globals(ambient, when_saved) else ambient
 
-    def upcoming(self, last: Progress) -> Progress:
+    def upcoming(self, last: Position) -> Position:
         """An epoch that would begin now, after `last`."""
-        streams = [Stream()] * max(self._workers, 1)
-        progress = Progress(streams, base_seed=self.base_seed)
-        progress.at_iter = randomness.capture(self.order.generators)
+        workers, sampler = (WorkerPosition(),) * max(self._workers, 1), SamplerPosition()
         if last.finished:  # a state from the middle of an abandoned epoch would skip samples
-            progress.mark = Mark(state=self.order.sampler_state())
-            data_sets_live_on = self.base_seed is not None or not self._workers
-            if last.streams and data_sets_live_on:
-                progress.streams = [Stream(start=carried(s)) for s in last.settled().streams]
-        return progress
+            sampler = SamplerPosition(state=self.order.sampler_state())
+            datasets_live_on = self.base_seed is not None or not self._workers
+            if last.delivered.workers and datasets_live_on:
+                ended = last.with_dataset_state().delivered.workers
+                workers = tuple(WorkerPosition(start=carried_over(worker)) for worker in ended)
+        at_iter = randomness.capture(self.order.generators)
+        return Position(Delivered(workers, sampler), base_seed=self.base_seed, at_iter=at_iter)
 
-    def _draw(self, progress: Progress, sampler_state: dict[str, Any] | None) -> None:
+    def _draw(self, position: Position, sampler_state: dict[str, Any] | None) -> None:
+        """Make the calls and draws of torch's `iter()`, in its order."""
         first_seed = None
         if self.base_seed is None:
-            first_seed = self.shared_seed = self._seed_datapipe()
+            first_seed = self.datapipe_seed = self._seed_datapipe()
             self.order.start(None if self._workers else sampler_state)
             self.base_seed = randomness.draw_seed(self._generator)
-        if self._workers:  # stock drops its first iterator here
+        if self._workers:  # torch drops its first iterator here
             self.order.start(sampler_state)
             seed = self._seed_datapipe()
             # New workers get the first seed.
-            self.shared_seed = seed if first_seed is None else first_seed
-        self.order.follow(progress)
+            self.datapipe_seed = seed if first_seed is None else first_seed
+        self.order.follow(position)
 
     def _seed_datapipe(self) -> int | None:
         if not isinstance(self._dataset, IterDataPipe):
@@ -123,19 +142,20 @@ class Epochs:
         seed_datapipe(self._dataset, int(seed))
         return int(seed)
 
-    def _warn_of_refetching(self, saved: Progress) -> None:
-        streams = [s for s in saved.streams if s.batches and not (s.exhausted() or s.resumable())]
-        if self._iterable and streams:
+    def _warn_of_refetching(self, saved: Position) -> None:
+        workers = saved.delivered.workers
+        batches = sum(w.batches for w in workers if not (w.exhausted() or w.resumable()))
+        if self._iterable and batches:
             warn(
-                f"The iterable data set has no state_dict(), so resuming fetches and drops "
-                f"{sum(s.batches for s in streams)} batches, which is right only if it repeats "
+                f"The iterable dataset has no state_dict(), so resuming fetches and drops "
+                f"{batches} batches, which is right only if it repeats "
                 "its order. Give it state_dict() and load_state_dict()."
             )
 
 
-def carried(stream: Stream) -> dict[str, Any] | None:
-    """What a data set that was read to its end takes into the next epoch."""
-    last = stream.now or stream.start or {}
+def carried_over(worker: WorkerPosition) -> DatasetState | None:
+    """What a dataset that was read to its end takes into the next epoch."""
+    last = worker.now or worker.start or {}
     return {name: last[name] for name in ("dataset", "rng", "error") if name in last} or None
 
 

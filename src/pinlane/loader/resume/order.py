@@ -1,37 +1,49 @@
-"""The batches of indices of one epoch, in stock's order, and how to find a place in them again."""
+"""The batches of indices of one epoch, in torch's order, and how to find a place in them again."""
 
 import array
 import copy
 import itertools
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import BatchSampler
 
-from pinlane.loader.resume.position import Mark, Progress, is_stateful, unsaved
+from pinlane.loader.options import Options
+from pinlane.loader.resume.position import Position, SamplerPosition, is_stateful, unsaved
+
+
+class Draw(NamedTuple):
+    """The indices of one batch, and where the sampler stood after giving them."""
+
+    indices: Any
+    sampler: SamplerPosition
 
 
 class Order:
-    def __init__(
-        self, index_sampler: Any, iterable: bool, generator: torch.Generator | None
-    ) -> None:
-        self._sampler = index_sampler
-        self._iterable = iterable
-        self._chain = list(_chain(index_sampler))
-        candidates = (generator, *(getattr(part, "generator", None) for part in self._chain))
+    """Reads a loader's sampler, and keeps count."""
+
+    def __init__(self, options: Options) -> None:
+        self._sampler = options.index_sampler
+        self._iterable = options.fetch.iterable
+        self._chain = list(_chain(self._sampler))
+        candidates = (
+            options.generator,
+            *(getattr(part, "generator", None) for part in self._chain),
+        )
         self.generators = [g for g in candidates if isinstance(g, torch.Generator)]
         """Every torch generator that the order may depend on, but for the global one."""
         self._batches: Iterator[Any] = iter(())
         self._inner: Any = None
         self._exhausted = False
         self._stateful: dict[str, Any] | None = None
-        self._peeked: list[tuple[Any, Mark]] = []
-        self._progress = Progress([])
-        self._mark = Mark()
+        self._peeked: list[Draw] = []
+        self._position = Position()
+        self._last = SamplerPosition()
 
     def epochs(self) -> list[int]:
+        """The epoch of each sampler that has `set_epoch`."""
         return [part.epoch for part in self._with_epochs()]
 
     def set_epochs(self, epochs: list[int]) -> None:
@@ -43,12 +55,12 @@ class Order:
         return _states(self._stateful_samplers()) or None
 
     def start(self, saved: dict[str, Any] | None = None) -> None:
-        """Stock's `iter(index_sampler)`."""
+        """torch's `iter(index_sampler)`."""
         saved = copy.deepcopy(saved) or {}
         for name, part in self._stateful_samplers().items():
             if name in saved:
                 part.load_state_dict(saved[name])
-        self._inner, self._stateful, self._mark, self._peeked = None, None, Mark(), []
+        self._inner, self._stateful, self._last, self._peeked = None, None, SamplerPosition(), []
         self._exhausted = False
         if type(self._sampler) is BatchSampler:
             self._batches = self._batch(saved.get("inner iterator"))
@@ -57,21 +69,22 @@ class Order:
             if "iterator" in saved:
                 self._batches.load_state_dict(saved["iterator"])
 
-    def follow(self, progress: Progress) -> None:
-        self._progress = progress
+    def follow(self, position: Position) -> None:
+        """Draw for this epoch from now on."""
+        self._position = position
 
     def seek(self) -> None:
-        """Skip to where the progress stands. Draws indices, and fetches no sample."""
-        goal = self._progress.mark
+        """Skip what has been delivered. Draws indices, and fetches no sample."""
+        goal = self._position.delivered.sampler
         if self._iterable or goal.state is not None:
-            self._mark = goal
+            self._last = goal
         if "exhausted" in (goal.state or {}):
             next(self._batches, None)  # the short last batch, which takes the sampler to its end
             self._batches = iter(())
-        while self._mark.position < goal.position and self._draw():
+        while self._last.position < goal.position and self._draw():
             pass
-        if self._mark.position != goal.position or (
-            self._mark.checksum != goal.checksum and not self._progress.other_rank
+        if self._last.position != goal.position or (
+            self._last.checksum != goal.checksum and not self._position.other_rank
         ):
             raise ValueError(
                 f"Cannot resume: the sampler did not repeat the {goal.position} batches of indices "
@@ -86,19 +99,19 @@ class Order:
             drawn = self._draw()
         self._peeked = [drawn] if drawn else []
 
-    def pull(self) -> tuple[Any, Mark] | None:
+    def pull(self) -> Draw | None:
         """The next batch of indices, or None."""
         while drawn := self._peeked.pop() if self._peeked else self._draw():
-            if drawn[1].position not in self._progress.ahead:
+            delivered = self._position.delivered
+            if drawn.sampler.position not in delivered.ahead:
                 return drawn
-            del self._progress.ahead[drawn[1].position]
-            self._progress.reach(drawn[1])
+            self._position.delivered = delivered.reaching(drawn.sampler)  # before the resume
         return None
 
-    def _draw(self) -> tuple[Any, Mark] | None:
-        if self._stateful is None and self._progress.at_first_pull is not None:
+    def _draw(self) -> Draw | None:
+        if self._stateful is None and self._position.at_first_pull is not None:
             # Without workers, a `set_epoch` that comes after `iter()` still counts.
-            self._progress.at_first_pull.setdefault("sampler_epochs", self.epochs())
+            self._position.at_first_pull.setdefault("sampler_epochs", self.epochs())
         try:
             indices = next(self._batches)
         except StopIteration:
@@ -108,17 +121,19 @@ class Order:
             self._stateful = self._stateful_samplers() | {
                 name: part for name, part in iterators.items() if is_stateful(part)
             }
-        position, checksum, before = self._mark
+        position, checksum, before = self._last
         if self._stateful and self._exhausted:
             # A short last batch has run the sampler to its end, where one sampler's state means
             # "all again" and another's "nothing left". The state before that batch is plain.
-            before = before or self._progress.mark.state or {}
-            self._mark = Mark(position + 1, checksum, before | {"exhausted": True})
+            before = before or self._position.delivered.sampler.state or {}
+            self._last = SamplerPosition(position + 1, checksum, before | {"exhausted": True})
         elif self._stateful:
-            self._mark = Mark(position + 1, checksum, _states(self._stateful))
+            self._last = SamplerPosition(position + 1, checksum, _states(self._stateful))
         else:
-            self._mark = Mark(position + 1, 0 if self._iterable else _sum(indices, checksum))
-        return indices, self._mark
+            self._last = SamplerPosition(
+                position + 1, 0 if self._iterable else _sum(indices, checksum)
+            )
+        return Draw(indices, self._last)
 
     def _batch(self, saved: Any) -> Iterator[list[Any]]:
         """What BatchSampler does, but it hides the iterator, which may have a state."""

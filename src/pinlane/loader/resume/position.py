@@ -1,19 +1,20 @@
 """How far the user has got in an epoch. What the workers have prefetched is not part of it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from pinlane.loader.resume.randomness import State
+from pinlane.loader.resume.randomness import RngState
 
-Snapshot = dict[str, Any]
+DatasetState = dict[str, Any]
 """Any of "dataset", "iterator" (their own `state_dict()`), "exhausted", "rng" and "error"."""
 
 
 def is_stateful(obj: object) -> bool:
-    """torchdata's convention."""
+    """Whether it saves its position by torchdata's convention."""
     if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
         return False
     function = getattr(obj.state_dict, "__func__", None)
@@ -30,76 +31,99 @@ def _saves_a_position(function: Any) -> bool:
     return not str(function.__module__).startswith(("torch.nn.", "tensordict."))
 
 
-def unsaved(part: str, error: Exception) -> Snapshot:
-    """In place of a state. Stock never asks for one, so only a resume or a restart may fail."""
+def unsaved(part: str, error: Exception) -> DatasetState:
+    """Stands in for a state. torch never asks for one, so only a resume or restart may fail."""
     return {"error": f"The {part}'s state_dict() could not be saved: {error!r}."}
 
 
-class Stream(NamedTuple):
-    """One worker's copy of the data set."""
+class WorkerPosition(NamedTuple):
+    """How far one worker has read its copy of the dataset. Without workers there is just one."""
 
     batches: int = 0
     ended: bool = False
-    start: Snapshot | None = None
+    start: DatasetState | None = None
     """As the epoch began; None for a new worker, whose seed says it all."""
-    now: Snapshot | None = None
+    now: DatasetState | None = None
     """After its latest batch."""
 
     def exhausted(self) -> bool:
-        """A short last batch has ended the data set, which may have reset its state already."""
+        """Also true after a short last batch, when the dataset may have reset its state already."""
         return self.ended or "exhausted" in (self.now or {})
 
     def error(self) -> str | None:
-        """Why the data set's latest state is missing."""
+        """Why the dataset's latest state is missing."""
         return (self.now or self.start or {}).get("error")
 
     def resumable(self) -> bool:
+        """Whether the dataset or its iterator has given a state of its own."""
         return bool({"dataset", "iterator"} & (self.now or {}).keys())
 
 
-class Mark(NamedTuple):
+class SamplerPosition(NamedTuple):
     """The sampler just after it gave a batch of indices."""
 
     position: int = 0
+    """How many batches it has given."""
     checksum: int = 0
+    """Of all their indices, to prove that a replay repeats them."""
     state: dict[str, Any] | None = None
     """Where the sampler has a `state_dict`."""
 
 
-@dataclass
-class Progress:
-    streams: list[Stream]
-    mark: Mark = Mark()  # noqa: RUF009
-    ahead: dict[int, Mark | None] = field(default_factory=dict)
-    """Positions past `mark` that `in_order=False` has delivered already."""
+class Delivered(NamedTuple):
+    """What the user has received. It is replaced whole, so it is never seen half updated."""
+
+    workers: tuple[WorkerPosition, ...] = ()
+    sampler: SamplerPosition = SamplerPosition()
+    """The last of the batches that have all been delivered."""
+    ahead: Mapping[int, SamplerPosition | None] = MappingProxyType({})
+    """Later ones that `in_order=False` has delivered. None for those of a loaded state."""
     yielded: int = 0
     next_worker: int = 0
+
+    def after(
+        self, sampler: SamplerPosition, worker: int, position: WorkerPosition, yielded: bool
+    ) -> "Delivered":
+        """With one more result, from this worker. `yielded` is false if it was no batch."""
+        workers = (*self.workers[:worker], position, *self.workers[worker + 1 :])
+        if not self.ahead and sampler.position == self.sampler.position + 1:
+            return Delivered(workers, sampler, self.ahead, self.yielded + yielded, worker + 1)
+        return self.reaching(sampler)._replace(
+            workers=workers, yielded=self.yielded + yielded, next_worker=worker + 1
+        )
+
+    def reaching(self, sampler: SamplerPosition) -> "Delivered":
+        """With this batch of indices counted as done, in or out of order."""
+        ahead, last = {**self.ahead, sampler.position: sampler}, self.sampler
+        while following := ahead.get(last.position + 1):
+            last = following
+            del ahead[last.position]
+        return self._replace(sampler=last, ahead=ahead)
+
+
+@dataclass
+class Position:
+    """One epoch: how it began, and what has been delivered of it."""
+
+    delivered: Delivered = Delivered()  # noqa: RUF009
     begun: bool = False
     finished: bool = False
     base_seed: int | None = None
     """Of persistent workers that an earlier epoch started."""
     sampler_epochs: list[int] = field(default_factory=list)
-    at_iter: State | None = None
-    at_first_pull: State | None = None
+    at_iter: RngState | None = None
+    at_first_pull: RngState | None = None
     """Without workers, the trainer runs between `iter()` and the sampler's first draw."""
-    rng: State | None = None
+    rng: RngState | None = None
     """The trainer's generators, to be put back when resuming with `track_rng`."""
     resumed: bool = False
     other_rank: bool = False
-    ask_source: Callable[[], Snapshot] | None = None
-    """Without workers nothing is prefetched, so the data set is asked only when needed."""
+    ask_dataset: Callable[[], DatasetState] | None = None
+    """Without workers nothing is prefetched, so the dataset is asked only when needed."""
 
-    def settled(self) -> "Progress":
-        """With the present state of a data set that lives in this process."""
-        if self.ask_source is None:
+    def with_dataset_state(self) -> "Position":
+        """With the present state of a dataset that lives in this process."""
+        if self.ask_dataset is None:
             return self
-        return replace(self, streams=[self.streams[0]._replace(now=self.ask_source())])
-
-    def reach(self, mark: Mark) -> None:
-        if mark.position != self.mark.position + 1:
-            self.ahead[mark.position] = mark
-            return
-        self.mark = mark
-        while self.ahead and (following := self.ahead.get(self.mark.position + 1)):
-            del self.ahead[following.position]
-            self.mark = following
+        worker = self.delivered.workers[0]._replace(now=self.ask_dataset())
+        return replace(self, delivered=self.delivered._replace(workers=(worker,)))

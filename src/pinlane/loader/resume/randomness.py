@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-State = dict[str, Any]
+RngState = dict[str, Any]
+"""What `capture` returns."""
 
 
 def seed_worker(base_seed: int, worker: int) -> None:
-    """Exactly as stock does."""
+    """Seed the global generators exactly as torch's workers do."""
     random.seed(base_seed + worker)
     torch.manual_seed(base_seed + worker)
     entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
@@ -20,10 +21,11 @@ def seed_worker(base_seed: int, worker: int) -> None:
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
+    """The one draw that torch's loader makes for each iterator."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def capture(generators: Sequence[torch.Generator] = ()) -> State:
+def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
     """The three global generators, and any others."""
     version, words, gauss = random.getstate()
     return {
@@ -33,7 +35,7 @@ def capture(generators: Sequence[torch.Generator] = ()) -> State:
     }
 
 
-def restore(state: State, generators: Sequence[torch.Generator] = ()) -> None:
+def restore(state: RngState, generators: Sequence[torch.Generator] = ()) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, struct.unpack(f"<{len(words) // 4}I", words), gauss))
     np.random.set_state(_arrays(state["numpy"]))
@@ -43,7 +45,7 @@ def restore(state: State, generators: Sequence[torch.Generator] = ()) -> None:
         generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
 
-def same_globals(one: State, other: State) -> bool:
+def same_globals(one: RngState, other: RngState) -> bool:
     return bool(
         one["python"] == other["python"]
         and one["numpy"] == other["numpy"]

@@ -5,38 +5,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from pinlane.errors import PinlaneError
-from pinlane.loader.resume.position import Mark, Progress, Stream
+from pinlane.loader.options import Options
+from pinlane.loader.resume.epoch import world
+from pinlane.loader.resume.position import Delivered, Position, SamplerPosition, WorkerPosition
 from pinlane.system.warn import warn
 
 FORMAT = "pinlane.DataLoader"
 VERSION = 1
 
-_FIELDS = (
-    "yielded",
-    "next_worker",
-    "begun",
-    "base_seed",
-    "sampler_epochs",
-    "at_iter",
-    "at_first_pull",
-    "rng",
-)
+_FIELDS = ("begun", "base_seed", "sampler_epochs", "at_iter", "at_first_pull", "rng")
 
 
-def encode(progress: Progress, config: dict[str, Any], rank: int) -> dict[str, Any]:
-    """Shares nothing with the loader, since callers edit what they get."""
-    for error in ((progress.mark.state or {}).get("error"), *map(Stream.error, progress.streams)):
+def encode(position: Position, options: Options, rank: int) -> dict[str, Any]:
+    """A position as a state. It shares nothing with the loader, since callers edit it."""
+    workers, sampler, ahead, yielded, next_worker = position.delivered
+    for error in ((sampler.state or {}).get("error"), *map(WorkerPosition.error, workers)):
         if error:
             raise PinlaneError(f"{error} Make it return plain data, or the loader cannot resume.")
-    state = {"format": FORMAT, "version": VERSION, "config": config, "rank": rank}
-    state |= {name: getattr(progress, name) for name in _FIELDS}
-    state["sampler"] = progress.mark._asdict()
-    state["ahead"] = sorted(progress.ahead)
-    state["streams"] = [stream._asdict() for stream in progress.streams]
+    state = {"format": FORMAT, "version": VERSION, "config": _config(options), "rank": rank}
+    state |= {name: getattr(position, name) for name in _FIELDS}
+    state |= {"yielded": yielded, "next_worker": next_worker, "ahead": sorted(ahead)}
+    state["sampler"] = sampler._asdict()
+    state["streams"] = [worker._asdict() for worker in workers]
     return _copy(state)  # type: ignore[no-any-return]
 
 
-def decode(state: Mapping[str, Any], config: dict[str, Any], rank: int) -> Progress:
+def decode(state: Mapping[str, Any], options: Options) -> Position:
+    """The position in a state. Raises ValueError unless a loader with `options` can resume it."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         found = f"keys {list(state)[:6]}" if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(
@@ -48,41 +43,65 @@ def decode(state: Mapping[str, Any], config: dict[str, Any], rank: int) -> Progr
             f"reads version {VERSION}. Upgrade pinlane."
         )
     try:
-        _check_config(state["config"], config)
+        _check_config(state["config"], _config(options))
         state = _copy(dict(state))
-        progress = Progress(
-            streams=[Stream(**stream) for stream in state["streams"]],
-            mark=Mark(**state["sampler"]),
+        delivered = Delivered(
+            workers=tuple(WorkerPosition(**worker) for worker in state["streams"]),
+            sampler=SamplerPosition(**state["sampler"]),
             ahead=dict.fromkeys(state["ahead"]),
+            yielded=state["yielded"],
+            next_worker=state["next_worker"],
+        )
+        position = Position(
+            delivered,
             resumed=True,
-            other_rank=state["rank"] != rank,
+            other_rank=state["rank"] != world().rank,
             **{name: state[name] for name in _FIELDS},
         )
     except (KeyError, TypeError) as error:
         raise ValueError(f"This loader state is damaged: {error!r}. Use another.") from error
-    if progress.other_rank:
-        _forget_generators(progress)
-    return progress
+    if position.other_rank:
+        _forget_generators(position)
+    return position
 
 
-def _forget_generators(progress: Progress) -> None:
+def _forget_generators(position: Position) -> None:
     """Another rank's would give both the same augmentation and dropout."""
-    progress.rng = None
-    for stream in progress.streams:
-        for snapshot in (stream.start, stream.now):
-            if snapshot:
-                snapshot.pop("rng", None)
+    position.rng = None
+    for worker in position.delivered.workers:
+        for state in (worker.start, worker.now):
+            if state:
+                state.pop("rng", None)
 
 
-def warn_of_other_rank(progress: Progress, saved_rank: int, rank: int) -> None:
+def warn_of_other_rank(position: Position, saved_rank: int) -> None:
     """Lightning gives every rank the state of the first, which is enough for a position."""
-    own_state = any(stream.resumable() for stream in progress.streams)
-    if progress.other_rank and (own_state or progress.ahead):
-        what = "data set's state" if own_state else "out-of-order position"
+    own_state = any(worker.resumable() for worker in position.delivered.workers)
+    if position.other_rank and (own_state or position.delivered.ahead):
+        what = "dataset's state" if own_state else "out-of-order position"
         warn(
-            f"Rank {rank} is resuming from the {what} of rank {saved_rank}. "
+            f"Rank {world().rank} is resuming from the {what} of rank {saved_rank}. "
             "Unless all ranks have the same state, save and load one for each."
         )
+
+
+def _config(options: Options) -> dict[str, Any]:
+    """All that the meaning of a saved position depends on. The keys are part of the format."""
+    dataset, iterable = options.fetch.dataset, options.fetch.iterable
+    size: Any = getattr(options.batch_sampler, "batch_size", None)
+    return {
+        "kind of data set": "iterable" if iterable else "map",
+        "len(dataset)": len(dataset) if not iterable and hasattr(dataset, "__len__") else None,
+        "batch_size": int(size) if hasattr(size, "__index__") else None,
+        "drop_last": bool(options.fetch.drop_last),
+        "sampler": None if iterable else type(options.sampler).__name__,
+        "batch_sampler": type(options.batch_sampler).__name__,
+        "num_workers": int(options.num_workers),
+        "persistent_workers": bool(options.persistent_workers),
+        "in_order": bool(options.in_order),
+        "track_rng": bool(options.extra.track_rng),
+        "world size": world().size,
+    }
 
 
 def _check_config(saved: Mapping[str, Any], config: dict[str, Any]) -> None:

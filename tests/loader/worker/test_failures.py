@@ -77,7 +77,7 @@ def test_exception_of_a_local_class_arrives_as_its_nearest_base():
 
 
 def test_exceptions_in_collate_and_in_worker_init():
-    with pytest.raises(TwoArguments, match=r"collating the data set's indices \[0, 1\]"):
+    with pytest.raises(TwoArguments, match=r"collating the dataset's indices \[0, 1\]"):
         list(DataLoader(range(4), 2, num_workers=1, collate_fn=raising(TwoArguments("a", 1))))
     with pytest.raises(TwoArguments, match=r"(?s)worker process 0.*starting the worker"):
         list(DataLoader(range(4), num_workers=1, worker_init_fn=raising(TwoArguments("a", 1))))

@@ -63,7 +63,7 @@ def test_track_rng_resumes_bit_for_bit_from_every_step(kind, options):
     check_every_step(lambda: DataLoader(kind(7, noisy), 2, shuffle, track_rng=True, **options))
 
 
-@pytest.mark.filterwarnings("ignore:The iterable data set has no state_dict")
+@pytest.mark.filterwarnings("ignore:The iterable dataset has no state_dict")
 @pytest.mark.parametrize("options", WORKERS[1:])
 def test_iterable_without_a_state_is_fetched_again(options):
     check_every_step(lambda: DataLoader(Stream(6, noisy), 2, **options), next_epoch=False)
@@ -218,7 +218,7 @@ def sample_loader():
 def test_stored_state_of_version_1_resumes_in_a_new_process():
     run_python(f"""
         import torch
-        from tests.loader.test_resuming import assert_same, sample_loader
+        from tests.loader.resume.test_resuming import assert_same, sample_loader
         saved = torch.load({str(SAMPLE)!r}, weights_only=True)
         loader = sample_loader()
         loader.load_state_dict(saved["state"])

@@ -1,0 +1,157 @@
+"""The engine: what pinlane keeps for one loader, and how each of its epochs starts."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pinlane.accelerator import registry
+from pinlane.accelerator.current import current_accelerator, named_accelerator
+from pinlane.accelerator.hooks import AcceleratorHooks
+from pinlane.errors import AcceleratorUnavailableError
+from pinlane.loader.delivery.deliver import Delivery, DeliveryOptions
+from pinlane.loader.inline import InlineProducer
+from pinlane.loader.iterator import LoaderIterator, Producer
+from pinlane.loader.options import ExtraOptions, Options
+from pinlane.loader.parallel import ParallelProducer
+from pinlane.loader.resume.tracker import Tracker
+from pinlane.loader.stats import LoaderStats, Recorder
+from pinlane.memory import pools
+from pinlane.memory.budget import budget
+from pinlane.system import forks
+from pinlane.system.census import Census
+from pinlane.system.warn import warn
+from pinlane.transfers.api import Uploader
+
+Loader = torch.utils.data.DataLoader[Any]
+
+
+class Engine:
+    """Iterates one DataLoader of any class, and holds all the state that this needs.
+
+    It has no reference to its loader, so every method that needs the options takes the loader.
+    """
+
+    def __init__(self, read_extra: Callable[[Any], ExtraOptions]) -> None:
+        """`read_extra` gives pinlane's own options for the loader."""
+        self.read_extra = read_extra
+        self.tracker = Tracker()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._generation = forks.generation
+        self._recorder = Recorder()
+        self._producers = Census[Producer]()
+        self._delivery: Delivery | None = None
+        self._latest: Callable[[], Producer | None] = lambda: None
+
+    def options(self, loader: Loader) -> Options:
+        return Options.read(loader, self.read_extra(loader))
+
+    def new_iterator(self, loader: Loader) -> LoaderIterator:
+        """Begin an epoch with new workers."""
+        return LoaderIterator(self._begin_epoch, loader)
+
+    def has_failed(self) -> bool:
+        """Whether the latest iterator's workers are gone, so that it is not worth keeping."""
+        producer = self._latest()
+        return producer is None or not producer.can_begin_again()
+
+    def close_latest(self) -> None:
+        """End the latest iterator's workers."""
+        if (producer := self._latest()) is not None:
+            producer.close("the loader has started new workers")
+
+    def stats(self, loader: Loader) -> LoaderStats:
+        self._notice_fork()
+        route = "No epoch has begun." if self._delivery is None else self._delivery.route
+        return self._recorder.report(loader.num_workers, route)
+
+    def close(self) -> None:
+        """End all workers and unpin the slots. The next epoch starts anew."""
+        self._notice_fork()
+        for producer in self._producers:
+            producer.close()
+        self.tracker.forget_workers()
+        if self._delivery is not None:
+            self._delivery.close()
+            self._delivery = None
+        budget.collect()
+
+    def _begin_epoch(self, loader: Loader, producer: Producer | None) -> Producer:
+        """Begin an epoch, with `producer` and its persistent workers if they still suit."""
+        self._notice_fork()
+        options = self.options(loader)
+        options.check()
+        delivery, uploader = self._prepare_delivery(options)
+        if producer is not None and not (
+            self.tracker.loaded is None
+            and producer.can_begin_again()
+            and producer.delivery is delivery
+            and options.num_workers
+        ):
+            producer.close("the loader has started new workers")
+            producer = None
+        if producer is None:
+            if options.num_workers:
+                loader.check_worker_number_rationality()
+            kind = ParallelProducer if options.num_workers else InlineProducer
+            producer = kind(options, delivery, self._recorder)
+            self._producers.add(producer)
+            self._latest = weakref.ref(producer)
+        with self.tracker.begin(options, producer.epochs) as position:
+            producer.begin(position, uploader, options.reported_length)
+        return producer
+
+    def _prepare_delivery(self, options: Options) -> tuple[Delivery, Uploader | None]:
+        """The last epoch's delivery, with its slots, unless the options for it have changed."""
+        hooks, device = _accelerator(options), options.extra.device
+        uploader = None if hooks is None or device is None else Uploader(hooks, device)
+        uploads = uploader is not None and uploader.moves
+        wanted = DeliveryOptions(
+            hooks=hooks if uploader is None else uploader.hooks,
+            pin=options.pin_memory or uploads,
+            uploads=uploads,
+            current_stream=options.extra.fence == "current_stream",
+            account=pools.account(),
+        )
+        if self._delivery is None or self._delivery.options != wanted:
+            self._delivery = Delivery(wanted, self._recorder)
+        if uploader is not None:
+            uploader.on_unpinned = self._delivery.host_buffers.note_refusal
+        return self._delivery, uploader if uploads else None
+
+    def _notice_fork(self) -> None:
+        """A forked child keeps the position, but the workers and slots are its parent's."""
+        if self._generation != forks.generation:
+            self._start_afresh()
+
+
+def _accelerator(options: Options) -> AcceleratorHooks | None:
+    """The accelerator that batches are pinned for, or that may read them late."""
+    if not options.pin_memory and options.extra.device is None:
+        # Detection would start a driver, which torch's loader does not. But MPS copies from any
+        # memory asynchronously, so slots need its fences even when they are not pinned.
+        return current_accelerator() if torch.backends.mps.is_built() else named_accelerator()
+    hooks, name = current_accelerator(), options.pin_memory_device.partition(":")[0]
+    if not name or name in (hooks.name, hooks.torch_device_type):
+        return hooks
+    try:
+        return registry.get(name)
+    except AcceleratorUnavailableError as error:
+        warn(f"Pinning for {hooks.name}, not for pin_memory_device={name!r}. {error}")
+        return hooks
+
+
+# By id, because a subclass of the loader may be unhashable or define equality.
+_engines: dict[int, tuple[Engine, weakref.ref[Loader]]] = {}
+
+
+def engine_of(loader: Loader, read_extra: Callable[[Any], ExtraOptions]) -> Engine:
+    """The loader's engine. It is made on first use, and dropped when the loader dies."""
+    if (entry := _engines.get(id(loader))) is None:
+        watch = weakref.ref(loader, functools.partial(_engines.pop, id(loader)))
+        entry = _engines.setdefault(id(loader), (Engine(read_extra), watch))
+    return entry[0]
