@@ -1,12 +1,14 @@
-"""When, and with what, pinlane may wait for an accelerator."""
+"""When, with what and for how long pinlane may wait for an accelerator."""
 
+import _thread
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cache
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar, copy_context
+from functools import cache, partial
+from time import perf_counter
+from typing import Any, Protocol, TypeVar
 
 from pinlane.accelerator.hooks import (
     AcceleratorHooks,
@@ -16,6 +18,11 @@ from pinlane.accelerator.hooks import (
     SupportsStreamFences,
     SupportsSynchronize,
 )
+from pinlane.system.finalizers import Finalizer
+
+PATIENCE_SECONDS = 0.5  # how long a loader waits for a fence before it goes on without
+
+T = TypeVar("T")
 
 
 class _Passed:
@@ -37,24 +44,34 @@ class AllOf:
         self._fences = fences
 
     def done(self) -> bool:
-        return all(fence.done() for fence in self._fences)
+        return all([fence.done() for fence in self._fences])  # noqa: C419
 
     def wait(self) -> None:
         for fence in self._fences:
             fence.wait()
 
 
+class _BySynchronize:
+    """A fence that cannot be polled: it passes only by a wait for the whole device."""
+
+    def __init__(self, synchronize: Callable[[], None]) -> None:
+        self._synchronize, self._passed = synchronize, False
+
+    def done(self) -> bool:
+        return self._passed
+
+    def wait(self) -> None:
+        if not self._passed:
+            self._synchronize()
+            self._passed = True
+
+
 class EventFence:
-    """One of torch's events, already recorded."""
+    """A fence made of an event with torch's methods. With `spare`, the event goes there after."""
 
     def __init__(self, event: Any, spare: deque[Any] | None = None) -> None:
-        """`spare` gets the event afterwards, since destroying one calls the driver."""
         self.event = event
-        self._spare = spare
-
-    def __del__(self) -> None:
-        if self._spare is not None:
-            self._spare.append(self.event)
+        self._recycle = None if spare is None else Finalizer(spare.append, event)
 
     def done(self) -> bool:
         return bool(self.event.query())
@@ -63,10 +80,102 @@ class EventFence:
         self.event.synchronize()
 
 
+class EventPool:
+    """Events to record again. Destroying one would call the driver from a finalizer."""
+
+    def __init__(self) -> None:
+        self._spare: defaultdict[Hashable, deque[Any]] = defaultdict(deque)
+
+    def take(self, device: Hashable, make: Callable[[Any], Any]) -> EventFence:
+        """A fence around `make(event)`, which is given a spare event of `device`, or None."""
+        spare = self._spare[device]
+        try:
+            event = spare.pop()
+        except IndexError:
+            event = None
+        return EventFence(make(event), spare)
+
+
 own_streams_only = ContextVar("pinlane_own_streams_only", default=False)
 """Set inside a loader with `device=` or `fence="current_stream"`. Those are for programs that may
 capture on another thread, so even its small blocks must cause no device-wide fence.
 """
+
+
+class _Clock(Protocol):
+    device_wait: float
+
+
+class BoundedWaits:
+    """The scope of a loader's calls into memory, in which no wait for the device is unlimited.
+
+    A device-wide fence also covers work that may end only after the loader's next batch, such as
+    a posted receive. Freeing and unregistering wait for that work too.
+    """
+
+    def __init__(self, clock: _Clock, own_streams: bool = False) -> None:
+        self.clock = clock
+        self.own_streams = own_streams
+        """Whether `own_streams_only` holds in this scope too."""
+        self.prefers_torch_pool = False
+        """Set while the device is so far behind that our fences would only pile up."""
+
+    def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Call `work` in this scope. It gets a context of its own, so nothing has to be undone."""
+        context = copy_context()
+        context.run(bounded_waits.set, self)
+        if self.own_streams:
+            context.run(own_streams_only.set, True)
+        return context.run(work, *arguments)
+
+
+bounded_waits: ContextVar[BoundedWaits | None] = ContextVar("pinlane_bounded_waits", default=None)
+
+
+class Waiter:
+    """Waits for fences: to their end, or inside `BoundedWaits` briefly and interruptibly.
+
+    `Fence.wait` has no timeout, and some devices make no progress while they are only polled, so
+    a brief wait happens on a short-lived thread. While one is overdue, no other is begun.
+    """
+
+    def __init__(self) -> None:
+        self._overdue = _thread.allocate_lock()
+
+    def wait(self, fence: Fence) -> bool:
+        """Returns whether the fence has passed."""
+        if (scope := bounded_waits.get()) is None:
+            fence.wait()
+            return True
+        if (passed := fence.done()) or self._overdue.locked():
+            return passed
+        waiting, began = _thread.allocate_lock(), perf_counter()
+        errors: list[BaseException] = []
+
+        def wait_on_thread() -> None:
+            try:
+                fence.wait()
+            except BaseException as error:
+                errors.append(error)
+            waiting.release()
+
+        waiting.acquire()
+        try:
+            _thread.start_new_thread(copy_context().run, (wait_on_thread,))
+            passed = waiting.acquire(timeout=PATIENCE_SECONDS)
+        finally:
+            scope.clock.device_wait += perf_counter() - began
+        if errors:
+            raise errors.pop()
+        if not passed:
+            self._overdue = waiting
+        return passed
+
+
+class Recordable(Protocol):
+    """A stream, or one for each device, that can be fenced while another is current."""
+
+    def record(self) -> Fence: ...
 
 
 class Fencing:
@@ -75,6 +184,11 @@ class Fencing:
     def __init__(self, hooks: AcceleratorHooks) -> None:
         self.record: Callable[[], Fence] | None = None
         self.record_stream: Callable[[], Fence] | None = None
+        self.current_stream: Callable[[], Recordable] | None = getattr(
+            hooks, "current_streams", getattr(hooks, "current_stream", None)
+        )
+        # Apart, since a stream that never ends holds up every fence of the device but not others'.
+        self.device_waiter, self.stream_waiter = Waiter(), Waiter()
         self._is_capturing: Callable[[], bool] | None = None
         if isinstance(hooks, SupportsFences):
             self.record = hooks.record_fence
@@ -96,28 +210,54 @@ class Fencing:
         )
 
     def may_wait(self) -> bool:
-        """Whether a device-wide fence, wait or free is safe here and now."""
+        """Whether a device-wide fence or wait would break no graph capture, here and now."""
         return self._is_capturing is None or (self.thread_may_wait() and not self._is_capturing())
 
+    def may_free(self) -> bool:
+        """Whether memory may be freed or unregistered in passing, which waits for the device."""
+        return self.may_wait() and (bounded_waits.get() is None or self.is_idle())
+
+    def prepare_to_free(self) -> bool:
+        """As `may_free` when memory is needed: on any thread, and a loader waits briefly for it."""
+        return not self.is_capturing() and (
+            bounded_waits.get() is None or self.device_waiter.wait(self.device_fence())
+        )
+
+    def is_idle(self) -> bool:
+        """Whether the device has no work, as far as can be told without waiting."""
+        return self.device_fence().done()
+
     def can_fence(self) -> bool:
-        """Whether this thread can, outside a capture, fence the whole device without blocking."""
-        return self.record is not None and self.thread_may_wait()
+        """Whether this thread can and should fence the whole device, outside a capture."""
+        if self.record is None or not self.thread_may_wait():
+            return False
+        return (scope := bounded_waits.get()) is None or not scope.prefers_torch_pool
 
     def can_synchronize(self) -> bool:
         return bool(self.record or self._synchronize or _torch_accelerator())
+
+    def device_fence(self) -> Fence:
+        """A fence behind all work so far, whatever the backend offers. Never blocks."""
+        if self.record is not None:
+            return self.record()
+        if self._synchronize is not None:
+            return _BySynchronize(self._synchronize)
+        if accelerator := _torch_accelerator():  # the thread that waits may have another device
+            device = accelerator.current_device_index()
+            return _BySynchronize(partial(accelerator.synchronize, device))
+        return PASSED
 
     def synchronize(self) -> None:
         """Block until every device in use is idle. Does nothing where that cannot be asked."""
         if self._synchronize is not None:
             self._synchronize()
-        elif self.record is not None:
-            self.record().wait()
-        elif accelerator := _torch_accelerator():
-            accelerator.synchronize()
+        else:
+            self.device_fence().wait()
 
 
 @cache
 def fencing(hooks: AcceleratorHooks) -> Fencing:
+    """The one `Fencing` of an accelerator."""
     return Fencing(hooks)
 
 

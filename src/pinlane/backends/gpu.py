@@ -2,12 +2,12 @@
 
 import os
 import sys
-from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
+from pinlane.accelerator.fences import EventFence, EventPool
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence, RawAllocator
 from pinlane.accelerator.registry import forked_error
 from pinlane.errors import OutOfPinnedMemoryError, PinlaneError
@@ -98,7 +98,7 @@ class Gpu(AcceleratorHooks):
         self._generation = forks.generation
         self._pinned = Ranges()
         self._in_use: frozenset[int] = frozenset()
-        self._spare_events: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self._events = EventPool()
         self._torch_drives: bool | None = None
 
     @property
@@ -140,18 +140,23 @@ class Gpu(AcceleratorHooks):
 
     def unregister(self, ptr: int, nbytes: int) -> None:
         with self._on(self.current_device()):
-            self._pinned.remove(ptr, nbytes)
+            # After Ctrl-C in `register` or here, only the driver may know the range.
+            if self._pinned.find(ptr) or not self._driver.is_host_memory(ptr):
+                self._pinned.remove(ptr, nbytes)
             self._driver.unregister(ptr)
 
+    def current_streams(self) -> "Streams":
+        """Each device has a current stream of its own, and a copy runs on its target's."""
+        cuda = self._torch_cuda()
+        started = cuda and cuda.is_initialized()
+        handles = {
+            device: cuda.current_stream(device).cuda_stream if started else DEFAULT_STREAM
+            for device in self._devices_in_use()
+        }
+        return Streams(self, handles)
+
     def record_stream_fence(self) -> Fence:
-        """Fence the current stream of every device in use, since a copy may target any of them."""
-        fence, cuda = Events(self), self._torch_cuda()
-        for device in self._devices_in_use():
-            started = cuda and cuda.is_initialized()
-            stream = cuda.current_stream(device).cuda_stream if started else DEFAULT_STREAM
-            with self._on(device):
-                self._driver.record_event(fence.add(device), stream)
-        return fence
+        return self.current_streams().record()
 
     def synchronize(self, index: int | None = None) -> None:
         for device in self._devices_in_use():
@@ -255,39 +260,46 @@ class Gpu(AcceleratorHooks):
             raise forked_error(self.name)
 
 
+class Streams(NamedTuple):
+    """The streams that were current at some moment, by device."""
+
+    gpu: Gpu
+    handles: dict[int, int]
+
+    def record(self) -> Fence:
+        fence = Events(self.gpu)
+        for device in self.gpu._devices_in_use():
+            with self.gpu._on(device):
+                stream = self.handles.get(device, DEFAULT_STREAM)
+                self.gpu._driver.record_event(fence.add(device), stream)
+        return fence
+
+
 class Events:
     """A fence of one event per device."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._events: list[tuple[int, Any, deque[Any]]] = []
+        self._events: dict[int, EventFence] = {}
 
     def add(self, device: int) -> Any:
         """An event for the caller to record. The device is current."""
-        spare = self._gpu._spare_events[device]
-        try:
-            event = spare.pop()
-        except IndexError:
-            event = self._gpu._driver.create_event()
-        self._events.append((device, event, spare))
-        return event
+        create = self._gpu._driver.create_event
+        taken = self._gpu._events.take(device, lambda spare: create() if spare is None else spare)
+        self._events[device] = taken
+        return taken.event
 
     def done(self) -> bool:
-        for device, event, _ in self._events:
+        for device, taken in self._events.items():
             with self._gpu._on(device):
-                if not self._gpu._driver.is_event_done(event):
+                if not self._gpu._driver.is_event_done(taken.event):
                     return False
         return True
 
     def wait(self) -> None:
-        for device, event, _ in self._events:
+        for device, taken in self._events.items():
             with self._gpu._on(device):
-                self._gpu._driver.wait_event(event)
-
-    def __del__(self) -> None:
-        # Events are recorded again, never destroyed, so no finalizer calls the driver.
-        for _, event, spare in self._events:
-            spare.append(event)
+                self._gpu._driver.wait_event(taken.event)
 
 
 def text_of(buffer: bytes) -> str:

@@ -6,13 +6,12 @@ copy reads its source later, pinned or not.
 
 import ctypes
 import os
-from collections import deque
 from contextlib import ExitStack
 from ctypes import c_bool, c_char_p, c_int64, c_long, c_uint32, c_void_p
 from typing import Any
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
-from pinlane.accelerator.fences import EventFence
+from pinlane.accelerator.fences import EventPool
 from pinlane.accelerator.hooks import Fence
 from pinlane.backends.host import LockedMemory
 from pinlane.errors import AcceleratorUnavailableError
@@ -63,7 +62,7 @@ class Mps(LockedMemory):
     def __init__(self, torch: Any) -> None:
         super().__init__()
         self._torch = torch
-        self._spare_events: deque[Any] = deque()
+        self._events = EventPool()
 
     @property
     def runtime(self) -> Any:
@@ -71,12 +70,9 @@ class Mps(LockedMemory):
 
     def record_fence(self) -> Fence:
         """torch has one Metal queue, so an event on it covers the device."""
-        try:
-            event = self._spare_events.pop()
-        except IndexError:
-            event = self.runtime.Event()
-        event.record()
-        return EventFence(event, self._spare_events)
+        fence = self._events.take(0, lambda spare: spare or self.runtime.Event())
+        fence.event.record()
+        return fence
 
     def record_stream_fence(self) -> Fence:
         return self.record_fence()

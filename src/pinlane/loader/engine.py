@@ -21,8 +21,8 @@ from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
 from pinlane.system import forks
-from pinlane.system.census import Census
 from pinlane.system.warn import warn
+from pinlane.system.weak_set import ThreadSafeWeakSet
 from pinlane.transfers.api import Uploader
 
 Loader = torch.utils.data.DataLoader[Any]
@@ -43,7 +43,7 @@ class Engine:
     def _start_afresh(self) -> None:
         self._generation = forks.generation
         self._recorder = Recorder()
-        self._producers = Census[Producer]()
+        self._producers = ThreadSafeWeakSet[Producer]()
         self._delivery: Delivery | None = None
         self._latest: Callable[[], Producer | None] = lambda: None
 

@@ -4,15 +4,15 @@ import contextlib
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.memory import history
-from pinlane.memory.spans import Span
+from pinlane.memory.block_info import BlockInfo
 from pinlane.system import forks, limits
 from pinlane.system.sizes import GIB, format_size, parse_limit
 
@@ -44,6 +44,14 @@ class Account:
     pool_id: int = 0
     pool_name: str = ""
     reserved: int = 0
+    closed: bool = False
+    """Set when its pool has died: from then on nothing is cached for it."""
+    holders: dict[Hashable, Any] = field(default_factory=dict)
+
+    def holder(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The one holder of this account for `key`, made on first use."""
+        found: T = self.holders.get(key) or self.holders.setdefault(key, make())
+        return found
 
     def has_room(self, nbytes: int) -> bool:
         return self.limit is None or self.reserved + nbytes <= self.limit
@@ -63,7 +71,7 @@ class Holder(ABC):
         return 0 if self.account is None else self.account.pool_id
 
     @abstractmethod
-    def segments(self) -> list[list[Span]]:
+    def segments(self) -> list[list[BlockInfo]]:
         """What it reserves, for a snapshot."""
 
     @abstractmethod
@@ -83,15 +91,28 @@ class Holder(ABC):
         self.collect()
 
 
+@dataclass(eq=False, slots=True)
+class Charge:
+    """An entry in the books. It is set, not added to, so that a change can safely be repeated."""
+
+    holder: Holder
+    nbytes: int = 0
+    tentative: bool = False
+    """Whether the driver may still refuse these bytes, so that they are no peak."""
+
+
 class Budget:
+    """The books of all holders, and the limit on their sum."""
+
     def __init__(self) -> None:
         # Re-entrant, since a `__del__` or a signal handler may call us from under it.
         self._lock = threading.RLock()
         self._holders: dict[Holder, None] = {}
+        self._tentative: dict[Charge, None] = {}
         self._total = Account(
             "pinlane's limit", None, "raise it with set_memory_limit() or PINLANE_MEMORY_LIMIT"
         )
-        self.keepers: list[Callable[[bool], None]] = []
+        self.collect_hooks: list[Callable[[bool], None]] = []
         """Whatever keeps arrays alive for pending copies. Each is told to drop those of finished
         copies, after waiting for the rest if its argument is true."""
         self._limit_known = False
@@ -118,18 +139,6 @@ class Budget:
         with self._lock:
             return list(self._holders)
 
-    def pin(self, holder: Holder, nbytes: int, driver_call: Callable[[], T]) -> T:
-        """Charge `nbytes` and call the driver. If either refuses, give caches back and retry."""
-
-        def attempt() -> T:
-            return self.try_pin(holder, nbytes, driver_call)
-
-        try:
-            return attempt()
-        except OutOfPinnedMemoryError:
-            pass
-        return self.last_try(holder, nbytes, attempt)
-
     def last_try(self, holder: Holder, nbytes: int, attempt: Callable[[], T]) -> T:
         """After a refusal: make room, at a pool's own cost if only its limit is in the way."""
         account = holder.account
@@ -147,17 +156,6 @@ class Budget:
                 history.note("oom", holder, 0, nbytes, room=max(min(rooms, default=0), 0))
             raise
 
-    def try_pin(self, holder: Holder, nbytes: int, driver_call: Callable[[], T]) -> T:
-        self.charge(holder, nbytes)
-        try:
-            result = driver_call()
-        except BaseException as error:
-            self.adjust(holder, -nbytes)
-            self.explain(error, nbytes)
-            raise
-        self.pinned()
-        return result
-
     def explain(self, error: BaseException, nbytes: int) -> None:
         """Raise our own error in place of a driver's bare MemoryError."""
         if isinstance(error, MemoryError) and not isinstance(error, OutOfPinnedMemoryError):
@@ -166,31 +164,29 @@ class Budget:
                 f"Largest holders: {self._largest(self._total)}. Drop some pinned arrays."
             ) from error
 
-    def pinned(self) -> None:
+    def count_allocation(self, charge: Charge) -> None:
         """Call once the driver has pinned bytes that were charged."""
         with self._lock:
             self._allocations += 1
-            self._peak = max(self._peak, self._total.reserved)
+            charge.tentative = False
+            self._tentative.pop(charge, None)
+            unconfirmed = sum([other.nbytes for other in list(self._tentative)])
+            self._peak = max(self._peak, self._total.reserved - unconfirmed)
 
-    def adjust(self, holder: Holder, nbytes: int) -> None:
-        """Correct the books, whatever the limit."""
-        with self._lock:
-            self._book(holder, nbytes)
-
-    def unpinned(self, holder: Holder, nbytes: int) -> None:
-        """Call once the driver has let go, so that the books never show less than is pinned."""
-        with self._lock:
-            self._frees += 1
-            self._book(holder, -nbytes)
+    def count_free(self) -> None:
+        """Call once the driver has let go of some bytes."""
+        self._frees += 1
 
     def collect(self) -> None:
-        for drop_finished in self.keepers:
+        """Let every holder do what its finalizers could not."""
+        for drop_finished in self.collect_hooks:
             drop_finished(False)
         for holder in self.holders():
             holder.collect()
 
     def reclaim(self, account: Account | None = None) -> None:
-        for drop_finished in self.keepers:
+        """Wait for fences and give back all that is idle: everything, or one pool's share."""
+        for drop_finished in self.collect_hooks:
             drop_finished(True)
         self.collect()  # first, since one holder may keep another's memory alive
         for holder in self.holders():
@@ -199,19 +195,25 @@ class Budget:
 
     def stats(self) -> MemoryStats:
         self.collect()
-        requested, limit = sum(holder.requested_bytes() for holder in self.holders()), self.limit
+        requested, limit = sum([h.requested_bytes() for h in self.holders()]), self.limit
         with self._lock:
             counts = (self._total.reserved, self._peak, self._allocations, self._frees)
         return MemoryStats(requested, *counts, limit)
 
-    def charge(self, holder: Holder, nbytes: int) -> None:
+    def has_room(self, holder: Holder, nbytes: int) -> bool:
+        """Whether the limits allow `holder` that many more bytes."""
+        return all([a.has_room(nbytes) for a in (holder.account, self._total) if a])  # noqa: C419
+
+    def charge(self, charge: Charge, nbytes: int) -> None:
+        """Raise a charge by `nbytes`, or raise an error if a limit forbids it."""
         _ = self.limit
         with self._lock:
-            self._book(holder, nbytes)  # first, so that a re-entrant call cannot take the same room
-            full = [a for a in (holder.account, self._total) if a and not a.has_room(0)]
+            # First, so that a re-entrant call cannot take the same room.
+            self.correct(charge, charge.nbytes + nbytes)
+            full = [a for a in (charge.holder.account, self._total) if a and not a.has_room(0)]
             if not full:
                 return
-            self._book(holder, -nbytes)
+            self.correct(charge, charge.nbytes - nbytes)
         account = full[0]
         raise OutOfPinnedMemoryError(
             f"Cannot pin {format_size(nbytes)} more: {account.name} is "
@@ -219,15 +221,23 @@ class Budget:
             f"Largest holders: {self._largest(account)}. Drop some, or {account.remedy}."
         )
 
-    def _book(self, holder: Holder, nbytes: int) -> None:
-        self._total.reserved += nbytes
-        holder.reserved_bytes += nbytes
-        if holder.account is not None:
-            holder.account.reserved += nbytes
-        if holder.reserved_bytes:
-            self._holders[holder] = None
-        else:
-            self._holders.pop(holder, None)
+    def correct(self, charge: Charge, nbytes: int) -> None:
+        """Set a charge, whatever the limit. No call is made, so Ctrl-C cannot split it."""
+        holder = charge.holder
+        with self._lock:
+            change, charge.nbytes = nbytes - charge.nbytes, nbytes
+            self._total.reserved += change
+            holder.reserved_bytes += change
+            if holder.account is not None:
+                holder.account.reserved += change
+            if holder.reserved_bytes:
+                self._holders[holder] = None
+            elif holder in self._holders:
+                del self._holders[holder]
+            if nbytes and charge.tentative:
+                self._tentative[charge] = None
+            elif charge in self._tentative:
+                del self._tentative[charge]
 
     def _largest(self, account: Account) -> str:
         holders = [h for h in self.holders() if account in (self._total, h.account)]
@@ -243,7 +253,8 @@ class Budget:
         for holder in self._holders:
             if holder.account is not None:
                 holder.account.reserved = 0
-        self._holders = {}
+                holder.account.holders.clear()
+        self._holders, self._tentative = {}, {}
         self._total.reserved = self._peak = self._allocations = self._frees = 0
 
 

@@ -1,15 +1,13 @@
 """Pinned memory that torch's pool owns, counted against the limit while it is alive."""
 
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from pinlane.memory import history, pools
-from pinlane.memory.budget import Account, Holder, budget
-from pinlane.memory.quarantine import drain
-from pinlane.memory.spans import Span, one_block
-from pinlane.system import forks
+from pinlane.memory.block_info import BlockInfo, one_block
+from pinlane.memory.budget import Account
+from pinlane.memory.regions import Region, RegionHolder
 
 
 class _Storage(Protocol):
@@ -19,53 +17,47 @@ class _Storage(Protocol):
 T = TypeVar("T", bound=_Storage)
 
 
-class Foreign(Holder):
+class TorchBlocks(RegionHolder):
+    """The live blocks from torch's pool that one of our pools pays for."""
+
     kind = "torch"
 
     def __init__(self, account: Account) -> None:
-        self.label = "blocks from torch's pool"
-        self.account = account
-        # Not by address: torch may reuse one before its last block has been collected.
-        self._live: dict[object, tuple[int, int]] = {}
-        self._dead: deque[object] = deque()
+        super().__init__("blocks from torch's pool", account, None)
+        self._until_death: dict[weakref.ref[_Storage], object] = {}
 
     def adopt(self, nbytes: int, allocate: Callable[[], T]) -> T:
-        """`allocate` returns the object whose death frees the memory."""
         self.collect()
-        owner, key = budget.pin(self, nbytes, allocate), object()
-        block = self._live[key] = owner.data_ptr(), nbytes
-        released = self._dead
-        if history.on:
-            history.note("segment_alloc", self, *block)
-            released = history.lend(self, *block, released)
-        weakref.finalize(owner, released.append, key).atexit = False
-        return owner
+        made: list[T] = []
+
+        def pin() -> int:
+            made.append(allocate())
+            return made[0].data_ptr()
+
+        handle = self.pin(nbytes, pin)
+        watch = history.lend(self, handle.region.address, nbytes) if history.on else None
+        self._until_death[weakref.ref(made[0], self._until_death.pop)] = handle, watch
+        return made[0]
 
     def requested_bytes(self) -> int:
         return self.reserved_bytes
 
-    def segments(self) -> list[list[Span]]:
-        return [
-            one_block(address, nbytes, nbytes) for address, nbytes in self._live.copy().values()
-        ]
+    def segments(self) -> list[list[BlockInfo]]:
+        return [one_block(r.address, r.nbytes, r.nbytes) for r in list(self.regions) if r.pinned]
 
     def collect(self) -> None:
-        for key in drain(self._dead):
-            address, nbytes = self._live.pop(key)
-            budget.unpinned(self, nbytes)
-            if history.on:
-                history.note("free_completed", self, address, nbytes)
-                history.note("segment_free", self, address, nbytes)
+        if self.unused:
+            self.release_unused()
 
     def reclaim(self) -> None:
-        self.collect()
+        self.release_unused(wait=True)
 
-
-_holders: weakref.WeakValueDictionary[Account, Foreign] = weakref.WeakValueDictionary()
-forks.in_child(_holders.clear)
+    def _unpin(self, region: Region) -> None:
+        if history.on:  # torch has taken the block back already
+            history.note("free_completed", self, region.address, region.nbytes)
 
 
 def adopt(nbytes: int, allocate: Callable[[], T]) -> T:
+    """Count `nbytes` until the storage that `allocate` returns has died."""
     account = pools.account()
-    holder = _holders.get(account) or _holders.setdefault(account, Foreign(account))
-    return holder.adopt(nbytes, allocate)
+    return account.holder(TorchBlocks, lambda: TorchBlocks(account)).adopt(nbytes, allocate)

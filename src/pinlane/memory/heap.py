@@ -1,4 +1,8 @@
-"""Segments split into blocks: best fit, with free neighbours merged. No driver and no lock."""
+"""Segments split into blocks: best fit, with free neighbours merged. No driver and no lock.
+
+Each change first works out all that it needs, and is then made by statements that call nothing.
+Python handles signals only at calls and loops, so Ctrl-C cannot leave a heap half changed.
+"""
 
 import bisect
 from collections.abc import Iterator
@@ -12,6 +16,8 @@ class Segment:
     address: int
     nbytes: int
     first: "Block" = field(init=False, repr=False)
+    handle: object = None
+    """Keeps the memory pinned while the segment is in a heap."""
     used: bool = True
     """Whether a block of it was taken or given since the last sweep for idle segments."""
 
@@ -27,6 +33,8 @@ class Segment:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Block:
+    """A part of a segment, linked to its neighbours."""
+
     segment: Segment
     address: int
     nbytes: int
@@ -37,18 +45,24 @@ class Block:
 
 
 class Heap:
+    """Segments, and a sorted list of their free blocks."""
+
     def __init__(self) -> None:
         self.segments: dict[int, Segment] = {}
         self._free: list[tuple[int, int, Block]] = []  # by size, then address
 
-    def add(self, address: int, nbytes: int) -> Segment:
-        segment = self.segments[address] = Segment(address, nbytes)
+    def add(self, address: int, nbytes: int, handle: object = None) -> Segment:
+        """Add a segment that is all free."""
+        segment = Segment(address, nbytes, handle)
         segment.first = Block(segment, address, nbytes)
-        self._list(segment.first)
+        at = self._position(nbytes, address)
+        self._free[at:at] = [(nbytes, address, segment.first)]
+        self.segments[address] = segment
         return segment
 
     def take_whole(self, idle: Segment) -> Block:
-        self._unlist(idle.first)
+        """All of an idle segment, as one block."""
+        del self._free[self._position(idle.nbytes, idle.address)]
         idle.first.free = False
         return idle.first
 
@@ -57,48 +71,51 @@ class Heap:
         at = bisect.bisect_left(self._free, (nbytes,))
         if at == len(self._free):
             return None
-        size, address, block = self._free.pop(at)
+        size, address, block = self._free[at]
         if size > nbytes:
             rest = Block(block.segment, address + nbytes, size - nbytes, block, block.after)
+            rest_at = bisect.bisect_left(self._free, (rest.nbytes, rest.address))
+            del self._free[at]
+            self._free[rest_at:rest_at] = [(rest.nbytes, rest.address, rest)]
             if rest.after is not None:
                 rest.after.before = rest
             block.after, block.nbytes = rest, nbytes
-            self._list(rest)
+        else:
+            del self._free[at]
         block.free = False
         block.segment.used = True
         return block
 
     def give(self, block: Block) -> None:
+        """Make a block free, and merge it with its free neighbours."""
+        free, before, after = self._free, block.before, block.after
+        first = before if before is not None and before.free else block
+        last = after if after is not None and after.free else block
+        nbytes = last.address + last.nbytes - first.address
+        at = bisect.bisect_left(free, (nbytes, first.address))
+        one = -1 if first is block else bisect.bisect_left(free, (first.nbytes, first.address))
+        other = -1 if last is block else bisect.bisect_left(free, (last.nbytes, last.address))
+        if one < other:
+            one, other = other, one
+        free[at:at] = [(nbytes, first.address, first)]  # behind both, since it is larger
+        if one >= 0:
+            del free[one]
+        if other >= 0:
+            del free[other]
+        first.nbytes, first.after = nbytes, last.after
+        if last.after is not None:
+            last.after.before = first
         block.free = block.segment.used = True
-        if block.after is not None and block.after.free:
-            self._unlist(block.after)
-            _join(block, block.after)
-        if (before := block.before) is not None and before.free:
-            self._unlist(before)
-            _join(before, block)
-            block = before
-        self._list(block)
 
     def idle(self) -> list[Segment]:
         """Segments with no block in use, smallest first."""
         return [block.segment for size, _, block in self._free if size == block.segment.nbytes]
 
-    def remove(self, segment: Segment) -> None:
-        self._unlist(segment.first)
-        del self.segments[segment.address]
+    def remove(self, idle: Segment) -> None:
+        """Take an idle segment out, and drop its handle."""
+        del self._free[self._position(idle.nbytes, idle.address)]
+        del self.segments[idle.address]
+        idle.handle = None
 
-    def _list(self, block: Block) -> None:
-        bisect.insort(self._free, (block.nbytes, block.address, block))
-
-    def _unlist(self, block: Block) -> None:
-        at = bisect.bisect_left(self._free, (block.nbytes, block.address))
-        # Ctrl-C inside `take` or `give` can leave a free block unlisted.
-        if at < len(self._free) and self._free[at][2] is block:
-            del self._free[at]
-
-
-def _join(left: Block, right: Block) -> None:
-    left.nbytes += right.nbytes
-    left.after = right.after
-    if right.after is not None:
-        right.after.before = left
+    def _position(self, nbytes: int, address: int) -> int:
+        return bisect.bisect_left(self._free, (nbytes, address))

@@ -1,7 +1,6 @@
 """A bounded trace of what happened to pinned memory, and the stacks that made it happen.
 
-Callers test `on` first, so nothing here runs while it is off. Nothing here takes a lock, so a
-finalizer may record too.
+Callers test `on` first, so nothing here runs while it is off. Nothing here takes a lock.
 """
 
 import sys
@@ -9,9 +8,10 @@ import time
 from collections import deque
 from functools import lru_cache
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from pinlane.system import forks
+from pinlane.system.finalizers import Finalizer
 
 MAX_FRAMES = 32
 
@@ -19,7 +19,7 @@ Stack = tuple[tuple[str, int, str], ...]
 """File, line and function, innermost first."""
 
 
-class Source(Protocol):
+class Labelled(Protocol):
     """A holder, as far as the trace needs it."""
 
     @property
@@ -29,6 +29,8 @@ class Source(Protocol):
 
 
 class Event(NamedTuple):
+    """One entry of the trace."""
+
     action: str
     address: int
     nbytes: int
@@ -44,6 +46,7 @@ on = False
 trace: deque[Event] = deque()
 block_stacks: dict[int, Stack] = {}
 segment_stacks: dict[int, Stack] = {}
+_deaths: list[tuple[Event, int]] = []  # of leases, with the time in ns; not yet in the trace
 
 
 def record_history(enabled: bool = True, *, max_entries: int = 100_000) -> None:
@@ -56,13 +59,16 @@ def record_history(enabled: bool = True, *, max_entries: int = 100_000) -> None:
         raise TypeError(f"enabled must be True or False; got {enabled!r}")
     if isinstance(max_entries, bool) or not isinstance(max_entries, int) or max_entries < 1:
         raise ValueError(f"max_entries must be a positive integer; got {max_entries!r}")
-    trace = deque(trace.copy() if on and enabled else (), max_entries)
+    earlier = events()
+    trace = deque(earlier if on and enabled else (), max_entries)
     on = enabled
     if not enabled:
         _forget()
 
 
-def note(action: str, source: Source, address: int, nbytes: int, room: int = 0) -> None:
+def note(action: str, holder: Labelled, address: int, nbytes: int, room: int = 0) -> None:
+    """Add an event to the trace, with the caller's stack."""
+    _trace_deaths()
     stack = () if action == "free_completed" else _stack()
     if action == "alloc":
         block_stacks[address] = stack
@@ -73,27 +79,29 @@ def note(action: str, source: Source, address: int, nbytes: int, room: int = 0) 
     elif action == "segment_free":
         segment_stacks.pop(address, None)
     now = time.time_ns() // 1000
-    trace.append(Event(action, address, nbytes, stack, now, source.label, source.pool_id, room))
+    trace.append(Event(action, address, nbytes, stack, now, holder.label, holder.pool_id, room))
 
 
-def lend(source: Source, address: int, nbytes: int, released: deque[Any]) -> Any:
-    """Note an allocation. Returns what its lease should report its death to."""
-    note("alloc", source, address, nbytes)
-    return _Watched(source, address, nbytes, released)
+def lend(holder: Labelled, address: int, nbytes: int) -> Finalizer:
+    """Note an allocation. The death of the result notes its release, which has no stack."""
+    note("alloc", holder, address, nbytes)
+    event = Event("free_requested", address, nbytes, (), 0, holder.label, holder.pool_id, 0)
+    # `zip` is lazy, so the clock is read at the death, and by built-in code only.
+    return Finalizer(_deaths.extend, zip([event], iter(time.time_ns, None), strict=False))
 
 
-class _Watched(NamedTuple):
-    source: Source
-    address: int
-    nbytes: int
-    released: deque[Any]
+def events() -> list[Event]:
+    """The trace so far, oldest first."""
+    _trace_deaths()
+    return list(trace)
 
-    def append(self, item: Any) -> None:
-        try:
-            if on:
-                note("free_requested", self.source, self.address, self.nbytes)
-        finally:
-            self.released.append(item)
+
+def _trace_deaths() -> None:
+    while _deaths:
+        event, time_ns = _deaths[0]
+        del _deaths[0]
+        if on:
+            trace.append(event._replace(time_us=time_ns // 1000))
 
 
 def _stack() -> Stack:
@@ -115,5 +123,6 @@ def _shared(stack: Stack) -> Stack:
 @forks.in_child
 def _forget() -> None:
     trace.clear()
+    _deaths.clear()
     block_stacks.clear()
     segment_stacks.clear()

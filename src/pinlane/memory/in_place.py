@@ -4,40 +4,42 @@ A pin keeps its memory allocated and polls for other users, so the pin ends befo
 """
 
 import bisect
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pinlane.accelerator.fences import fencing
+from pinlane.accelerator.fences import bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
 from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError, PinlaneError
 from pinlane.memory import history, pools
+from pinlane.memory.block_info import LIVE, BlockInfo
 from pinlane.memory.bounds import bounds
-from pinlane.memory.budget import Account, Holder, budget
-from pinlane.memory.registrations import Memory, Pin, Range, Registration, cluster
-from pinlane.memory.spans import LIVE, Span
+from pinlane.memory.budget import Account, budget
+from pinlane.memory.registrations import Memory, Payer, Pin, Range, Registration, cluster
 from pinlane.system import forks
 from pinlane.system.locks import Guard
+from pinlane.system.mappings import shared_ranges
+from pinlane.system.ranges import Ranges
 
 Claim = tuple[Memory, Range]
 """An array: all the memory that it is a view of, and its own bytes."""
 
 
-class InPlace(Holder):
+class InPlace(Payer):
     """The share of a table that one pool pays for."""
 
     kind = "in_place"
 
     def __init__(self, table: "Table", account: Account) -> None:
+        super().__init__()
         self.label = f"pinned in place ({table.hooks.name})"
         self.account = account
         self._table = table
 
-    def segments(self) -> list[list[Span]]:
-        return [r.spans() for r in self._table.registrations if r.holder is self]
+    def segments(self) -> list[list[BlockInfo]]:
+        return [r.blocks() for r in self._table.registrations if r.holder is self]
 
     def requested_bytes(self) -> int:
-        return sum(s.requested for spans in self.segments() for s in spans if s.state == LIVE)
+        return sum(s.requested for blocks in self.segments() for s in blocks if s.state == LIVE)
 
     def collect(self) -> None:
         self._table.collect()
@@ -57,7 +59,6 @@ class Table:
         self._driver = driver
         self._fencing = fencing(hooks)
         self._lock = Guard()
-        self._holders: weakref.WeakValueDictionary[Account, InPlace] = weakref.WeakValueDictionary()
 
     def near(self, start: int, end: int) -> list[Registration]:
         """Those that share a page with these bytes."""
@@ -73,7 +74,7 @@ class Table:
                 "another change of the pins. Call it from ordinary code."
             )
         account = pools.account()
-        holder = self._holders.setdefault(account, InPlace(self, account))
+        holder = account.holder(self, lambda: InPlace(self, account))
         self.collect()
         try:
             return self._try_pin(claims, holder)
@@ -97,29 +98,28 @@ class Table:
 
     def collect(self) -> None:
         """End what is wholly unwanted, once a fence has passed. Neighbours are not disturbed."""
-        if self._lock.is_mine() or not self._fencing.may_wait() or not self._lock.acquire(False):
-            return
-        try:
-            dead = [r for r in self.registrations if not any(pin.wanted() for pin in r.pins)]
-            if record := self._fencing.record:
-                if unfenced := [r for r in dead if r.fence is None]:
-                    fence = record()
-                    for registration in unfenced:
-                        registration.fence = fence
-                dead = [r for r in dead if r.fence is not None and r.fence.done()]
-            elif dead:
-                self._fencing.synchronize()
-            if dead:
-                self._replace(dead, [])
-        finally:
-            self._lock.release()
+        if bounded_waits.get() is None and self._fencing.may_wait():
+            self._lock.run_if_free(self._end_unwanted)
 
     def reclaim(self) -> None:
-        if not self._lock.is_mine() and not self._fencing.is_capturing():
+        if not self._lock.is_mine() and self._fencing.prepare_to_free():
             with self._lock:
                 self._shrink(self.registrations)
 
-    def _try_pin(self, claims: Sequence[Claim], holder: Holder) -> None:
+    def _end_unwanted(self) -> None:
+        dead = [r for r in self.registrations if not r.wanted()]
+        if record := self._fencing.record:
+            if unfenced := [r for r in dead if r.fence is None]:
+                fence = record()
+                for registration in unfenced:
+                    registration.fence = fence
+            dead = [r for r in dead if r.fence is not None and r.fence.done()]
+        elif dead:
+            self._fencing.synchronize()
+        if dead:
+            self._replace(dead, [])
+
+    def _try_pin(self, claims: Sequence[Claim], holder: InPlace) -> None:
         with self._lock:
             asked: dict[Memory, set[Range]] = {}
             for memory, view in claims:
@@ -169,8 +169,7 @@ class Table:
         now = set(old)
         try:
             for holder, nbytes in (needed - held).items():
-                budget.charge(holder, nbytes)
-                held[holder] += nbytes
+                budget.charge(holder.charge, nbytes)
             try:
                 self._swap(now, old, new, same)
             except BaseException as error:
@@ -181,9 +180,9 @@ class Table:
             gone = set(old)
             others = [r for r in self.registrations if r not in gone]
             self.registrations = sorted([*others, *now], key=lambda r: r.start)
-            used = _sizes(now)
-            for holder, nbytes in held.items():
-                budget.adjust(holder, used[holder] - nbytes)
+            used = _sizes(self.registrations)
+            for holder in held + needed:
+                budget.correct(holder.charge, used[holder])
 
     def _swap(
         self,
@@ -197,7 +196,7 @@ class Table:
             if (gone.start, gone.end) not in same:
                 self._driver.unregister(gone.start, gone.end - gone.start)
                 bounds(self.hooks).remove(gone.start, gone.end - gone.start)
-                budget.unpinned(gone.holder, 0)
+                budget.count_free()
             now.remove(gone)
             if history.on:
                 for run in gone.runs():
@@ -207,7 +206,7 @@ class Table:
             if (made.start, made.end) not in same:
                 self._driver.register(made.start, made.end - made.start)
                 bounds(self.hooks).add(made.start, made.end - made.start)
-                budget.pinned()
+                budget.count_allocation(made.holder.charge)
             now.add(made)
             if history.on:
                 history.note("segment_alloc", made.holder, made.first_page, made.nbytes)
@@ -215,8 +214,8 @@ class Table:
                     history.note("alloc", made.holder, run.address, run.nbytes)
 
 
-def _sizes(registrations: Iterable[Registration]) -> Counter[Holder]:
-    sizes: Counter[Holder] = Counter()
+def _sizes(registrations: Iterable[Registration]) -> Counter[Payer]:
+    sizes: Counter[Payer] = Counter()
     for registration in registrations:
         sizes[registration.holder] += registration.nbytes
     return sizes
@@ -255,6 +254,18 @@ def verdict(hooks: AcceleratorHooks, start: int, end: int) -> bool | None:
         if pin.claims and pin.memory.start <= start < pin.memory.end:
             start = pin.memory.end
     return start >= end
+
+
+def private_bytes() -> int:
+    """How much memory is pinned in place that a fork does not share."""
+    pins = [
+        pin.memory
+        for table in list(tables.values())
+        for registration in table.registrations
+        for pin in registration.wanted()
+    ]
+    shared = shared_ranges() if pins else Ranges()
+    return sum([memory.end - memory.start for memory in pins if not shared.find(memory.start)])
 
 
 def _is_pinned(hooks: AcceleratorHooks, memory: Memory) -> bool:

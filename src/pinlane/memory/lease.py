@@ -1,35 +1,36 @@
 """The one Python owner of a block or slot."""
 
-from collections import deque
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pinlane.system.finalizers import Finalizer
+
 Bytes = NDArray[np.uint8]
 
 
-class Lease:
+class Lease(Finalizer):
     """Exports the bytes, so it lives until the last view of any framework has died.
 
     A finalizer on a tensor would not do: it fires while `.detach()` and `.numpy()` aliases live.
     """
 
-    __slots__ = ("__array_interface__", "__weakref__", "_item", "_released")
+    __slots__ = ("__array_interface__", "__weakref__", "keep", "watch")
+    keep: object
+    """What must live as long as the bytes are in use."""
+    watch: object
+    """Tells the history of this lease's death."""
 
-    def __init__(self, address: int, nbytes: int, item: Any, released: deque[Any]) -> None:
-        self._item = item
-        self._released = released
+    def export(self, address: int, nbytes: int) -> Bytes:
+        """The array through which all views keep this lease alive."""
         self.__array_interface__ = {
             "data": (address, False),
             "shape": (nbytes,),
             "typestr": "|u1",
             "version": 3,
         }
-
-    def __del__(self) -> None:
-        # This may run inside the garbage collector, under any of our locks: only append.
-        self._released.append(self._item)
+        return np.asarray(self)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A lease on pinned memory cannot be copied. Copy the array instead.")

@@ -1,7 +1,6 @@
 """Pools: separate caches, each with a limit of its own."""
 
 import itertools
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +10,9 @@ from pinlane.memory import snapshots
 from pinlane.memory.allocator import Allocator
 from pinlane.memory.budget import Account
 from pinlane.system import forks
+from pinlane.system.finalizers import Finalizer
 from pinlane.system.sizes import parse_limit
+from pinlane.system.weak_set import ThreadSafeWeakSet
 
 _ids = itertools.count()
 
@@ -30,9 +31,9 @@ class MemPool:
         self.name = name or f"pool {self.id}"
         title, remedy = f"the limit of MemPool {self.name!r}", "give the pool a larger limit"
         self._account = Account(title, nbytes, remedy, self.id, self.name)
+        self._on_death = Finalizer(setattr, self._account, "closed", True)
         self._allocators: dict[AcceleratorHooks, Allocator] = {}
         self._scopes: list[None] = []  # a counter that is atomic
-        weakref.finalize(self, _close, self._allocators).atexit = False
         _pools.add(self)
 
     @property
@@ -58,12 +59,7 @@ class MemPool:
         return f"MemPool(name={self.name!r}, limit={self.limit!r})"
 
 
-def _close(allocators: dict[AcceleratorHooks, Allocator]) -> None:
-    for allocator in allocators.values():
-        allocator.closed = True
-
-
-_pools: weakref.WeakSet[MemPool] = weakref.WeakSet()
+_pools = ThreadSafeWeakSet[MemPool]()
 DEFAULT = MemPool("default pool")
 active: ContextVar[MemPool] = ContextVar("pinlane_pool", default=DEFAULT)
 
@@ -103,3 +99,4 @@ def account() -> Account:
 def _abandon() -> None:
     for pool in _pools:
         pool._allocators.clear()
+        pool._account.holders.clear()

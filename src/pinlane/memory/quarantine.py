@@ -1,105 +1,95 @@
-"""Where memory waits between its last Python reference and the end of the device's copies.
-
-Nothing leaves before a fence has completed that was recorded after its lease died. Threads need no
-lock: each entry is popped from a deque by exactly one of them, and put back if it must wait on.
-"""
+"""Where memory waits between its last Python reference and the end of the device's copies."""
 
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from pinlane.accelerator.fences import PASSED, Fencing
 from pinlane.accelerator.hooks import Fence
+from pinlane.system.locks import Guard
+
+T = TypeVar("T")
 
 
-class _Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
+class _Group(NamedTuple, Generic[T]):
+    """Items behind one fence."""
 
-
-T = TypeVar("T", bound=_Sized)
+    fence: Fence
+    items: list[T]
 
 
 class Quarantine(Generic[T]):
-    def __init__(self, fencing: Fencing, record: Callable[[], Fence] | None = None) -> None:
+    """Moves items from `released` to `passed`, once a fence recorded in between has completed.
+
+    An item changes lists in statements with no call between them, so Ctrl-C cannot lose it.
+    """
+
+    def __init__(self, fencing: Fencing, record: Callable[[list[T]], Fence] | None = None) -> None:
         """`record` replaces the device-wide fence, where the user has promised it is enough."""
-        self.released: deque[T] = deque()
+        self.released: list[T] = []
         """Leases append here when they die."""
-        self._fenced: deque[tuple[Fence, list[T]]] = deque()
+        self.fenced: list[_Group[T]] = []
+        self.passed: list[T] = []
+        """Safe to reuse. The owner takes them from the front."""
         self._fencing = fencing
         self._record = record
-
-    def __bool__(self) -> bool:
-        return bool(self.released or self._fenced)
+        self._waiter = fencing.device_waiter if record is None else fencing.stream_waiter
+        self._lock = Guard()  # never held while waiting
 
     def waiting(self) -> list[T]:
-        return [*self.released.copy(), *(i for _, items in self._fenced.copy() for i in items)]
+        """The items that the device may still be reading."""
+        return self.released + [item for group in self.fenced[:] for item in group.items]
 
-    def poll(self) -> list[T]:
-        """Fence what was released, and return what is safe by now. Never blocks."""
+    def poll(self) -> None:
+        """Fence what was released, and pass what is safe by now. Never blocks."""
         fencing = self._fencing
-        if fencing.is_capturing():
-            return []
-        record = self._record or (fencing.record if fencing.thread_may_wait() else None)
-        if record is not None and self.released:
-            fence, items = self._fence(record)
-            if fence is PASSED and not self._fenced:  # an idle device, and the host always
-                return items
-            self._fenced.append((fence, items))
-        return self._pass(wait=False, everything=True)
+        if self._lock.is_mine() or fencing.is_capturing():
+            return
+        with self._lock:
+            if items := self.released[:]:
+                if self._record is not None:
+                    self._add(self._record(items), items)
+                elif fencing.record is not None and fencing.thread_may_wait():
+                    self._add(fencing.record(), items)
+            while self.fenced and self.fenced[0].fence.done():
+                self.passed += self.fenced[0].items
+                del self.fenced[0]
 
-    def wait(self, *, everything: bool = True) -> list[T]:
-        """Block for the oldest fence, or for all. Without a fence, share one synchronise."""
-        if self._fencing.is_capturing():
-            return []
-        if self.released and (everything or not self._fenced):
-            self._fenced.append(self._fence(self._synchronize))
-        return self._pass(wait=True, everything=everything)
-
-    def _pass(self, *, wait: bool, everything: bool) -> list[T]:
-        safe: list[T] = []
-        try:
-            while self._fenced and self._pass_oldest(safe, wait=wait) and everything:
-                pass
-        except BaseException:  # such as Ctrl-C in a later wait: keep what had passed
-            self._fenced.appendleft((PASSED, safe))
-            raise
-        return safe
-
-    def _synchronize(self) -> Fence:
-        self._fencing.synchronize()
-        return PASSED
-
-    def _fence(self, record: Callable[[], Fence]) -> tuple[Fence, list[T]]:
-        items = drain(self.released)
-        try:
-            return record(), items
-        except BaseException:
-            self.released.extend(items)
-            raise
-
-    def _pass_oldest(self, safe: list[T], *, wait: bool) -> bool:
-        try:
-            fence, items = entry = self._fenced.popleft()
-        except IndexError:
+    def wait_for_oldest(self) -> bool:
+        """Wait for the oldest items, on any thread. Returns whether there were any, and passed."""
+        if self._lock.is_mine() or self._fencing.is_capturing():
             return False
-        passed = False
-        try:
-            if wait:
-                fence.wait()
-            passed = wait or fence.done()
-        finally:
-            if passed:
-                safe += items
-            else:
-                self._fenced.appendleft(entry)
-        return passed
+        with self._lock:
+            if not self.fenced and (items := self.released[:]):
+                record = self._record
+                self._add(record(items) if record else self._fencing.device_fence(), items)
+                if not self.fenced:
+                    return True
+            oldest = self.fenced[0] if self.fenced else None
+        if oldest is None or not self._waiter.wait(oldest.fence):
+            return False
+        with self._lock:
+            if self.fenced and self.fenced[0] is oldest:  # or another thread was faster
+                self.passed += oldest.items
+                del self.fenced[0]
+        return True
+
+    def wait_for_all(self) -> None:
+        """Wait for all that is here now, but not for what other threads go on releasing."""
+        for _ in range(len(self.fenced) + 1):
+            if not self.wait_for_oldest():
+                return
+
+    def _add(self, fence: Fence, items: list[T]) -> None:
+        count = len(items)
+        if fence is PASSED:  # an idle device, and the host always
+            self.passed += items
+        else:
+            self.fenced += [_Group(fence, items)]
+        del self.released[:count]
 
 
-Item = TypeVar("Item")
-
-
-def drain(queue: deque[Item]) -> list[Item]:
+def drain(queue: deque[T]) -> list[T]:
     """Everything in a deque that finalizers and other threads use too."""
     items = []
     try:

@@ -1,6 +1,6 @@
 """Which registrations a set of in-place pins needs. No driver and no lock.
 
-A copy may not span two registrations, and a page may not be in two. So pins that share a page
+A copy may not block two registrations, and a page may not be in two. So pins that share a page
 share a registration. It runs from the first byte of its pins to the last and no further: rounding
 it up would leave strangers partly registered, and a driver refuses to copy those.
 """
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pinlane.accelerator.hooks import Fence
-from pinlane.memory.budget import Holder
-from pinlane.memory.spans import AWAITING, LIVE, Span
+from pinlane.memory.block_info import AWAITING, LIVE, BlockInfo
+from pinlane.memory.budget import Charge, Holder
 from pinlane.system.mappings import PAGE_BYTES
 from pinlane.system.sizes import round_up
 
@@ -32,10 +32,19 @@ class Memory(Protocol):
         """Keep them from moving, now that they are pinned."""
 
 
+class Payer(Holder):
+    """A holder with one charge for all of its registrations."""
+
+    def __init__(self) -> None:
+        self.charge = Charge(self)
+
+
 @dataclass(eq=False)
 class Pin:
+    """One buffer that the user has pinned in place."""
+
     memory: Memory
-    holder: Holder
+    holder: Payer
     claims: set[Range]
     """The views that the user has pinned and not unpinned."""
 
@@ -45,10 +54,12 @@ class Pin:
 
 @dataclass(eq=False)
 class Registration:
+    """One range registered with the driver, which covers pins that share pages."""
+
     pins: list[Pin]
     start: int
     end: int
-    holder: Holder
+    holder: Payer
     fence: Fence | None = None
     """Recorded once no pin was wanted any more."""
 
@@ -63,25 +74,25 @@ class Registration:
     def wanted(self) -> list[Pin]:
         return [pin for pin in self.pins if pin.wanted()]
 
-    def runs(self) -> list[Span]:
+    def runs(self) -> list[BlockInfo]:
         """The bytes of its pins, with those that overlap taken together."""
-        runs: list[Span] = []
+        runs: list[BlockInfo] = []
         for pin in self.pins:
             start, end, state = pin.memory.start, pin.memory.end, LIVE if pin.wanted() else AWAITING
             if runs and start < runs[-1].address + runs[-1].nbytes:
                 last = runs.pop()
                 start, end = last.address, max(end, last.address + last.nbytes)
                 state = LIVE if last.state == LIVE else state
-            runs.append(Span(start, end - start, end - start, state))
+            runs.append(BlockInfo(start, end - start, end - start, state))
         return runs
 
-    def spans(self) -> list[Span]:
-        spans, at = [], self.first_page
+    def blocks(self) -> list[BlockInfo]:
+        blocks, at = [], self.first_page
         for run in self.runs():
-            spans += [Span(at, run.address - at), run]
+            blocks += [BlockInfo(at, run.address - at), run]
             at = run.address + run.nbytes
-        spans.append(Span(at, self.first_page + self.nbytes - at))
-        return [span for span in spans if span.nbytes]
+        blocks.append(BlockInfo(at, self.first_page + self.nbytes - at))
+        return [block for block in blocks if block.nbytes]
 
 
 def cluster(pins: Iterable[Pin]) -> list[Registration]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from pinlane.memory import history
 from pinlane.memory.allocator import SMALL_SEGMENT_BYTES
+from pinlane.memory.block_info import AWAITING, FREE, LIVE, BlockInfo
 from pinlane.memory.budget import Account, Holder, budget
 from pinlane.memory.history import Event, Stack
-from pinlane.memory.spans import AWAITING, FREE, LIVE, Span
 
 Snapshot = dict[str, Any]
 _Frames = Callable[[Stack], list[dict[str, Any]]]
@@ -20,10 +20,10 @@ def take(account: Account | None) -> Snapshot:
     budget.collect()
     frames: _Frames = cache(_frames)  # equal stacks share a list, which a pickle stores once
     holders = [h for h in budget.holders() if account is None or h.account is account]
-    segments = [_segment(h, spans, frames) for h in holders for spans in h.segments()]
+    segments = [_segment(h, blocks, frames) for h in holders for blocks in h.segments()]
     segments.sort(key=lambda segment: segment["address"])
     pool_id = 0 if account is None else account.pool_id
-    events = [e for e in history.trace.copy() if account is None or e.pool_id == pool_id]
+    events = [e for e in history.events() if account is None or e.pool_id == pool_id]
     if history.on:
         events.append(Event("snapshot", 0, 0, (), time.time_ns() // 1000, "", pool_id, 0))
     return {"segments": segments, "device_traces": [[_event(event, frames) for event in events]]}
@@ -33,37 +33,37 @@ def _frames(stack: Stack) -> list[dict[str, Any]]:
     return [{"filename": file, "line": line, "name": name} for file, line, name in stack]
 
 
-def _segment(holder: Holder, spans: list[Span], frames: _Frames) -> dict[str, Any]:
+def _segment(holder: Holder, blocks: list[BlockInfo], frames: _Frames) -> dict[str, Any]:
     def total(*states: str) -> int:
-        return sum(span.nbytes for span in spans if span.state in states)
+        return sum(block.nbytes for block in blocks if block.state in states)
 
     nbytes = total(LIVE, AWAITING, FREE)
     return {
         "device": 0,
-        "address": spans[0].address,
+        "address": blocks[0].address,
         "total_size": nbytes,
         "allocated_size": total(LIVE),
         "active_size": total(LIVE, AWAITING),
-        "requested_size": sum(span.requested for span in spans if span.state == LIVE),
+        "requested_size": sum(block.requested for block in blocks if block.state == LIVE),
         "stream": 0,
         "segment_type": "small" if nbytes <= SMALL_SEGMENT_BYTES else "large",
         "segment_pool_id": (0, holder.pool_id),
         "is_expandable": False,
-        "frames": frames(history.segment_stacks.get(spans[0].address, ())),
-        "blocks": [_block(span, frames) for span in spans],
+        "frames": frames(history.segment_stacks.get(blocks[0].address, ())),
+        "blocks": [_block(block, frames) for block in blocks],
         "kind": holder.kind,
         "owner": holder.label,
         "pool_name": "" if holder.account is None else holder.account.pool_name,
     }
 
 
-def _block(span: Span, frames: _Frames) -> dict[str, Any]:
-    stack = () if span.state == FREE else history.block_stacks.get(span.address, ())
+def _block(block: BlockInfo, frames: _Frames) -> dict[str, Any]:
+    stack = () if block.state == FREE else history.block_stacks.get(block.address, ())
     return {
-        "address": span.address,
-        "size": span.nbytes,
-        "requested_size": span.requested,
-        "state": span.state,
+        "address": block.address,
+        "size": block.nbytes,
+        "requested_size": block.requested,
+        "state": block.state,
         "frames": frames(stack),
     }
 

@@ -19,9 +19,9 @@ from pinlane.processes.channel import ParentEnd, WorkerEnd
 from pinlane.processes.exits import UNKNOWN_EXIT_CODE, ExitWatcher
 from pinlane.processes.pickling import PickledCall, SharedPickle
 from pinlane.system import descriptors
-from pinlane.system.census import Census
 from pinlane.system.forks import in_child
 from pinlane.system.mappings import shared_file
+from pinlane.system.weak_set import ThreadSafeWeakSet
 
 GRACE_SECONDS = 5.0  # as long as torch's loader lets a busy worker finish
 
@@ -287,7 +287,7 @@ class _NameThatBlocksSignals(str):
         return operator.getitem, ((block, str(self)), 1)
 
 
-_running = Census[Process]()
+_running = ThreadSafeWeakSet[Process]()
 
 
 @in_child

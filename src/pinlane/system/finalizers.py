@@ -20,6 +20,19 @@ _call_soon = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
 _watched: dict[object, weakref.ref[Any]] = {}  # a callback runs only if its reference is alive
 
 
+class Finalizer:
+    """Calls a built-in, such as `list.append`, when this object dies, and runs no bytecode.
+
+    Prefer it to `on_death` wherever one built-in is enough. `__del__` is a slot here, so each
+    instance has its own, and `del finalizer.__del__` cancels it.
+    """
+
+    __slots__ = ("__del__",)
+
+    def __init__(self, builtin: Callable[..., object], *arguments: object) -> None:
+        self.__del__ = functools.partial(builtin, *arguments)
+
+
 def on_death(obj: object, function: Callable[[], object]) -> None:
     """Call `function` when `obj` dies, but not at interpreter exit.
 

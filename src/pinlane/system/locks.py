@@ -1,22 +1,24 @@
 """A lock for code that a `__del__` or a signal handler may enter again."""
 
 import _thread
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-PATIENCE_SECONDS = 10.0
+from collections.abc import Callable
 
 
 class Guard(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that can tell whether the calling thread holds it."""
+
     is_mine = _thread.RLock._is_owned  # type: ignore[attr-defined]
     """Whether this thread holds it, and so has been interrupted while it did."""
 
-    @contextmanager
-    def patiently(self) -> Iterator[None]:
-        """For a lock that only orders work which is safe without it. It cannot deadlock."""
-        held = self.acquire(timeout=PATIENCE_SECONDS)
-        try:
-            yield
+    def run_if_free(self, work: Callable[[], object], timeout: float = 0) -> None:
+        """Call `work` under the lock, unless it is held, even by this thread, for that long."""
+        if self.is_mine():
+            return
+        try:  # from before `acquire`, because Ctrl-C can arrive just as it returns
+            if self.acquire(timeout=timeout):
+                work()
         finally:
-            if held:
+            try:  # noqa: SIM105 (`suppress` is Python code, which Ctrl-C could interrupt)
                 self.release()
+            except RuntimeError:  # it was not acquired
+                pass

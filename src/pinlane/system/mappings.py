@@ -4,20 +4,24 @@ Python's `mmap` object keeps a duplicate of its descriptor, so a thousand kept b
 a thousand descriptors. These mappings keep none.
 """
 
+import atexit
+import contextlib
 import ctypes
 import errno
 import mmap
 import os
 import tempfile
 import types
-import weakref
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.system import descriptors, limits
+from pinlane.system.finalizers import Finalizer
+from pinlane.system.ranges import Ranges
 from pinlane.system.sizes import MIB, format_size
+from pinlane.system.weak_set import ThreadSafeWeakSet
 
 PAGE_BYTES = mmap.PAGESIZE
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -32,7 +36,7 @@ libc.madvise.argtypes = (*_RANGE, ctypes.c_int)
 _memfd_create, _MFD_CLOEXEC = getattr(libc, "memfd_create", None), 1
 
 
-class Mapping:
+class Mapping(Finalizer):
     """Mapped bytes, unmapped when this object dies. NumPy reads it as an array of uint8."""
 
     def __init__(self, nbytes: int, descriptor: int | None = None, populate: bool = True) -> None:
@@ -47,13 +51,24 @@ class Mapping:
                 f"The system refused to map {format_size(nbytes)} ({reason}). Keep fewer batches, "
                 "or raise `ulimit -v` or vm.max_map_count."
             )
+        super().__init__(libc.munmap, address, nbytes)
         self.address: int = address
         self.nbytes = nbytes
         self.__array_interface__ = byte_interface(address, nbytes)
-        # Not at exit: a device may still be reading, and the system cleans up anyway.
-        weakref.finalize(self, libc.munmap, address, nbytes).atexit = False
+        live.add(self)
         if descriptor == -1 and hasattr(mmap, "MADV_HUGEPAGE"):
             libc.madvise(address, nbytes, mmap.MADV_HUGEPAGE)  # locks up to ten times faster
+
+
+live = ThreadSafeWeakSet[Mapping]()
+"""All mappings of this process."""
+
+
+@atexit.register
+def _stay_mapped() -> None:
+    """At exit a device may still be reading, and the system cleans up anyway."""
+    for mapping in live:
+        del mapping.__del__
 
 
 def byte_interface(address: int, nbytes: int) -> dict[str, object]:
@@ -76,6 +91,17 @@ def shared_file() -> int:
     descriptor, path = tempfile.mkstemp(prefix="pinlane-")
     os.unlink(path)
     return descriptor
+
+
+def shared_ranges() -> Ranges:
+    """The addresses that a forked child shares with this process. Only Linux tells them."""
+    shared = Ranges()
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for addresses, permissions, *_ in map(bytes.split, maps):
+            if permissions.endswith(b"s"):
+                start, end = (int(part, 16) for part in addresses.split(b"-"))
+                shared.add(start, end - start)
+    return shared
 
 
 def grow_file(descriptor: int, nbytes: int) -> None:

@@ -22,6 +22,11 @@ class Ranges:
                 raise ValueError(f"no range of {nbytes} bytes starts at {address:#x}")
             del self._spans[at]
 
+    def discard(self, address: int, nbytes: int) -> None:
+        """As `remove`, but the range need not be there."""
+        if self.find(address) == (address, nbytes):
+            self.remove(address, nbytes)
+
     def find(self, address: int, nbytes: int = 1) -> tuple[int, int] | None:
         """(start, size) of the last range that overlaps the given bytes."""
         with self._lock:

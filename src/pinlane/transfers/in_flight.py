@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from pinlane.accelerator.fences import fencing
+from pinlane.accelerator.fences import bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence, Stream
 from pinlane.memory.budget import budget
 from pinlane.system import forks
@@ -153,7 +153,7 @@ def sweep(block: bool = False, *, copying: bool = False) -> None:
         waits = fencing(queue[0].copy.hooks)
         if waits.is_capturing() or not (block or copying or waits.thread_may_wait()):
             continue
-        if block:
+        if block and bounded_waits.get() is None:
             wait(queue)
             continue
         for transfer in queue:
@@ -180,7 +180,7 @@ def _retire(transfer: Transfer) -> None:
             _queues.pop(stream, None)
 
 
-budget.keepers.append(sweep)
+budget.collect_hooks.append(sweep)
 _inherited: list[object] = []  # kept alive: a fence's destructor would call the driver
 
 

@@ -1,7 +1,6 @@
 """Copies to and from the devices that torch drives, through torch's own streams and events."""
 
 import contextlib
-from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from pinlane.accelerator import devices
-from pinlane.accelerator.fences import PASSED, EventFence
+from pinlane.accelerator.fences import PASSED, EventPool
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
 from pinlane.arrays import leaves, tensor_parts, tensors
 from pinlane.arrays.layout import Extent, Form
@@ -24,7 +23,7 @@ from pinlane.system.mappings import bytes_at
 from pinlane.transfers import in_flight, links
 from pinlane.transfers.in_flight import Copy, Piece
 
-_spare_events: defaultdict[torch.device, deque[Any]] = defaultdict(deque)
+_events = EventPool()
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,8 @@ class TorchStream:
     def record(self) -> Fence:
         if self.stream is None:
             return PASSED
-        spare, event = _spare_events[self.device], None
-        with contextlib.suppress(IndexError):
-            event = spare.pop()
         with torch.accelerator.device_index(self.device.index):
-            return EventFence(self.stream.record_event(event), spare)
+            return _events.take(self.device, self.stream.record_event)
 
     def wait_for(self, fence: Any) -> None:
         if self.stream is not None:

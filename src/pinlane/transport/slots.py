@@ -1,283 +1,423 @@
-"""The parent's slots: free -> writing -> ready -> leased -> fenced -> free."""
+"""A loader's slots: free -> granted -> lent -> fenced -> free.
+
+The free slots of pools that have no grant out are the process's cache: other loaders take from
+it, and `_trim_cache` bounds it. So a loader that ends in a `break` needs no call to let go.
+
+A slot changes lists in statements with no call between them, so Ctrl-C cannot lose it.
+"""
 
 import itertools
-import os
-import weakref
-from collections import deque
-from collections.abc import Callable
+from threading import get_ident
 
-import numpy as np
-
-from pinlane.accelerator.fences import fencing
+from pinlane.accelerator.fences import AllOf, Fencing, Recordable, bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
 from pinlane.memory import history, pools
 from pinlane.memory.allocator import UNSAFE_THREAD_BYTES
-from pinlane.memory.bounds import bounds
-from pinlane.memory.budget import Holder, budget
+from pinlane.memory.budget import Account, budget
 from pinlane.memory.lease import Bytes, Lease
-from pinlane.memory.quarantine import Quarantine, drain
-from pinlane.memory.spans import AWAITING, LIVE, Span, one_block
+from pinlane.memory.quarantine import Quarantine
 from pinlane.system import forks
-from pinlane.system.census import Census
-from pinlane.system.mappings import PAGE_BYTES, Mapping, grow_file, shared_file
-from pinlane.system.sizes import MIB, round_up
+from pinlane.system.finalizers import Finalizer
+from pinlane.system.locks import Guard
+from pinlane.system.mappings import Mapping, grow_file
+from pinlane.system.sizes import GIB
+from pinlane.system.weak_set import ThreadSafeWeakSet
+from pinlane.transport.slot import Grant, PinnedSlots, Slot, SlotFile, State, all_pinned
+from pinlane.transport.slot_size import SlotSize, is_oversized
 
-MAX_FENCED = 2  # a device fence waits for compute too: beyond this, wait instead of growing
+MAX_FENCED = 2  # with more slots behind fences, the device counts as behind
 MAX_REUSABLE_LEASES = 64  # a slot lent beyond this gives up its descriptor, and is never reused
-IDLE_GRANTS = 256  # a free slot that was passed over this often goes back to the system
-OVERSIZED_USES = 8  # as does one that was four times too large this often in a row
+CACHE_SLOTS, CACHE_BYTES = 48, GIB  # what all idle loaders together may keep
+WARM_UP_BATCHES = 32  # during these, unused registrations end at once
+BATCHES_PER_UNREGISTER = 256  # afterwards one ends this often, and the rest with the epoch
+UNUSED_FACTOR = 4  # unless they have grown to this many times the slots in use
 
-_ids = itertools.count()
-
-
-class Slot:
-    """One nameless shared file, and the parent's mapping of it."""
-
-    def __init__(self) -> None:
-        self.id = next(_ids)
-        self.descriptor = shared_file()
-        self.close = weakref.finalize(self, os.close, self.descriptor)
-        """Closes the descriptor. No worker can be given the slot after that."""
-        self.close.atexit = False
-        self.mapping: Mapping | None = None
-        self.address = self.nbytes = self.used = 0
-        self.pinned = self.leased = False
-        self.spoiled = False
-        """Set when a worker has kept a view of it, so that it must be neither lent nor reused."""
-        self.forks_when_lent = self.freed_at = self.oversized = 0
+_lock = Guard()  # covers the lists of all pools, and no wait or driver call
+_clock = itertools.count(1)
 
 
-class Grant:
-    """The right to a slot until it is lent. Dropping it frees the slot, so whoever holds one for a
-    worker keeps it until that worker has replied or been reaped.
-    """
+class _UnknownStream:
+    """Stands for the current stream of a backend that cannot name it, during one epoch."""
 
-    __slots__ = ("_returned", "slot")
-
-    def __init__(self, slot: Slot, returned: deque[Slot]) -> None:
-        self.slot = slot
-        self._returned = returned
-
-    def discard(self) -> None:
-        """Never reuse the slot, because a worker may still write to it."""
-        self.slot.spoiled = True
-
-    def __del__(self) -> None:
-        self._returned.append(self.slot)
+    def __init__(self, fencing: Fencing) -> None:
+        self.record = fencing.device_fence
 
 
-_NOWHERE: deque[Slot] = deque(maxlen=0)
-
-
-class SlotPool(Holder):
-    """Needs no lock: a slot is in one deque at a time, and belongs to whoever pops it."""
-
-    kind = "slots"
+class SlotPool:
+    """One loader's slots."""
 
     def __init__(
         self,
         hooks: AcceleratorHooks | None,
-        fenced: bool,
-        record: Callable[[], Fence] | None = None,
+        account: Account | None = None,
+        *,
+        pin: bool = False,
+        fenced: bool = False,
+        current_stream: bool = False,
     ) -> None:
-        """`fenced` says whether a device may read a lent slot after its lease has died."""
-        self.label = "DataLoader slots"
-        self.account = pools.account()
-        self.closed = False
+        """`fenced` says whether a device may read a lent slot after its lease has died, and
+        `current_stream` that it does so only on the stream that is current in `next()`.
+        """
         self.version = 0
         """Changes when a slot leaves `reusable`, so that workers can unmap it."""
-        self.reusable: dict[int, Slot] = {}
-        self.slots = Census[Slot]()
-        self._hooks = hooks
-        self._quarantine = Quarantine[Slot](fencing(hooks), record) if hooks and fenced else None
-        self._own_stream = record is not None
-        self._released: deque[Slot] = (
-            deque() if self._quarantine is None else self._quarantine.released
-        )
-        self._returned: deque[Slot] = deque()
-        self._free: deque[Slot] = deque()
-        self._stale: deque[Mapping] = deque()  # still registered, and of no more use
-        self._grants = 0
-        # `collect` cannot fence for closed pools of this kind, and waiting for the device could
-        # break another thread's graph capture, so it is put off until they have piled up.
-        left = [pool for pool in _pools if pool.closed and pool._own_stream]
-        if sum(pool.reserved_bytes for pool in left) >= UNSAFE_THREAD_BYTES:
-            for pool in left:
-                pool.reclaim()
+        self.reusable: dict[int, SlotFile] = {}
+        """The slots that a worker may still be given, by id."""
+        self.closed = False
+        self.keeps_slots = False
+        """Whether its free slots stay out of the cache, as persistent workers have them mapped."""
+        self.pinned: PinnedSlots | None = None
+        self._slots: dict[int, Slot] = {}
+        self._free: list[Slot] = []
+        self._returned: list[Slot] = []  # by grants, and by leases that need no fence
+        self._size, self._batches, self._last_used = SlotSize(), 0, 0
+        self._quarantine: Quarantine[Slot] | None = None
+        self._stream: Recordable | None = None  # of the latest `next()`
+        self._thread_in_next: int | None = None
+        self._current_stream = current_stream and fenced
+        if hooks is not None:
+            self._fencing, self._fences_unpinned = fencing(hooks), hooks.reads_pageable_late
+            if fenced:
+                record = self._fence_streams if current_stream else None
+                self._quarantine = Quarantine(self._fencing, record)
+            if pin:
+                payer = account or pools.account()
+                key = PinnedSlots, hooks
+                self.pinned = payer.holder(key, lambda: PinnedSlots(hooks, payer, _lent))
         _pools.add(self)
-        if self._quarantine is not None:
-            _fenced_pools.add(self)
+        if self._quarantine is not None or self.pinned is not None:
+            _pools_in_use.add(self)
+
+    def closer(self) -> object:
+        """An object whose death closes the pool. A later call of pinlane unpins what is left."""
+        return Finalizer(setattr, self, "closed", True), Finalizer(self.reusable.clear)
 
     def grant(self) -> Grant:
-        """Never waits for the user to drop a batch."""
-        quarantine = self._quarantine
-        if quarantine and self._own_stream:
-            self._recycle(quarantine.poll())
-        self.collect()
-        if (
-            not self._free
-            and quarantine
-            and len(quarantine.waiting()) > MAX_FENCED
-            and self._may_wait()
-        ):
-            self._recycle(quarantine.wait(everything=False))
-        self._grants += 1
-        try:
-            slot = self._free.pop()
-        except IndexError:
-            slot = Slot()
-            self.reusable[slot.id] = slot
-            self.slots.add(slot)
-        if not self._grants % IDLE_GRANTS:
-            self._retire_free(older_than=self._grants - IDLE_GRANTS)
-        return Grant(slot, self._returned)
+        """A slot for a worker to fill. Never waits, neither for the user nor for the device."""
+        if self._returned:
+            self._recycle(self._returned)
+        if self._current_stream and self._is_idle():  # an epoch may be beginning
+            self._forget_unknown_stream()
+        if not self._free:
+            self._add_slot()
+        taken: list[Slot] = []
+        grant = Grant(self._returned.extend, taken)
+        with _lock:
+            while not self._free:  # another thread took it
+                self._add_slot()
+            slot = self._free[-1]
+            taken += [slot]
+            grant.slot, slot.state, slot.used = slot, State.GRANTED, -1
+            del self._free[-1]
+        return grant
 
     def map(self, slot: Slot, used: int) -> bool:
         """Make the first `used` bytes addressable. Returns whether the batch outgrew the slot."""
         slot.used = used
+        self._batches += 1
+        if self._size.observe(used):
+            slots = list(self._slots.values())
+            self._retire_all([s for s in slots if is_oversized(s.nbytes, self._size.nbytes)])
         if used <= slot.nbytes:
-            slot.oversized = slot.oversized + 1 if slot.nbytes > 4 * used + MIB else 0
             return False
-        spilled = slot.mapping is not None
         # A registered mapping is never resized, and a tensor never spans two: map all of it anew.
-        nbytes = round_up(used + used // 8 if spilled else used, PAGE_BYTES)
+        spilled, nbytes = slot.mapping is not None, self._size.nbytes
         grow_file(slot.descriptor, nbytes)
         mapping = Mapping(nbytes, slot.descriptor)
-        self._unpin(slot)
+        slot.registration = None
         slot.mapping, slot.address, slot.nbytes = mapping, mapping.address, nbytes
         return spilled
 
-    def pin(self, slot: Slot) -> None:
-        register = self._hooks.register  # type: ignore[union-attr]
-        budget.pin(self, slot.nbytes, lambda: register(slot.address, slot.nbytes))
-        slot.pinned = True
-        bounds(self._hooks).add(slot.address, slot.nbytes)  # type: ignore[arg-type]
-        if history.on:
-            history.note("segment_alloc", self, slot.address, slot.nbytes)
-
     def lend(self, grant: Grant, busy: int) -> Bytes:
         """The slot's bytes, for the user. `busy` is how many slots the workers need."""
-        slot, grant._returned = grant.slot, _NOWHERE
-        slot.leased, slot.forks_when_lent = True, forks.children
-        released = self._released
+        slot, quarantine, released = grant.slot, self._quarantine, self._returned
+        pinned = slot.registration is not None
+        if quarantine is not None and (pinned or self._fences_unpinned):
+            released = quarantine.released
+        taken: list[Slot] = []
+        lease = Lease(released.extend, taken)
+        lease.keep = slot.mapping
+        slot.forks_when_lent, slot.stream, slot.state = forks.children, self._stream, State.LENT
+        taken += [slot]
+        del grant.__del__
         if len(self.reusable) > busy + MAX_REUSABLE_LEASES:
-            self.forget(slot)
-            if not slot.pinned and self._quarantine is None:
-                released = _NOWHERE  # it can simply die with its lease
-        if history.on and slot.pinned:
-            released = history.lend(self, slot.address, slot.used, released)
-        return np.asarray(Lease(slot.address, slot.used, slot, released))
+            self._forget(slot)
+            if released is self._returned and not pinned:  # it can simply die with its lease
+                del self._slots[slot.id], lease.__del__
+        if history.on and pinned and self.pinned is not None:
+            lease.watch = history.lend(self.pinned, slot.address, slot.used)
+        return lease.export(slot.address, slot.used)
 
-    def forget(self, slot: Slot) -> None:
-        """Never give this slot to a worker again."""
-        slot.close()
-        self.reusable.pop(slot.id, None)
-        self.version += 1
+    def begin_step(self) -> bool:
+        """In `next()`: fence dropped batches. Returns whether the device is behind."""
+        if (quarantine := self._quarantine) is None:
+            return False
+        if not self._current_stream:
+            self._poll()
+            return bool(quarantine.fenced) and self.is_behind()
+        if current := self._fencing.current_stream:
+            self._stream = current()
+        elif self._stream is None:
+            self._stream = _UnknownStream(self._fencing)
+        try:
+            self._thread_in_next = get_ident()
+            self._poll()
+        finally:
+            self._thread_in_next = None
+        return self.is_behind()
+
+    def is_behind(self) -> bool:
+        """Whether more than a few slots wait for fences."""
+        groups = self._quarantine.fenced[: MAX_FENCED + 1] if self._quarantine else []
+        return sum([len(group.items) for group in groups]) > MAX_FENCED
+
+    def wait_for_slot(self) -> None:
+        """Wait for the oldest fence, unless a slot is free."""
+        if self._quarantine is not None and not (self._free or self._returned):
+            self._quarantine.wait_for_oldest()
+            self._recycle(self._quarantine.passed)
+
+    def unregister_some(self) -> None:
+        """In the middle of an epoch: keep unused registrations few, and seldom drain the device."""
+        if (pinned := self.pinned) is None or not pinned.unused:
+            return
+        unused = pinned.unused_bytes()
+        if unused > UNUSED_FACTOR * (pinned.reserved_bytes - unused):
+            self.unregister_all()
+        elif self._batches <= WARM_UP_BATCHES:
+            _unregister_if_idle(pinned)
+        elif (
+            self._batches % BATCHES_PER_UNREGISTER == 0
+            and pinned.fencing.thread_may_wait()
+            and pinned.fencing.prepare_to_free()
+        ):
+            pinned.release_unused(1)
+
+    def unregister_all(self) -> None:
+        """End unused registrations. Where that could break a capture, only once they are many."""
+        if (pinned := self.pinned) is not None and (
+            pinned.fencing.thread_may_wait() or pinned.unused_bytes() >= UNSAFE_THREAD_BYTES
+        ):
+            pinned.reclaim()
+
+    def end_epoch(self, keep: bool) -> None:
+        """Leave the free slots to the process's cache, or `keep` them."""
+        self.keeps_slots, self._last_used = keep, next(_clock)
+        self._forget_unknown_stream()
+        self.collect()
+        _trim_cache()
+        self.unregister_all()
 
     def close(self) -> None:
-        """Safe in a finalizer. The next ordinary call of pinlane unpins what is left."""
+        """Give back all that no batch uses. Lent slots follow in later calls of pinlane."""
         self.closed = True
-        for slot in list(self.reusable.values()):
-            self.forget(slot)
-
-    def requested_bytes(self) -> int:
-        waiting = self._quarantine.waiting() if self._quarantine is not None else ()
-        return sum(s.used for s in self.slots if s.pinned and s.leased and s not in waiting)
-
-    def segments(self) -> list[list[Span]]:
-        waiting = self._quarantine.waiting() if self._quarantine is not None else ()
-        return [
-            one_block(s.address, s.nbytes, s.used * s.leased, AWAITING if s in waiting else LIVE)
-            for s in self.slots
-            if s.pinned
-        ] + [one_block(mapping.address, mapping.nbytes, 0) for mapping in self._stale.copy()]
+        self.version += 1
+        self.reusable.clear()
+        self.reclaim()
+        if self.pinned is not None:
+            self.pinned.reclaim()
 
     def collect(self) -> None:
-        if self._quarantine is None:
-            self._recycle(drain(self._released))
-        elif self._quarantine and not self._own_stream:
-            # "The current stream" means the one current in `next()`, so only `grant` records it.
-            self._recycle(self._quarantine.poll())
-        if self._returned:
-            self._recycle(drain(self._returned))
+        """Take back what grants and leases have let go of. Never waits."""
+        # Outside `next()`, the stream to fence could be capturing without our seeing it.
+        if not self._current_stream or self._fencing.may_wait():
+            self._poll()
+        self._recycle(self._returned)
         if self.closed:
-            self._retire_free()
-            if not self.slots:
-                _fenced_pools.discard(self)
-        if self._stale:
-            self._unregister_stale()
+            self._retire_all(self._free)
+            if not self._slots:
+                _pools_in_use.discard(self)
 
     def reclaim(self) -> None:
-        if self._quarantine:
-            self._recycle(self._quarantine.wait())
+        """Wait for fences, and retire all free slots."""
+        if self._quarantine is not None:
+            self._quarantine.wait_for_all()
+            self._recycle(self._quarantine.passed)
         self.collect()
-        self._retire_free()
+        self._retire_all(self._free)
 
-    def _may_wait(self) -> bool:
-        return self._own_stream or (self._hooks is not None and fencing(self._hooks).may_wait())
+    def _poll(self) -> None:
+        if (quarantine := self._quarantine) is not None:
+            if quarantine.released or quarantine.fenced:
+                quarantine.poll()
+            if quarantine.passed:
+                self._recycle(quarantine.passed)
+
+    def _fence_streams(self, slots: list[Slot]) -> Fence:
+        """Fence the streams that `next()` saw when it lent these slots, and the latest it saw."""
+        streams, record_current = [self._stream], self._fencing.record_stream
+        for slot in slots:
+            if slot.stream not in streams:
+                streams.append(slot.stream)
+        fences = []
+        for stream in filter(None, streams):
+            is_current = self._thread_in_next == get_ident() and stream is self._stream
+            fences.append(record_current() if is_current and record_current else stream.record())
+        return fences[0] if len(fences) == 1 else AllOf(fences)
+
+    def _forget_unknown_stream(self) -> None:
+        """The next epoch may run on another stream, which this backend could not tell."""
+        if isinstance(self._stream, _UnknownStream):
+            self._stream = None
+
+    def _add_slot(self) -> None:
+        """Find a free slot: one whose fence has passed, one from the cache, or a new one."""
+        self._last_used = next(_clock)
+        for pool in _pools:
+            if pool is self or pool.closed or pool._is_cache():
+                pool.collect()
+        with _lock:
+            if self._free or self._take_from_cache():
+                return
+            _trim_cache(but=self)
+            file = SlotFile()
+            self.reusable[file.slot.id], self._slots[file.slot.id] = file, file.slot
+            self._free += [file.slot]
+
+    def _take_from_cache(self) -> bool:
+        for pool in _pools:
+            if pool.pinned is self.pinned and pool._free and pool._is_cache():
+                slot = pool._free[-1]
+                if file := pool.reusable.get(slot.id):
+                    self.reusable[slot.id], self._slots[slot.id] = file, slot
+                    self._free += [slot]
+                    del pool._free[-1], pool.reusable[slot.id], pool._slots[slot.id]
+                    pool.version += 1
+                    return True
+        return False
+
+    def _is_idle(self) -> bool:
+        return State.GRANTED not in [file.slot.state for file in list(self.reusable.values())]
+
+    def _is_cache(self) -> bool:
+        if self._returned:
+            self._recycle(self._returned)
+        return bool(self.reusable) and not self.keeps_slots and self._is_idle()
 
     def _recycle(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            # A child forked meanwhile may have the batch too, and would see the next one in it.
-            seen_by_child = slot.leased and slot.forks_when_lent != forks.children
-            if history.on and slot.leased and slot.pinned:
-                history.note("free_completed", self, slot.address, slot.used)
-            slot.leased = False
-            if (
-                seen_by_child
-                or slot.spoiled
-                or slot.oversized >= OVERSIZED_USES
-                or not slot.close.alive
-            ):
-                self._retire(slot)
-            else:
-                slot.freed_at = self._grants
-                self._free.append(slot)
+        """Empty a list of slots that nothing uses any more."""
+        with _lock:
+            while slots:
+                slot = slots[0]
+                if slot.state is State.LENT:
+                    # A child forked meanwhile has the batch too, and would see the next one in it.
+                    slot.retiring |= slot.forks_when_lent not in (None, forks.children)
+                    if history.on and slot.registration is not None and self.pinned is not None:
+                        history.note("free_completed", self.pinned, slot.address, slot.used)
+                elif slot.used < 0:  # granted and never filled, as after a `break`
+                    self._forget_unknown_stream()
+                slot.state, slot.stream, slot.used = State.FREE, None, 0
+                if slot.discarded or slot.retiring or slot.id not in self.reusable:
+                    self._retire(slot)
+                else:
+                    self._free += [slot]
+                del slots[0]
 
-    def _retire_free(self, older_than: int | None = None) -> None:
-        for slot in drain(self._free):
-            if older_than is None or slot.freed_at < older_than:
-                self._retire(slot)
-            else:
-                self._free.append(slot)
+    def _retire_all(self, slots: list[Slot]) -> None:
+        """Retire those of these slots that are free now, and the others after their use."""
+        with _lock:
+            for slot in slots:
+                slot.retiring = True
+            self._returned += self._free
+            del self._free[:]
+            self._recycle(self._returned)
 
     def _retire(self, slot: Slot) -> None:
-        self.forget(slot)
-        self._unpin(slot)
+        """Let go of a slot. Its registration becomes unused, and keeps the mapping till its end."""
+        self._forget(slot)
+        slot.registration = slot.mapping = None
+        self._slots.pop(slot.id, None)
 
-    def _unpin(self, slot: Slot) -> None:
-        if slot.pinned and slot.mapping is not None:
-            slot.pinned = False
-            self._stale.append(slot.mapping)
-            self._unregister_stale()
+    def _forget(self, slot: Slot) -> None:
+        """Close the slot's descriptor, so that no worker is given it again."""
+        self.version += 1
+        self.reusable.pop(slot.id, None)
 
-    def _unregister_stale(self) -> None:
-        if self._hooks is not None and not fencing(self._hooks).is_capturing():
-            for mapping in drain(self._stale):
-                self._hooks.unregister(mapping.address, mapping.nbytes)  # type: ignore[attr-defined]
-                bounds(self._hooks).remove(mapping.address, mapping.nbytes)
-                budget.unpinned(self, mapping.nbytes)
-                if history.on:
-                    history.note("segment_free", self, mapping.address, mapping.nbytes)
+    def _dropped(self) -> list[Slot]:
+        """The slots whose leases or grants have died, and that are not free yet."""
+        quarantine = self._quarantine
+        return self._returned + (quarantine.waiting() + quarantine.passed if quarantine else [])
 
 
-_pools = Census[SlotPool]()
-_fenced_pools: set[SlotPool] = set()  # kept alive, since unmapping must wait for a fence too
+_pools = ThreadSafeWeakSet[SlotPool]()
+_pools_in_use: set[SlotPool] = set()  # kept alive, since their slots must wait for fences
 
 
-def _tidy(wait: bool) -> None:
-    """The budget knows only of the pools that have something pinned."""
+def before_fork() -> None:
+    """Keep the slots of dropped batches reusable: the child unmaps them, and sees nothing."""
     for pool in _pools:
-        if not pool.reserved_bytes:
-            pool.reclaim() if wait else pool.collect()
+        pool.collect()
+        for slot in pool._dropped():
+            if slot.forks_when_lent == forks.children:
+                slot.forks_when_lent = None
+        if pool.pinned is not None and pool._is_idle():
+            _unregister_if_idle(pool.pinned)
 
 
-budget.keepers.append(_tidy)
+def _lent() -> dict[Slot, bool]:
+    lent: dict[Slot, bool] = {}
+    for pool in _pools:
+        dropped = set(pool._dropped())
+        lent |= {s: s not in dropped for s in list(pool._slots.values()) if s.state is State.LENT}
+    return lent
+
+
+def _trim_cache(but: SlotPool | None = None) -> None:
+    """Bound what idle pools keep. Those that were used last keep theirs."""
+    with _lock:
+        slots_left, bytes_left = CACHE_SLOTS, CACHE_BYTES
+        idle = [pool for pool in _pools if pool is not but and pool._is_cache()]
+        for pool in sorted(idle, key=lambda pool: -pool._last_used):
+            excess = []
+            for slot in [file.slot for file in list(pool.reusable.values())]:
+                if slots_left and slot.nbytes <= bytes_left:
+                    slots_left, bytes_left = slots_left - 1, bytes_left - slot.nbytes
+                else:
+                    excess.append(slot)
+            pool._retire_all(excess)
+            for slot in excess:  # those that are still lent need no descriptor either
+                pool._forget(slot)
+
+
+def _unregister_if_idle(pinned: PinnedSlots) -> None:
+    """End unused registrations, if the device is known to have no work to wait for."""
+    fencing = pinned.fencing
+    if pinned.unused and fencing.may_wait():
+        unknown = fencing.record is None and bounded_waits.get() is None
+        if unknown or fencing.is_idle():
+            pinned.release_unused()
+
+
+def _collect(reclaim: bool) -> None:
+    """The budget's hook. With `reclaim`, it waits for fences and empties the cache."""
+    if _lock.is_mine():
+        return
+    for pool in _pools:
+        pool.reclaim() if reclaim else pool.collect()
+    _trim_cache()
+    busy = {pool.pinned for pool in _pools if not pool._is_idle()}
+    for pinned in all_pinned:
+        if pinned not in busy:
+            _unregister_if_idle(pinned)
+
+
+budget.collect_hooks.append(_collect)
+_inherited: list[object] = []  # kept alive: a fence's destructor would call the driver
 
 
 @forks.in_child
 def _abandon() -> None:
+    """Close and unmap all slots, but for the mappings of batches that are still alive."""
+    global _lock
+    _lock = Guard()
     for pool in _pools:
-        pool.close()
-        pool._free.clear()
+        pool.closed = True
+        pool.reusable.clear()
+        for slot in pool._slots.values():
+            slot.mapping = None
+        _inherited.append(pool._quarantine)
+        pool._quarantine = pool.pinned = None
+    for pinned in all_pinned:
+        for region in pinned.regions:
+            region.mapping = None
     _pools.clear()
+    all_pinned.clear()

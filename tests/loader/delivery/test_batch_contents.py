@@ -90,10 +90,10 @@ def test_subclass_that_pickles_in_its_own_way(kind):
 def test_thread_that_loads_on_after_the_main_thread_has_ended():
     code = """
         import threading, time, pinlane
-        from pinlane.loader.delivery.policy import Lending
+        from pinlane.loader.delivery.policy import LendingPolicy
         from tests.loader.datasets import Table, filled
 
-        Lending.allowed = lambda self: False  # as for CUDA off the main thread
+        LendingPolicy._obstacle = lambda self: "a test"  # as for CUDA off the main thread
 
         def train():
             batches = iter(pinlane.DataLoader(Table(8, lambda i: filled(i, 99_000)), num_workers=1))

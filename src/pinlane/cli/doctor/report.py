@@ -12,7 +12,7 @@ from pinlane.accelerator.facts import SupportsDeviceInfo
 from pinlane.accelerator.fences import own_streams_only
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
 from pinlane.cli.doctor.trial import SelfTest, can_copy, describe, refusal_to_register, self_test
-from pinlane.loader.delivery.policy import Lending
+from pinlane.loader.delivery.policy import LendingPolicy
 from pinlane.memory.budget import budget
 from pinlane.pinning.placing import uses_torch_pool
 from pinlane.system import limits
@@ -100,7 +100,7 @@ def _routes(hooks: AcceleratorHooks) -> LoaderRoutes:
     refusal = refusal_to_register(hooks) if isinstance(hooks, SupportsRegister) else None
 
     def route(**options: bool) -> str:
-        if Lending(hooks, **options).allowed() and not refusal:
+        if LendingPolicy(hooks, **options).allowed() and not refusal:
             return "lend"
         as_in_next = contextvars.copy_context()
         as_in_next.run(own_streams_only.set, bool(options))

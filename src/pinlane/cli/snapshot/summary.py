@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pinlane.memory import dumps
+from pinlane.memory.block_info import AWAITING, FREE, LIVE
 from pinlane.memory.history import MAX_FRAMES
-from pinlane.memory.spans import AWAITING, FREE, LIVE
 
 MAX_TEXT = 300
 MAX_RECORDS = 5_000_000  # a pickle can repeat a list for a few bytes each time

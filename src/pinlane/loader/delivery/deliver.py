@@ -1,23 +1,26 @@
 """How a batch gets from its slot to the user: lent as it lies, or copied once."""
 
-import weakref
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any
 
+from pinlane.accelerator.fences import BoundedWaits
 from pinlane.accelerator.hooks import AcceleratorHooks
+from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.loader.delivery import unpacking
 from pinlane.loader.delivery.host_buffers import HostBuffers
-from pinlane.loader.delivery.policy import Lending
+from pinlane.loader.delivery.policy import LendingPolicy
 from pinlane.loader.delivery.unpacking import SlotBatch, SlotRegion
 from pinlane.loader.stats import Recorder
-from pinlane.memory.budget import Account
+from pinlane.memory import in_place, pools
+from pinlane.memory.budget import Account, budget
 from pinlane.pinning import placing
+from pinlane.system.sizes import format_size
 from pinlane.system.warn import warn
-from pinlane.transport import codec
-from pinlane.transport.slots import Grant, Slot, SlotPool
+from pinlane.transport import codec, slots
+from pinlane.transport.slot import Grant, PinnedSlots, Slot
 
-MAX_LENT = 8192  # each is a mapping, and Linux allows a process 65,530
+_warned_of_fork = False
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class DeliveryOptions:
 
 @dataclass(slots=True)
 class Unpacked:
+    """A batch whose arrays exist, but which is not yet put together."""
+
     payload: bytes
     arrays: list[Any]
     pins_itself: bool
@@ -41,43 +46,79 @@ class Unpacked:
 
 
 class Delivery:
+    """One loader's slots and buffers. None of its calls waits for the device without limit."""
+
     def __init__(self, options: DeliveryOptions, recorder: Recorder) -> None:
+        hooks, pin = options.hooks, options.pin
         self.options = options
         self._recorder = recorder
-        self._lending = Lending(options.hooks, options.pin, options.uploads, options.current_stream)
-        late_reader = options.hooks if self._lending.fenced else None
+        self._policy = policy = LendingPolicy(hooks, pin, options.uploads, options.current_stream)
+        self.lends = policy.allowed
+        self._waits = BoundedWaits(recorder, options.uploads or options.current_stream)
         self.host_buffers = HostBuffers(
-            options.hooks if options.pin else None, recorder, late_reader
+            hooks if pin else None, recorder, self._waits, hooks if policy.fenced else None
         )
-        self.lends = self._lending.allowed
-        self.pool = SlotPool(options.hooks, self._lending.fenced, self._lending.record)
-        weakref.finalize(self, self.pool.close).atexit = False
+        self.pool = slots.SlotPool(
+            hooks,
+            options.account,
+            pin=pin,
+            fenced=policy.fenced,
+            current_stream=policy.fences_one_stream,
+        )
+        self._closer = self.pool.closer()
+        self._has_torch_pool = bool(pin and policy.fenced and hooks and hooks.torch_device_type)
+        self._warned_of_refusal = False
 
     @property
     def route(self) -> str:
-        """Whether batches are lent or copied, and why."""
-        return "lent" if self.lends() else "copied"
+        """A sentence that says whether batches are lent or copied, and why."""
+        return self._policy.explain()
 
     def wait_for_device(self) -> None:
-        """Called first in each `next()`. It loses nothing if Ctrl-C interrupts it."""
+        """Called first in each `next()`. It loses nothing if Ctrl-C interrupts it.
+
+        When the device is behind, batches go to torch's pool. Without one, it waits briefly.
+        """
+        pool = self.pool
+        behind = pool.begin_step()
+        if self._has_torch_pool:
+            self._policy.device_is_behind = behind
+            allocator = pools.allocator_for(self.options.hooks)  # type: ignore[arg-type]
+            self._waits.prefers_torch_pool = behind or allocator.is_behind()
+        elif behind:
+            self._waits.run(pool.wait_for_slot)
+        if pool.pinned is not None and pool.pinned.unused:
+            self._waits.run(pool.unregister_some)
 
     def grant(self) -> Grant:
-        """A slot for a worker to fill."""
-        return self.pool.grant()
+        """A slot for a worker to fill. Never waits."""
+        self._policy.has_workers = True
+        return self._waits.run(self.pool.grant) if self._waits.own_streams else self.pool.grant()
 
     def before_fork(self) -> None:
-        """A slot that still counts as lent at a fork is never reused."""
-        self.pool.collect()
+        """Called before workers are forked."""
+        global _warned_of_fork
+        self._waits.run(slots.before_fork)
+        if not _warned_of_fork and (nbytes := in_place.private_bytes()):
+            _warned_of_fork = True
+            warn(
+                f"DataLoader workers are being forked while {format_size(nbytes)} of private "
+                "memory is pinned in place. Linux copies such pages for each worker; on kernels "
+                "before 5.9, gVisor and WSL the device may instead read stale data after your next "
+                "write. Pin after the workers have started (persistent_workers=True), call "
+                "share_memory_() before pin_in_place(), or pass multiprocessing_context='spawn'.",
+                RuntimeWarning,
+            )
 
     def end_epoch(self, keep: bool = False) -> None:
-        """Called when an epoch has run to its end."""
-        self.host_buffers.rest()
+        """Called when an epoch has run to its end. Without `keep`, its slots go to the cache."""
+        self.host_buffers.release()
+        self._waits.run(self.pool.end_epoch, keep)
 
     def close(self) -> None:
         """Give back all that no batch uses."""
-        self.host_buffers.rest()
-        self.pool.close()
-        self.pool.reclaim()
+        self.host_buffers.release()
+        self._waits.run(self.pool.close)
 
     def unpack(self, slot_batch: SlotBatch, busy: int, copier: Executor | None = None) -> Unpacked:
         """Make the batch's arrays. With a `copier`, they are filled in the background."""
@@ -87,8 +128,7 @@ class Delivery:
         host_buffers.next_batch()
         payload, copying = slot_batch.payload(), None
         arrays: list[Any] = [None] * layout.arrays
-        # An upload gives the slot back by itself, so there a tiny batch is worth one too.
-        if (layout.large or (self.options.uploads and layout.nbytes)) and self._may_lend(slot):
+        if self._policy.lends(slot, layout.nbytes, bool(layout.large)) and self._pin(slot):
             lent = layout.parts if self.options.uploads else layout.large
             if layout.small and not self.options.uploads:
                 unpacking.copy_out(slot_batch.grant, self._place(layout.small, arrays))
@@ -110,6 +150,7 @@ class Delivery:
         return Unpacked(payload, arrays, slot_batch.pins_itself, host_buffers.refused, copying)
 
     def batch(self, unpacked: Unpacked) -> Any:
+        """Put the batch together, after waiting for a copy in the background."""
         if unpacked.copying is not None:
             unpacked.copying.result()
         batch = codec.decode(unpacked.payload, unpacked.arrays)
@@ -119,27 +160,27 @@ class Delivery:
             return self.host_buffers.let_pin_itself(batch)
         return batch
 
-    def _may_lend(self, slot: Slot) -> bool:
-        if slot.spoiled or len(self.pool.slots) >= MAX_LENT or not self.lends():
-            return False
-        if self.options.pin and not slot.pinned:
-            try:
-                self.host_buffers.attempt(self.pool.pin, slot)
-            except Warning:  # turned into an error by the user's filter
-                raise
-            except Exception as error:
-                self._lending.can_register = False
-                warn(
-                    f"The driver of {self.options.hooks} refused to register shared memory "
-                    f"({error}). Batches are still pinned, at the cost of one copy each.",
-                    RuntimeWarning,
-                )
-        return self._lending.can_register
+    def _pin(self, slot: Slot) -> bool:
+        """Register the slot if it needs it. Returns False if the batch should be copied instead."""
+        if (pinned := self.pool.pinned) is None or slot.registration is not None:
+            return True
+        refusal = self.host_buffers.attempt(_register, pinned, slot)
+        if refusal is None:  # pinned; or there is no pinned memory at all, so a copy gains nothing
+            return True
+        self._policy.note_refusal(refusal)
+        if not self._warned_of_refusal:
+            self._warned_of_refusal = True
+            warn(
+                f"The driver of {self.options.hooks} refused to register shared memory "
+                f"({refusal}). Batches are still pinned, at the cost of one copy each.",
+                RuntimeWarning,
+            )
+        return False
 
     def _place(self, parts: list[SlotRegion], arrays: list[Any]) -> list[tuple[int, SlotRegion]]:
         """Put views of fresh memory in `arrays`. Returns the address that each part goes to."""
         host_buffers, copies = self.host_buffers, []
-        if not host_buffers.has_shelf:
+        if not host_buffers.has_arena:
             requests = [(part.nbytes, part.members) for part in parts]
             if placed := host_buffers.attempt(placing.place, host_buffers.hooks, requests):
                 for part, (address, views) in zip(parts, placed, strict=True):
@@ -151,3 +192,19 @@ class Delivery:
             part.view(buffer, offset, arrays)
             copies.append((address, part))
         return copies
+
+
+def _register(pinned: PinnedSlots, slot: Slot) -> Exception | None:
+    """Returns the error of a driver that refuses the slot, but would pin memory of its own."""
+    try:
+        pinned.register(slot)
+    except OutOfPinnedMemoryError as error:
+        if not budget.has_room(pinned, slot.nbytes):
+            raise
+        pools.allocator_for(pinned.hooks).allocate(slot.nbytes)  # raises if nothing can be pinned
+        return error.with_traceback(None)
+    except Warning:  # turned into an error by the user's filter
+        raise
+    except Exception as error:
+        return error.with_traceback(None)
+    return None

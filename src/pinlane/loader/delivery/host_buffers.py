@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from pinlane.accelerator.fences import BoundedWaits
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import leaves, nests, tensors
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.loader.collate.default import on_heap
-from pinlane.loader.delivery.shelf import Shelf, from_heap
+from pinlane.loader.delivery.arena import Arena, from_heap
+from pinlane.loader.delivery.policy import RETRY_BATCHES
 from pinlane.loader.stats import Recorder
 from pinlane.memory import pools
 from pinlane.memory.lease import Bytes
@@ -18,14 +20,15 @@ from pinlane.system.warn import warn
 
 T = TypeVar("T")
 
-RETRY_BATCHES = 64  # a refusal empties every cache, so the next try waits
-
 
 class HostBuffers:
+    """The memory for whatever is not lent: copies out of slots, and batches without workers."""
+
     def __init__(
         self,
         hooks: AcceleratorHooks | None,
         recorder: Recorder,
+        waits: BoundedWaits,
         late_reader: AcceleratorHooks | None = None,
     ) -> None:
         """Without hooks, all memory is ordinary memory. But the heap reuses it at once, so copies
@@ -34,26 +37,35 @@ class HostBuffers:
         self.hooks = hooks
         self.refused = False
         """Whether some of the batch in hand could not be pinned."""
-        self.has_shelf = True
+        self.has_arena = True
         """False while only torch's pool is safe, whose blocks cannot be shared."""
+        self._waits = waits
         self._recorder = recorder
         self._retry_in = 0
         self._warned = False
-        self._heap = Shelf(from_heap)
-        self._shelf = self._heap
+        self._heap = Arena(from_heap)
+        self._arena = self._heap
         if (reader := hooks or late_reader) is not None:
-            self._shelf = Shelf(lambda nbytes: pools.allocator_for(reader).allocate(nbytes))
+            self._arena = Arena(lambda n: waits.run(pools.allocator_for(reader).allocate, n))
 
     def next_batch(self) -> None:
+        """Call before each batch."""
         self.refused = False
         self._retry_in -= 1
-        self.has_shelf = self.hooks is None or not placing.uses_torch_pool(self.hooks)
+        self.has_arena = self.hooks is None or not (
+            self._waits.prefers_torch_pool or placing.uses_torch_pool(self.hooks)
+        )
 
-    def rest(self) -> None:
-        self._shelf.clear()
+    def release(self) -> None:
+        """Let go of the blocks that are being filled."""
+        self._arena.clear()
         self._heap.clear()
 
     def attempt(self, pin: Callable[..., T], *arguments: Any) -> T | None:
+        """Call something that pins. Returns None if there is no pinned memory to be had."""
+        return self._attempt(self._waits.run, pin, *arguments)
+
+    def _attempt(self, pin: Callable[..., T], *arguments: Any) -> T | None:
         if self._retry_in <= 0:
             try:
                 return pin(*arguments)
@@ -64,6 +76,7 @@ class HostBuffers:
         return None
 
     def note_refusal(self, reason: object) -> None:
+        """Go on unpinned for a while, with one warning."""
         self._retry_in, self.refused = RETRY_BATCHES, True
         if not self._warned:
             self._warned = True
@@ -73,14 +86,14 @@ class HostBuffers:
 
     def reserve(self, nbytes: int) -> tuple[Bytes, int, int]:
         """A buffer, and the offset and address of `nbytes` in it."""
-        room = self.attempt(self._shelf.reserve, nbytes) if self.has_shelf else None
+        room = self._attempt(self._arena.reserve, nbytes) if self.has_arena else None
         return room or self._heap.reserve(nbytes)
 
     def sink(
         self, shape: tuple[int, ...], dtype: torch.dtype, nbytes: int
     ) -> tuple[Any, Bytes, int, int] | None:
         """Without workers: where collation puts a leaf."""
-        if not self.has_shelf:
+        if not self.has_arena:
             return None
         buffer, offset, address = self.reserve(nbytes)
         self._recorder.bytes += nbytes
@@ -101,7 +114,7 @@ class HostBuffers:
         return self.let_pin_itself(nest.replace(pinned))
 
     def let_pin_itself(self, batch: Any) -> Any:
-        """Stock calls a batch's own `pin_memory()`, which needs torch to have the accelerator."""
+        """Call a batch's own `pin_memory()`, as torch's loader does, if torch has the device."""
         if self.hooks is None or self.hooks.torch_device_type is None:
             return batch
         nest = nests.Nest(batch, _open_self_pinning)

@@ -1,10 +1,23 @@
-"""Whether a loader may lend its slots, or must copy out of them."""
+"""Whether a loader lends its slots to the user or copies batches out of them, and why."""
 
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
+from pinlane.system import mappings
+from pinlane.transport.slot import Slot
+
+RETRY_BATCHES = 64  # a refusal empties every cache, so the next try waits
+MAX_MAPPINGS = 8192  # each lent slot is one, and Linux allows a process 65,530
+
+_LENT = "lent: batches stay in the shared slots that the workers wrote them to."
+_WAYS_OUT = "; device= or fence='current_stream' needs no such fence"
 
 
-class Lending:
+class LendingPolicy:
+    """The one place that chooses between lending and copying.
+
+    Lending takes a driver that pins shared memory, and a way to learn when the device has read it.
+    """
+
     def __init__(
         self,
         hooks: AcceleratorHooks | None,
@@ -12,16 +25,63 @@ class Lending:
         uploads: bool = False,
         current_stream: bool = False,
     ) -> None:
+        waits = None if hooks is None else fencing(hooks)
         # With `device=` the uploader keeps the lease until its own copy has ended.
         self.fenced = hooks is not None and not uploads and (pin or hooks.reads_pageable_late)
         """Whether a device may read a slot after its lease has died."""
-        waits = None if hooks is None else fencing(hooks)
-        self.record = waits.record_stream if waits and current_stream else None
-        """What stands in for the device-wide fence."""
-        self.can_register = not pin or isinstance(hooks, SupportsRegister)
-        """Cleared once the driver has refused."""
-        self._device_wide = waits if self.fenced and self.record is None else None
+        self.fences_one_stream = bool(current_stream and waits and waits.record_stream)
+        self.has_workers = False
+        """Set once a worker has been given a slot."""
+        self.device_is_behind = False
+        """Set while fences pile up, and batches can go to torch's pool instead."""
+        self._hooks, self._uploads = hooks, uploads
+        self._device_wide = waits if self.fenced and not self.fences_one_stream else None
+        self._can_register = not pin or isinstance(hooks, SupportsRegister)
+        self._has_decided = False
+        self._latest: str | None = None
+        self._refusal = ""
+        self._retry_in = 0
 
     def allowed(self) -> bool:
-        """On this thread."""
-        return self.can_register and (self._device_wide is None or self._device_wide.can_fence())
+        """Whether batches are lent, on this thread and at this moment."""
+        return self._obstacle() is None
+
+    def explain(self) -> str:
+        """A sentence on the latest batch that begins with "lent" or "copied", and says why."""
+        if not self.has_workers:
+            return "copied: without workers, samples are collated straight into the batch's memory."
+        reason = self._latest if self._has_decided else self._obstacle()
+        return _LENT if reason is None else f"copied: {reason}."
+
+    def lends(self, slot: Slot, nbytes: int, has_large_arrays: bool) -> bool:
+        """Whether to lend the batch in this slot. Called once for each batch."""
+        if (reason := self._obstacle()) is not None:
+            self._retry_in -= 1
+        # An upload gives the slot back by itself, so there a tiny batch is worth one too.
+        elif not (has_large_arrays or (self._uploads and nbytes)):
+            reason = "the batches are too small to be worth a slot each"
+        elif slot.discarded:
+            reason = "a worker kept a view of the batch, and could still write to it"
+        elif len(mappings.live) >= MAX_MAPPINGS:
+            reason = f"the program keeps {MAX_MAPPINGS} batches, and each lent one is a mapping"
+        self._has_decided, self._latest = True, reason
+        return reason is None
+
+    def note_refusal(self, error: Exception) -> None:
+        """The driver would not register a slot: copy for a while, and then try again."""
+        self._refusal = self._latest = f"the driver refused to register shared memory ({error})"
+        self._retry_in = RETRY_BATCHES
+
+    def _obstacle(self) -> str | None:
+        if not self._can_register:
+            return f"{self._hooks} cannot pin memory that workers share"
+        if self._retry_in > 0:
+            return self._refusal
+        if self.device_is_behind:
+            return "the device is behind, so batches go to torch's pool, which tracks each stream"
+        if (waits := self._device_wide) is not None:
+            if waits.record is None:
+                return f"{self._hooks} cannot fence the whole device{_WAYS_OUT}"
+            if not waits.thread_may_wait():
+                return f"a device-wide fence on this thread could break a graph capture{_WAYS_OUT}"
+        return None

@@ -13,7 +13,7 @@ from pinlane.arrays import leaves, tensors
 from pinlane.loader.delivery.batch_format import PackedRegion
 from pinlane.memory.lease import Bytes
 from pinlane.system.sizes import KIB
-from pinlane.transport.slots import Grant
+from pinlane.transport.slot import Grant
 
 _TINY_BATCH_BYTES = 16 * KIB
 _SMALL_LEAF_BYTES = 64 * KIB

@@ -22,7 +22,7 @@ from pinlane.processes import process
 from pinlane.processes.process import Process
 from pinlane.system import descriptors, forks
 from pinlane.system.warn import warn
-from pinlane.transport.slots import Grant
+from pinlane.transport.slot import Grant
 
 
 class Worker:

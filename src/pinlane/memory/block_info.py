@@ -7,7 +7,7 @@ AWAITING = "active_awaiting_free"
 FREE = "inactive"
 
 
-class Span(NamedTuple):
+class BlockInfo(NamedTuple):
     """A block. Those of a segment follow each other without a gap."""
 
     address: int
@@ -16,7 +16,7 @@ class Span(NamedTuple):
     state: str = FREE
 
 
-def one_block(address: int, nbytes: int, used: int, state: str = LIVE) -> list[Span]:
+def one_block(address: int, nbytes: int, used: int, state: str = LIVE) -> list[BlockInfo]:
     """A segment whose first `used` bytes are its only block."""
-    spans = (Span(address, used, used, state), Span(address + used, nbytes - used))
-    return [span for span in spans if span.nbytes]
+    blocks = (BlockInfo(address, used, used, state), BlockInfo(address + used, nbytes - used))
+    return [block for block in blocks if block.nbytes]

@@ -7,7 +7,9 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Census(Generic[T]):
+class ThreadSafeWeakSet(Generic[T]):
+    """Unlike in `WeakSet`, the death of a member also runs no Python bytecode."""
+
     def __init__(self) -> None:
         self._members: set[weakref.ref[T]] = set()
 

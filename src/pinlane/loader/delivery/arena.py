@@ -13,8 +13,8 @@ _LEAVES_PER_BLOCK = 16
 _MAX_BLOCK_BYTES = 256 * KIB
 
 
-class Shelf:
-    """Small leaves, of one batch or of several in a row, share a block. A kept one holds it all."""
+class Arena:
+    """Bump allocator for small tensors. A block is freed when its last tensor dies."""
 
     def __init__(self, allocate: Callable[[int], Bytes]) -> None:
         self._allocate = allocate
@@ -35,6 +35,7 @@ class Shelf:
         return room
 
     def clear(self) -> None:
+        """Let go of the block that is being filled."""
         self._open = None
 
 
