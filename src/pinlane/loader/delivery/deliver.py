@@ -66,7 +66,6 @@ class Delivery:
             current_stream=policy.fences_one_stream,
         )
         self._closer = self.pool.closer()
-        self._has_torch_pool = bool(pin and policy.fenced and hooks and hooks.torch_device_type)
         self._warned_of_refusal = False
 
     @property
@@ -81,7 +80,7 @@ class Delivery:
         """
         pool = self.pool
         behind = pool.begin_step()
-        if self._has_torch_pool:
+        if self._policy.has_torch_pool:
             self._policy.device_is_behind = behind
             allocator = pools.allocator_for(self.options.hooks)  # type: ignore[arg-type]
             self._waits.prefers_torch_pool = behind or allocator.is_behind()

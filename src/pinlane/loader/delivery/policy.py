@@ -30,6 +30,9 @@ class LendingPolicy:
         self.fenced = hooks is not None and not uploads and (pin or hooks.reads_pageable_late)
         """Whether a device may read a slot after its lease has died."""
         self.fences_one_stream = bool(current_stream and waits and waits.record_stream)
+        kind = hooks.torch_device_type if hooks and pin and self.fenced else None
+        self.has_torch_pool = kind not in (None, "mps")  # most versions of torch cannot pin for MPS
+        """Whether torch's pinned pool can take over while the device is behind."""
         self.has_workers = False
         """Set once a worker has been given a slot."""
         self.device_is_behind = False
