@@ -340,3 +340,18 @@ def test_the_real_drivers_conform(rig):
         conforms_behind_gates(gated.{rig}())
         """
     run_python(code, env=gated.SYCL_ON_THE_CPU if rig == "Sycl" else None)
+
+
+@pytest.mark.parametrize(
+    ("method", "check"), [("record_fence", "fences"), ("synchronize", "synchronizing")]
+)
+def test_a_wait_that_never_returns_names_its_check(method, check):
+    release = threading.Event()
+    never = types.SimpleNamespace(done=release.is_set, wait=release.wait)
+    hooks = Host()
+    setattr(hooks, method, release.wait if method == "synchronize" else lambda: never)
+    try:
+        with pytest.raises(AssertionError, match=rf"(?s)- {check}: .* within 1 seconds.*Not run"):
+            check_accelerator(hooks, timeout=1)
+    finally:
+        release.set()

@@ -1,5 +1,6 @@
 """`check_accelerator`: does a back end keep the contract of `pinlane.hooks`?"""
 
+import math
 from collections.abc import Callable
 
 from pinlane import hooks as contract
@@ -46,15 +47,33 @@ _CHECKS: dict[type, tuple[Check, ...]] = {
 }
 
 
-def check_accelerator(hooks: AcceleratorHooks, *, start_copy: StartCopy | None = None) -> list[str]:
-    """Check the two hooks and every capability that `hooks` has; return the checks' names.
+def check_accelerator(
+    hooks: AcceleratorHooks, *, start_copy: StartCopy | None = None, timeout: float = 10
+) -> list[str]:
+    """Check the two hooks and every capability that `hooks` has.
 
-    Raises one AssertionError that lists every failure.
+    Args:
+        hooks: The backend.
+        start_copy: For a backend without `SupportsCopies`, whose fences could otherwise be tested
+            only on an idle device. `start_copy(array, side_stream)` begins to copy a pinned array
+            of bytes to the device, on the current stream or another, and returns a function that
+            waits and gives what arrived.
+        timeout: Seconds that one wait for the device may take. After a wait that hangs, the
+            remaining checks are not run.
 
-    Fences are raced against the back end's own copies. For one without `SupportsCopies`, pass
-    `start_copy(array, side_stream)`: it begins to copy a pinned array of bytes to the device,
-    on the current stream or another, and returns a function that waits and gives what arrived.
+    Returns:
+        The names of the checks that ran.
+
+    Raises:
+        AssertionError: A check failed. The one error lists every failure.
+        TypeError: `hooks` is not an AcceleratorHooks.
+        ValueError: `timeout` is not a positive number.
+
+    Example:
+        >>> assert "allocation" in check_accelerator(pinlane.current_accelerator())
     """
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if not isinstance(hooks, AcceleratorHooks):
         raise TypeError(
             "check_accelerator() takes an instance of a pinlane.AcceleratorHooks subclass, such as "
@@ -63,13 +82,18 @@ def check_accelerator(hooks: AcceleratorHooks, *, start_copy: StartCopy | None =
     checks = [check for kind in _CHECKS if isinstance(hooks, kind) for check in _CHECKS[kind]]
     failures: dict[str, Exception] = {}
     for check in checks:
+        subject = None
         try:
-            with Subject(hooks, start_copy) as subject:
+            with Subject(hooks, start_copy, timeout) as subject:
                 check(subject)
         except Exception as error:
             failures[check.__name__] = error
+        if subject is not None and subject.hung:
+            break
     if failures:
         lines = [f"\n- {name}: {_text(error)}" for name, error in failures.items()]
+        if not_run := [later.__name__ for later in checks[checks.index(check) + 1 :]]:
+            lines.append(f"\nNot run, since the device hangs: {', '.join(not_run)}.")
         raise AssertionError(
             f"{hooks!r} fails {len(failures)} of {len(checks)} checks:{''.join(lines)}"
         ) from next(iter(failures.values()))

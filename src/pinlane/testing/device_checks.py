@@ -17,17 +17,24 @@ from pinlane.testing.subject import StartCopy, Subject, pattern, require
 
 
 def fences(subject: Subject) -> None:
+    """A device-wide fence covers copies on every stream."""
     _check_fence(subject, subject.hooks.record_fence, "record_fence()", (False, True))
 
 
 def stream_fences(subject: Subject) -> None:
+    """A stream fence covers copies on the current stream."""
     _check_fence(subject, subject.hooks.record_stream_fence, "record_stream_fence()", (False,))
 
 
 def synchronizing(subject: Subject) -> None:
-    subject.hooks.synchronize()
+    """`synchronize` waits for copies on every stream."""
+
+    def wait() -> None:
+        subject.wait(subject.hooks.synchronize, "synchronize()")
+
+    wait()
     for side_stream in (False, True):
-        _race(subject, subject.hooks.synchronize, "synchronize() returned", side_stream)
+        _race(subject, wait, "synchronize() returned", side_stream)
 
 
 def _check_fence(
@@ -35,12 +42,12 @@ def _check_fence(
 ) -> None:
     def wait() -> None:
         fence = record()
-        fence.wait()
+        subject.wait(fence.wait, f"wait() on the fence of {call}")
         require(fence.done(), f"The fence of {call} is not done() after its wait().")
 
     def ask() -> None:
         if not (fence := record()).done():
-            fence.wait()
+            subject.wait(fence.wait, f"wait() on the fence of {call}")
 
     wait()
     for side_stream in streams:
@@ -66,6 +73,8 @@ def _race(subject: Subject, wait: Callable[[], None], event: str, side_stream: b
 
 
 def _own_copies(subject: Subject) -> StartCopy | None:
+    """A `start_copy` made from the backend's own streams, if it has them."""
+
     def start(source: Bytes, side_stream: bool) -> Callable[[], Bytes]:
         stream = hooks.new_stream() if side_stream else hooks.current_stream()
         memory = stream.upload(address_of(source), source.nbytes)
@@ -85,13 +94,14 @@ def _upload(subject: Subject, stream: Any, source: Bytes) -> Any:
 def _download(subject: Subject, stream: Any, memory: Any, offset: int, nbytes: int) -> Bytes:
     target = subject.block(nbytes)
     stream.download(memory, offset, address_of(target), nbytes)
-    stream.record().wait()
+    subject.wait(stream.record().wait, "wait() on the fence of a stream's record()")
     values = target.copy()
     subject.free(address_of(target))
     return values
 
 
 def copies(subject: Subject) -> None:
+    """Bytes come back from the device as they went, from any offset."""
     stream = subject.hooks.current_stream()
     for kind, source in (("pinned", subject.block(MIB)), ("ordinary", np.empty(MIB, np.uint8))):
         memory = _upload(subject, stream, source)
@@ -104,6 +114,7 @@ def copies(subject: Subject) -> None:
 
 
 def stream_order(subject: Subject) -> None:
+    """`wait_for` orders one stream behind another."""
     first, second = subject.hooks.new_stream(), subject.hooks.current_stream()
     memory = _upload(subject, first, source := subject.block(MIB))
     second.wait_for(first.record())
@@ -114,6 +125,7 @@ def stream_order(subject: Subject) -> None:
 
 
 def arrays(subject: Subject) -> None:
+    """`view_of` undoes `array_of`."""
     hooks, stream = subject.hooks, subject.hooks.current_stream()
     source = subject.block(4096)
     view = DeviceView(_upload(subject, stream, source), 64, np.dtype(np.float32), (3, 5), (4, 32))
@@ -131,6 +143,7 @@ def arrays(subject: Subject) -> None:
 
 
 def graph_capture(subject: Subject) -> None:
+    """No capture is reported while there is none."""
     require(
         not subject.hooks.is_capturing(),
         "is_capturing() is true outside a capture, so no memory would ever be reused.",
@@ -138,7 +151,7 @@ def graph_capture(subject: Subject) -> None:
 
 
 def device_facts(subject: Subject) -> None:
-    """Of the current device only: another may be another rank's."""
+    """The current device's facts are well formed. Another device may be another rank's."""
     hooks = subject.hooks
     require(hooks.device_count() > 0, "device_count() must be at least 1.")
     for call, kind in (("device_info", DeviceInfo), ("list_processes", ProcessList)):

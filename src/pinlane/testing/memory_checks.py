@@ -15,17 +15,20 @@ IMPOSSIBLE_BYTES = 1 << 50
 
 
 def allocation(subject: Subject) -> None:
+    """Blocks are aligned, writable and separate."""
     for nbytes in SIZES * 2:
         ptr = address_of(subject.block(nbytes))
         require(ptr % 64 == 0, f"allocate({nbytes}) returned {ptr:#x}, which is not aligned to 64.")
 
 
 def pinned_pointers(subject: Subject) -> None:
+    """Every byte of a block is reported as pinned."""
     for nbytes in SIZES:
         _require_pinned(subject, subject.allocate(nbytes), nbytes, "allocate")
 
 
 def ordinary_pointers(subject: Subject) -> None:
+    """Memory next to a block is not reported as pinned."""
     before, _, after = Mapping(MIB), subject.allocate(MIB), Mapping(MIB)
     for ptr in (before.address, after.address + MIB - 1):
         require(
@@ -35,6 +38,7 @@ def ordinary_pointers(subject: Subject) -> None:
 
 
 def freeing(subject: Subject) -> None:
+    """Freeing unpins that block and no other."""
     freed, kept = subject.allocate(MIB), subject.allocate(MIB)
     subject.free(freed)
     # A pool below the back end, such as torch's, may keep the block, and then it is still pinned.
@@ -46,6 +50,7 @@ def freeing(subject: Subject) -> None:
 
 
 def out_of_memory(subject: Subject) -> None:
+    """An impossible size raises MemoryError, and the backend works afterwards."""
     try:
         subject.allocate(IMPOSSIBLE_BYTES)
     except MemoryError:
@@ -59,6 +64,8 @@ def out_of_memory(subject: Subject) -> None:
 
 
 def other_threads(subject: Subject) -> None:
+    """One thread can use and free what another has allocated."""
+
     def use(ours: int) -> int:
         _require_pinned(subject, ours, MIB, "another thread's allocate")
         subject.free(ours)
@@ -70,7 +77,7 @@ def other_threads(subject: Subject) -> None:
 
 
 def registering(subject: Subject) -> None:
-    """A loader's slot, twice over, and then an array that begins and ends inside pages."""
+    """Registering works on a shared file, twice, and on an array that ends inside pages."""
     descriptor = shared_file()
     subject.callback(os.close, descriptor)
     grow_file(descriptor, MIB)

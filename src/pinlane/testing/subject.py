@@ -1,5 +1,7 @@
 """What every conformance check is given."""
 
+import contextvars
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +13,8 @@ from pinlane.memory.lease import Bytes
 from pinlane.system.mappings import bytes_at
 
 StartCopy = Callable[[Bytes, bool], Callable[[], Any]]
+
+_abandoned: list[object] = []  # checks whose memory a device that hangs may still use
 
 
 def require(condition: object, problem: str) -> None:
@@ -25,19 +29,49 @@ def pattern(nbytes: int) -> Bytes:
 
 
 class Subject(ExitStack):
-    """A back end for the length of one check, after which what it allocated is freed."""
+    """A backend for the length of one check, after which what it allocated is freed."""
 
-    def __init__(self, hooks: Any, start_copy: StartCopy | None) -> None:
+    def __init__(self, hooks: Any, start_copy: StartCopy | None, timeout: float) -> None:
         super().__init__()
         self.hooks = hooks
         self.start_copy = start_copy
         self.keep: list[object] = []
         """What a pending copy may still use."""
+        self.hung = False
+        """Set when a wait has not returned. The device may then still use the check's memory."""
+        self._timeout = timeout
         self._raw = hooks.pinned_allocator()
         self._blocks: dict[int, int] = {}
         self.callback(self._clean_up)
 
+    def wait(self, function: Callable[[], object], description: str) -> None:
+        """Call a function that waits for the device, and fail if it takes longer than the timeout.
+
+        It runs on a thread that can be abandoned, since a driver's wait cannot be interrupted.
+        """
+        errors: list[BaseException] = []
+
+        def run() -> None:
+            try:
+                function()
+            except BaseException as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+        self.hung = True
+        thread.start()
+        thread.join(self._timeout)
+        self.hung = thread.is_alive()
+        require(
+            not self.hung,
+            f"{description} did not return within {self._timeout:g} seconds. A fence must complete "
+            "once the work before it has. If that work is slow, pass a longer timeout.",
+        )
+        if errors:
+            raise errors[0]
+
     def allocate(self, nbytes: int) -> int:
+        """The address of a new pinned block, which must overlap no other."""
         ptr: int = self._raw.allocate(nbytes)
         require(
             isinstance(ptr, int) and ptr > 0,
@@ -70,7 +104,10 @@ class Subject(ExitStack):
         self._raw.free(ptr, self._blocks.pop(ptr))
 
     def _clean_up(self) -> None:
-        if self.keep:
-            fencing(self.hooks).synchronize()
+        if self.keep and not self.hung:
+            self.wait(fencing(self.hooks).synchronize, "The wait for the whole device")
+        if self.hung:  # freeing would wait for the device too
+            _abandoned.append(self)
+            return
         for ptr in list(self._blocks):
             self.free(ptr)
