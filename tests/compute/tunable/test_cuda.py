@@ -99,3 +99,36 @@ def test_record_tune_apply_on_a_real_gpu(tmp_path):
     with tunable.apply(tmp_path / "results.csv"):
         torch.testing.assert_close(a @ b, expected, rtol=1e-3, atol=1e-3)
     assert not torch.cuda.tunable.is_enabled()
+
+
+NEWER_KEYS = [
+    f"{SMALL}_compute_bf16x9_r",
+    "GemmTunableOp_float_NN,nn_5_*_4_ld_5_4_5",
+    "GemmStridedBatchedTunableOp_Half_TN,tn_*_3_4_B_*_ld_4_4_*",
+    "GemmAndBiasTunableOp_Half_TN,tn_5_3_4_ld_4_4_5_act_GELU",
+    "GemmAndBiasTunableOp_Half_TN,tn_5_3_4_ld_4_4_5_act_RELU_bias_None",
+    "ScaledGemmTunableOp_Float8_e4m3fn_TN,tn_16_16_16_ld_16_16_16_a_Float8_e4m3fn_b_Float8_e5m2"
+    "_ast_1_bias_None",
+]
+
+
+def test_keys_of_newer_torch_are_read_and_reach_torch_unchanged(fake, tmp_path):
+    untuned = write(tmp_path / "untuned.csv", *NEWER_KEYS)
+    report = tunable.tune_gemm_in_file(untuned, "results.csv")
+    assert ["dynamic" in (entry.skipped or "") for entry in report] == [
+        "*" in k for k in NEWER_KEYS
+    ]
+    assert all(entry.skipped for entry in tunable.tune_gemm_in_file(untuned, "cpu", device="cpu"))
+    lines = [f"{key},Gemm_Hipblaslt_7,0.5" for key in NEWER_KEYS]
+    with tunable.apply(write(tmp_path / "theirs.csv", *HEADER, *lines)):
+        assert {fake.gemm(key) for key in NEWER_KEYS} == {"Gemm_Hipblaslt_7"}
+
+
+def test_tuning_on_nvidia_warns_while_torch_has_only_the_default(fake, monkeypatch, tmp_path):
+    untuned, newer = write(tmp_path / "untuned.csv", SMALL), "set_cublaslt_requested_algo_count"
+    monkeypatch.delitem(VALIDATORS, "GCN_ARCH_NAME")
+    monkeypatch.delattr(torch.cuda.tunable, newer, raising=False)
+    with pytest.warns(UserWarning, match="nothing to tune on NVIDIA"):
+        tunable.tune_gemm_in_file(untuned, "results.csv")
+    monkeypatch.setattr(torch.cuda.tunable, newer, print, raising=False)
+    assert tunable.tune_gemm_in_file(untuned, "results.csv")[0].reused

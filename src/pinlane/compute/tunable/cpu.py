@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +33,8 @@ _HOPELESS = 3  # times the leader's time
 
 
 class CpuTuner:
+    """The `Tuner` for the CPU, which times the kernels of `cpu_kernels` itself."""
+
     def validators(self) -> dict[str, str]:
         onednn = re.search(r"(?:MKL-DNN|oneDNN) (v[\d.]+)", torch.__config__.show())
         return {
@@ -74,6 +77,8 @@ class CpuTuner:
     def tune(self, gemm: Gemm, duration_ms: float) -> Outcome:
         if gemm.kind == SCALED or gemm.type_name not in DTYPES:
             raise NotTunableError(f"the CPU has no {gemm.kind} for {gemm.type_name}")
+        if gemm.variant:
+            raise NotTunableError(f"the CPU has no kernels for {gemm.variant.lstrip('_')}")
         _trim_heap()
         inputs = _inputs(gemm)
         kernels, rejected = _check(cpu_kernels.candidates(gemm), inputs)
@@ -103,10 +108,16 @@ def _cpu_model() -> str:
     return " ".join(re.sub(r'[,;|"]', " ", " ".join(words)).split())
 
 
-_Inputs = tuple[Tensor, Tensor, Tensor | None]
+class _Inputs(NamedTuple):
+    """The arguments of a kernel."""
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
 
 
 def _inputs(gemm: Gemm) -> _Inputs:
+    """Random operands and bias with the GEMM's sizes and strides."""
     dtype = DTYPES[gemm.type_name]
     generator = torch.Generator().manual_seed(0)  # the caller's random stream stays as it is
 
@@ -115,13 +126,13 @@ def _inputs(gemm: Gemm) -> _Inputs:
 
     def matrix(operand: Operand) -> Tensor:
         shape, strides = (operand.rows, operand.columns), operand.strides
-        batch = noise(gemm.batch * operand.span).as_strided(
-            (gemm.batch, *shape), (operand.span, *strides)
+        batch = noise(gemm.batch * operand.elements).as_strided(
+            (gemm.batch, *shape), (operand.elements, *strides)
         )
         return batch if gemm.kind == BATCHED else batch[0]
 
     a, b = gemm.operands
-    return matrix(a), matrix(b), noise(b.columns) if gemm.kind == WITH_BIAS else None
+    return _Inputs(matrix(a), matrix(b), noise(b.columns) if gemm.kind == WITH_BIAS else None)
 
 
 def _check(
@@ -133,7 +144,7 @@ def _check(
     expected = cpu_kernels.default(*inputs)
     # Room for rounding the result, and for summing in another order in float32. A kernel that
     # multiplies float32 in tf32 or bf16 is well outside it.
-    typical = math.sqrt(inputs[0].shape[-1])
+    typical = math.sqrt(inputs.a.shape[-1])
     relative = 2 * torch.finfo(expected.dtype).eps + 4 * typical * torch.finfo(torch.float32).eps
     tolerance = relative * max(float(expected.abs().max()), typical)
     passed, rejected = {}, []

@@ -93,7 +93,7 @@ class _Override:
         self._recording = False
         self._sizes: _Sizes = {}
         self._library: torch.library.Library | None = None
-        self._stock: Callable[..., Tensor]
+        self._original: Callable[..., Tensor]
         # torch frees a kernel when it is removed, even under a thread that has entered it and
         # waits for the GIL. A handle keeps it alive, for a few hundred bytes.
         self._registered: list[object] = []
@@ -110,7 +110,7 @@ class _Override:
 
     def _register(self) -> None:
         operator = getattr(torch.ops.aten, self._name).default
-        self._stock = torch.library.get_kernel(operator, "CPU").call_boxed
+        self._original = torch.library.get_kernel(operator, "CPU").call_boxed
         self._library = torch.library.Library("aten", "IMPL")
         override = self._addmm if self._name == "addmm" else self._product
         with warnings.catch_warnings():
@@ -123,19 +123,20 @@ class _Override:
         likely = self._recording or ((count := a.numel()) in sizes and b.numel() in sizes[count])
         if likely and (kernel := self._router.find(self._kinds[0], a, b)):
             return kernel(a, b, None)
-        return self._stock(_CPU, a, b)
+        return self._original(_CPU, a, b)
 
     def _addmm(self, c: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
         sizes = self._sizes
         likely = self._recording or ((count := a.numel()) in sizes and b.numel() in sizes[count])
         if likely and (result := _tuned_addmm(self._router, c, a, b, **scales)) is not None:
             return result
-        return self._stock(_CPU, c, a, b, **scales) if scales else self._stock(_CPU, c, a, b)
+        return self._original(_CPU, c, a, b, **scales) if scales else self._original(_CPU, c, a, b)
 
 
 def _tuned_addmm(
     router: _Router, c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> Tensor | None:
+    """`addmm` on a tuned kernel; None where torch's own has to run."""
     if c.dtype != a.dtype:
         return None
     if beta == 1 and alpha == 1 and c.shape == b.shape[1:]:
@@ -168,6 +169,7 @@ def is_active() -> bool:
 
 @contextlib.contextmanager
 def installed(layer: Layer) -> Iterator[None]:
+    """Route GEMMs through `layer` until the block ends."""
     try:
         with _lock:
             _layers.append(layer)

@@ -50,6 +50,8 @@ def _in_float32(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 def candidates(gemm: Gemm) -> dict[str, Kernel]:
     """The alternatives to the default that may suit `gemm`. Tuning finds out which really do."""
     found: dict[str, Kernel] = {}
+    if gemm.is_dynamic or gemm.variant:
+        return found
     is_half = gemm.type_name in ("Half", "BFloat16")
     if is_half:
         found["Gemm_Float32"] = _in_float32

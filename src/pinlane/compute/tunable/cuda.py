@@ -22,6 +22,7 @@ from pinlane.compute.tunable.files import Choice, Results
 from pinlane.compute.tunable.gemm import DTYPES, Gemm
 from pinlane.compute.tunable.tuner import NotTunableError, Outcome
 from pinlane.errors import PinlaneError
+from pinlane.system.warn import warn
 
 _UNTUNED_VARIABLE = "PYTORCH_TUNABLEOP_UNTUNED_FILENAME"
 # torch checks with allclose on uniform operands. Any other type is tf32 or an 8-bit float.
@@ -31,6 +32,8 @@ _LOOSEST_TOLERANCE = 5e-2
 
 
 class CudaTuner:
+    """The `Tuner` for one CUDA or ROCm device, which leaves the timing to torch."""
+
     def __init__(self, index: int | None) -> None:
         self._index = torch.cuda.current_device() if index is None else index
         self._torch: Any = torch.cuda.tunable
@@ -87,6 +90,12 @@ class CudaTuner:
 
     @contextlib.contextmanager
     def tuning(self) -> Iterator[None]:
+        is_rocm = "GCN_ARCH_NAME" in self._torch_validators()
+        if not is_rocm and not hasattr(self._torch, "set_cublaslt_requested_algo_count"):
+            warn(
+                f"torch {torch.__version__} has nothing to tune on NVIDIA GPUs: its only candidate "
+                "is the default kernel. Tuning needs torch 2.14 or later there."
+            )
         with (
             torch.cuda.device(self._index),
             self._enabled(tuning=True),
@@ -124,6 +133,7 @@ class CudaTuner:
         )
 
     def _loaded(self) -> dict[Gemm, Choice]:
+        """The results that torch holds in this process."""
         return {
             Gemm(op, params): Choice(time_ms, solution)
             for op, params, solution, time_ms in self._torch.get_results()
@@ -131,6 +141,7 @@ class CudaTuner:
 
     @contextlib.contextmanager
     def _enabled(self, tuning: bool) -> Iterator[None]:
+        """Switch TunableOp on for a block, and restore its settings afterwards."""
         with contextlib.ExitStack() as undo:
             undo.callback(self._restore_filename, self._torch.get_filename())
             undo.callback(self._torch.enable, self._torch.is_enabled())
@@ -166,6 +177,7 @@ def _set_variable(value: str | None) -> None:
 
 
 def _report(folder: Path, on_untuned: Callable[[Gemm], None]) -> None:
+    """Pass on each GEMM that torch has recorded in the folder."""
     # torch puts the device's number into the file's name.
     for path in sorted(folder.iterdir()):
         for gemm in files.read_untuned(path):

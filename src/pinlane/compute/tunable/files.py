@@ -13,6 +13,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from pinlane.compute.tunable.gemm import Gemm
 from pinlane.errors import PinlaneError
@@ -38,11 +39,19 @@ class Choice:
     line: int = field(default=0, compare=False)
 
 
+class Validator(NamedTuple):
+    """The value of one fact about the hardware or versions, and the line that states it."""
+
+    value: str
+    line: int
+
+
 @dataclass(frozen=True)
 class Results:
+    """The contents of a results file."""
+
     path: Path
-    validators: dict[str, tuple[str, int]]
-    """Each one's value and line."""
+    validators: dict[str, Validator]
     choices: dict[Gemm, Choice]
 
     def check(self, expected: Mapping[str, str]) -> None:
@@ -105,7 +114,7 @@ def _add_validator(results: Results, line: int, fields: list[str]) -> None:
     if len(fields) != 3:
         raise ValueError(f"expected 'Validator,KEY,value', found {','.join(fields)[:200]!r}")
     _, key, value = fields
-    earlier, earlier_line = results.validators.setdefault(key, (value, line))
+    earlier, earlier_line = results.validators.setdefault(key, Validator(value, line))
     if earlier != value:
         raise PinlaneError(
             f"{results.path}, line {line}: {key} is {value!r}, but {earlier!r} on line "

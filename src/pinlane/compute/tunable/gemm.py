@@ -22,8 +22,10 @@ TYPE_NAMES = {
 DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 _OP = re.compile(rf"({PLAIN}|{WITH_BIAS}|{BATCHED}|{SCALED})_([\w:<>]+)_([NT]{{2}})")
-_SIZE = r"_([1-9][0-9]{0,17})"
-_PARAMS = re.compile(rf"([ntc]{{2}}){_SIZE * 3}(?:_B{_SIZE})?_ld{_SIZE * 3}(_rw_\w+)?")
+_SIZE = r"_([1-9][0-9]{0,17}|\*)"  # from torch 2.15 on, "*" stands for a dynamic size
+# Each release adds to what follows the sizes, such as `_act_GELU`. Only torch interprets that.
+_VARIANT = r"((?:_[a-z]+_[\w:<>]+)?)"
+_PARAMS = re.compile(rf"([ntc]{{2}}){_SIZE * 3}(?:_B{_SIZE})?_ld{_SIZE * 3}{_VARIANT}")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Operand:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Operand":
+        """The layout in which BLAS gets the tensor's last two dimensions."""
         *_, rows, columns = tensor.shape
         *_, row_step, column_step = tensor.stride()
         if column_step == 1 and row_step >= columns:
@@ -51,7 +54,7 @@ class Operand:
         return (1, self.leading) if self.transposed else (self.leading, 1)
 
     @property
-    def span(self) -> int:
+    def elements(self) -> int:
         """Elements from one matrix of a batch to the next."""
         inner, outer = (self.rows, self.columns) if self.transposed else (self.columns, self.rows)
         return outer * max(inner, self.leading)
@@ -71,7 +74,7 @@ class Gemm:
             raise ValueError(f"{op!r} is not an operator such as {PLAIN}_float_TN")
         kind, _, transposes = op_match.groups()
         match = _PARAMS.fullmatch(params)
-        if not match or bool(match[5]) != (kind == BATCHED) or (match[9] and kind != SCALED):
+        if not match or bool(match[5]) != (kind == BATCHED):
             example = f"tn_64_32_16{'_B_8' if kind == BATCHED else ''}_ld_16_16_64"
             raise ValueError(f"{params!r} is not a list of sizes such as {example}")
         # On a GPU, "c" stands for a conjugate transpose.
@@ -81,6 +84,7 @@ class Gemm:
 
     @classmethod
     def of(cls, kind: str, a: Tensor, b: Tensor) -> "Gemm":
+        """The GEMM that computes `a @ b`."""
         # The spelling is column-major, where a @ b is computed as b.T @ a.T: b comes first.
         left, right = Operand.of(a), Operand.of(b)
         transposes = "nt"[right.transposed] + "nt"[left.transposed]
@@ -98,6 +102,16 @@ class Gemm:
     @property
     def type_name(self) -> str:
         return self.op.partition("_")[2].rpartition("_")[0]
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether it stands for GEMMs of many sizes. It then has no `batch` or `operands`."""
+        return "*" in self.params
+
+    @property
+    def variant(self) -> str:
+        """What follows the sizes: a GPU's fused activation, scaling or compute type."""
+        return match[9] if (match := _PARAMS.fullmatch(self.params)) else ""
 
     @property
     def batch(self) -> int:
@@ -119,7 +133,7 @@ class Gemm:
         """A bound on the tensors that tuning holds at once: operands, two results, and copies."""
         a, b = self.operands
         itemsize = DTYPES.get(self.type_name, torch.float32).itemsize
-        elements = self.batch * (a.span + b.span + 2 * a.rows * b.columns)
+        elements = self.batch * (a.elements + b.elements + 2 * a.rows * b.columns)
         return elements * (itemsize + max(itemsize, 4))
 
     def __str__(self) -> str:

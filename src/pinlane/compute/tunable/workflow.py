@@ -45,7 +45,22 @@ class TunedGemm:
 def record(path: _Path, *, device: _Device = None) -> Iterator[None]:
     """Add each distinct GEMM that the block runs, and that is not tuned, to the file `path`.
 
-    Nothing is tuned and no result changes. `device` defaults to the GPU where torch has one.
+    Nothing is tuned and no result changes.
+
+    Args:
+        path: The untuned file. It is created if it is missing.
+        device: "cpu" or a CUDA or ROCm device. The default is the GPU where torch has one.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        PinlaneError: The file is damaged or cannot be written, or the device is missing.
+        ValueError: `device` is of another type.
+
+    Example:
+        >>> with tunable.record("untuned.csv"):
+        ...     model(batch).sum().backward()
     """
     tuner = _tuner(device)
     file = Path(path).absolute()
@@ -73,9 +88,27 @@ def tune_gemm_in_file(
     """Time the kernels for each GEMM in the untuned file `path`; add the winners to `results`.
 
     Each winner is written as soon as it is known, and GEMMs that `results` has are not timed
-    again, so an interrupted run resumes. A GEMM that needs more than `max_memory` (bytes, or a
-    text such as "4GiB"; half of the free memory by default) is skipped. Each candidate is timed
-    for about `duration_ms`. `progress` is called with the number of GEMMs done and their total.
+    again, so an interrupted run resumes. It warns where torch has only one kernel to choose from.
+
+    Args:
+        path: The untuned file that `record` wrote.
+        results: The results file. It is created if it is missing.
+        device: "cpu" or a CUDA or ROCm device. The default is the GPU where torch has one.
+        max_memory: A GEMM that needs more is skipped. Bytes, or a text such as "4GiB"; half of
+            the free memory by default.
+        duration_ms: About how long each candidate is timed.
+        progress: Called with the number of GEMMs done and their total.
+
+    Returns:
+        One TunedGemm for each GEMM of the file.
+
+    Raises:
+        PinlaneError: A file is damaged, or `results` comes from other hardware or versions.
+        ValueError: `device`, `max_memory` or `duration_ms` is not valid.
+
+    Example:
+        >>> for gemm in tunable.tune_gemm_in_file("untuned.csv", "results.csv"):
+        ...     print(gemm.params, gemm.solution)
     """
     if not 0 < duration_ms < math.inf:
         raise ValueError(f"duration_ms must be a positive number, not {duration_ms}.")
@@ -107,7 +140,18 @@ def tune_gemm_in_file(
 def apply(results: _Path) -> Iterator[None]:
     """Run the block's GEMMs, in every thread, on the kernels that the file `results` names.
 
-    Raises PinlaneError if the file comes from other hardware or versions.
+    Args:
+        results: The file that `tune_gemm_in_file` wrote.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        PinlaneError: The file is damaged, or comes from other hardware or versions.
+
+    Example:
+        >>> with tunable.apply("results.csv"):
+        ...     output = model(batch)
     """
     loaded = files.read_results(Path(results))
     tuner = _tuner("cpu" if CPU_KEY in loaded.validators else None)
@@ -130,7 +174,10 @@ def _open_results(path: Path, validators: dict[str, str]) -> dict[Gemm, Choice]:
 def _tune_one(
     tuner: Tuner, gemm: Gemm, output: Path, budget: int | None, duration_ms: float
 ) -> TunedGemm:
+    """Tune one GEMM and add its winner to the results, or say why it was skipped."""
     try:
+        if gemm.is_dynamic:
+            raise NotTunableError("it has a dynamic size (*), so there are no operands to time")
         if budget is not None and gemm.tuning_bytes > budget:
             raise NotTunableError(
                 f"it needs {format_size(gemm.tuning_bytes)}, "
