@@ -1,7 +1,7 @@
 """Every private torch name that pinlane touches, resolved on first use.
 
 `torch_private.storage_use_count` is `torch._C._storage_Use_Count`, and so on. A test resolves the
-whole table, so a torch release that moves a name fails there and is mended here.
+whole table, so a torch release that moves a name fails there and is fixed here.
 """
 
 import pkgutil
@@ -52,6 +52,15 @@ NAMES = {
     "get_nnpack_enabled": "torch._C:_get_nnpack_enabled",
 }
 
+PRECISION_KEYWORD = "_fp32_precision"  # of torch.backends.cudnn.set_flags
+
+
+def owner_and_attribute(name: str) -> tuple[Any, str]:
+    """Where a name of the table lives, for code that replaces it."""
+    module, _, path = NAMES[name].partition(":")
+    parents, _, attribute = path.rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{parents}"), attribute
+
 
 def untyped(storage: Any) -> Any:
     """The public accessors of a TypedStorage warn that it is deprecated."""
@@ -59,6 +68,7 @@ def untyped(storage: Any) -> Any:
 
 
 def apply_to(module: Any, convert: Any) -> None:
+    """Replace each of a module's tensors by `convert(tensor)`, as `module.to` does."""
     module._apply(convert)
 
 
@@ -78,6 +88,11 @@ def set_worker_info(**fields: Any) -> None:
     """Set what `get_worker_info()` returns, for which torch has no public way."""
     worker = pkgutil.resolve_name("torch.utils.data._utils:worker")
     worker._worker_info = worker.WorkerInfo(**fields)
+
+
+def set_autocast_block_enabled(block: Any, enabled: bool) -> None:
+    """Overrule what the constructor of a `torch.autocast` decided."""
+    block._enabled = enabled
 
 
 def __getattr__(name: str) -> Any:

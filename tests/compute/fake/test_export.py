@@ -152,3 +152,12 @@ def test_bad_arguments_are_named():
         export_for(nn.Linear(2, 2, device="meta"), (x,), "cuda")
     with pytest.raises(TypeError, match=r"cannot copy Linear.*lock"):
         export_for(locked, (x,), "cuda")
+
+
+def test_exporting_by_hand_warns_of_fake_weights():
+    with fake_device("cuda"), torch.no_grad():
+        x = torch.ones(4, device="cuda")
+        torch.export.export(nn.ReLU(), (x,))  # it has none
+        with pytest.warns(UserWarning, match="weights are fake.*export_for") as said:
+            torch.export.export(nn.Linear(4, 4, device="cuda"), (x,))
+    assert [warning.filename for warning in said] == [__file__]

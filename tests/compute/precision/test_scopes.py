@@ -304,3 +304,37 @@ for _ in range(2):
 def test_the_hidden_default_of_a_fresh_process_is_kept_where_it_can_be():
     result = subprocess.run([sys.executable, "-c", FRESH_PROCESS], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_setting_of_torchs_that_defeats_the_scope_is_named():
+    torch.set_float32_matmul_precision("high")
+    with (
+        pytest.warns(
+            UserWarning, match="leaves cuda.matmul at tf32, mkldnn.matmul at tf32"
+        ) as said,
+        precision.scope({"all": "ieee"}),
+    ):
+        assert precision.get("cuda.matmul") == "tf32"
+    assert said[0].filename == __file__
+    with precision.scope({"all": "ieee", "cuda.matmul": "ieee", "mkldnn.matmul": "ieee"}):
+        assert set(in_torch().values()) == {"ieee"}
+
+
+@pytest.mark.parametrize(
+    "through_torch",
+    [
+        {"cuda.matmul": "tf32"},
+        {"cuda.conv": "ieee", "cuda.rnn": "ieee"},
+        {"cuda.matmul": "tf32", "mkldnn.matmul": "bf16"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("mapping", [{}, {"mkldnn.conv": "ieee"}], ids=str)
+def test_legacy_getters_work_after_a_library_used_the_new_flags(through_torch, mapping):
+    for key, value in through_torch.items():
+        NODES[key].fp32_precision = value
+    before, expected = state.read(), in_torch()
+    with precision.scope(mapping):
+        assert in_torch() == expected
+        check_legacy_flags(expected)
+    assert state.read() == before

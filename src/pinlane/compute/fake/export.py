@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.nn import Module
 
+from pinlane.compute.fake.autocast import cuda_autocast
 from pinlane.compute.fake.copies import copy_inputs, copy_module
-from pinlane.compute.fake.device import fake_device
+from pinlane.compute.fake.device import faked
 from pinlane.compute.fake.graphs import retarget
 from pinlane.compute.fake.mode import FakeDeviceError
 from pinlane.compute.fake.patches import patched
@@ -30,13 +31,32 @@ def export_for(
 
     The program's graph is for `device`; its weights are real copies on the CPU, so it saves and
     loads anywhere. Where torch cannot trace on the fake device, this traces on the CPU, retargets
-    the graph and warns. `kwargs` and `dynamic_shapes` are those of `torch.export.export`.
+    the graph and warns.
+
+    Args:
+        module: A module with real weights, which `copy.deepcopy` can copy.
+        args: Example positional inputs.
+        device: "cuda", "xpu" or "mps", with or without an index.
+        kwargs: Example keyword inputs.
+        dynamic_shapes: As for `torch.export.export`.
+
+    Returns:
+        The exported program, without example inputs.
+
+    Raises:
+        TypeError: `module` cannot be copied, or `args` is not a tuple.
+        ValueError: `device` cannot be faked, or a weight has no values.
+        PinlaneError: A CUDA autocast block of the module could not be kept on.
+
+    Example:
+        >>> program = export_for(model, (images,), "cuda")
+        >>> torch.export.save(program, "model.pt2")
     """
     target, reason = parse_device(device), None
     with torch_private.unset_fake_temporarily(), torch.no_grad():
-        twin, inputs = copy_module(module), copy_inputs(args, kwargs)
+        copy, inputs = copy_module(module), copy_inputs(args, kwargs)
         try:
-            program = _trace_on_device(twin, inputs, target, dynamic_shapes)
+            program = _trace_on_device(copy, inputs, target, dynamic_shapes)
         except Exception as error:
             # A fault of the model's own fails again here, and shows both tracebacks.
             program = _trace_on_cpu(copy_module(module), inputs, target, dynamic_shapes)
@@ -55,19 +75,21 @@ def export_for(
 
 
 def _summary(error: Exception) -> str:
+    """Why tracing failed, in one line."""
     if "An unexpected device type" in str(error):  # torch words this as a bug of its own
         return "this build of torch cannot choose a kernel, such as attention's, for the device"
     return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
 
 
 def _trace_on_device(
-    twin: Module, inputs: Any, device: torch.device, dynamic_shapes: Any
+    copy: Module, inputs: Any, device: torch.device, dynamic_shapes: Any
 ) -> ExportedProgram:
-    with fake_device(device):
+    """Export on the fake device, then put the real weights into the program."""
+    with faked(device):
         args, kwargs = torch_private.tree_map_only(Tensor, lambda t: t.to(device), inputs)
-        program = _export(twin.to(device), args, kwargs, dynamic_shapes)
-    real = dict(twin.named_parameters(remove_duplicate=False))  # back, now that the block has ended
-    weights: dict[str, Tensor] = {**real, **dict(twin.named_buffers(remove_duplicate=False))}
+        program = _export(copy.to(device), args, kwargs, dynamic_shapes)
+    real = dict(copy.named_parameters(remove_duplicate=False))  # back, now that the block has ended
+    weights: dict[str, Tensor] = {**real, **dict(copy.named_buffers(remove_duplicate=False))}
     for table in (program.state_dict, program.constants):
         for name, value in table.items():
             if isinstance(value, torch_private.FakeTensor):
@@ -78,10 +100,10 @@ def _trace_on_device(
 
 
 def _trace_on_cpu(
-    twin: Module, inputs: Any, device: torch.device, dynamic_shapes: Any
+    copy: Module, inputs: Any, device: torch.device, dynamic_shapes: Any
 ) -> ExportedProgram:
-    with patched(device), Redirect():
-        program = _export(twin, inputs[0], inputs[1], dynamic_shapes)
+    with patched(device), cuda_autocast("refuse"), Redirect():
+        program = _export(copy, inputs[0], inputs[1], dynamic_shapes)
     retarget(program, device)
     return program
 

@@ -5,13 +5,15 @@ the back end has no answer, and the process aborts. So no call gets that far.
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pinlane.compute.fake.methods import substitute
-from pinlane.compute.fake.redirect import Function, Redirect, on_accelerator
+from pinlane.compute.fake.redirect import DEVICE_TYPES, Function, Redirect, on_accelerator
 from pinlane.errors import PinlaneError
 from pinlane.system import torch_private
 
@@ -44,7 +46,8 @@ class FakeDeviceMode(Redirect):
             return args[0]
         if func is Tensor.pin_memory and args[0].device.type != "cpu":
             raise FakeDeviceError(f"cannot pin a tensor on {args[0].device}: only CPU tensors pin")
-        result = self._guarded(substitute(func, args, kwargs), args, kwargs)
+        with _without_autocast_cache(args, kwargs):
+            result = self._guarded(substitute(func, args, kwargs), args, kwargs)
         if func is Tensor.pin_memory or kwargs.get("pin_memory"):
             self._pinned.add(result.untyped_storage())
         for tensor in tensors((args[:1], result)):
@@ -73,6 +76,23 @@ class FakeDeviceMode(Redirect):
         if name == "__setitem__" or _loses_gradient(name, result, tensors((args, kwargs))):
             raise needs_no_grad(name)
         return result
+
+
+@contextmanager
+def _without_autocast_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    """Autocast casts the weights that it caches with gradients on, even under no_grad."""
+    caches = (
+        torch.is_autocast_cache_enabled()
+        and any(map(torch.is_autocast_enabled, DEVICE_TYPES))
+        and any(tensor.requires_grad for tensor in tensors((args, kwargs)))
+    )
+    try:
+        if caches:
+            torch.set_autocast_cache_enabled(False)
+        yield
+    finally:
+        if caches:
+            torch.set_autocast_cache_enabled(True)
 
 
 def tensors(nest: Any) -> list[Tensor]:

@@ -4,6 +4,8 @@ The replacements are shared by the whole process, so each passes a call straight
 thread is in a block.
 """
 
+import functools
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,21 +13,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
+from pinlane.compute.fake import autocast
 from pinlane.compute.fake.methods import METHODS
 from pinlane.compute.fake.mode import needs_no_grad, would_record
 from pinlane.compute.fake.moves import Moves
-from pinlane.compute.fake.redirect import Function, on_accelerator
+from pinlane.compute.fake.redirect import CPU, Function, on_accelerator
 from pinlane.system import torch_private
+from pinlane.system.warn import warn
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Block:
+    """One open `patched` block."""
+
     device: torch.device
+    warns_of_fake_weights: bool
     moves: Moves = field(default_factory=Moves)
 
 
 class _Thread(threading.local):
+    """The innermost block that this thread is in."""
+
     block: _Block | None = None
 
 
@@ -36,13 +46,14 @@ _installed = ExitStack()
 
 
 @contextmanager
-def patched(device: torch.device) -> Iterator[None]:
+def patched(device: torch.device, warns_of_fake_weights: bool = False) -> Iterator[None]:
+    """Put the replacements in force for this thread. Modules moved meanwhile are moved back."""
     global _open_blocks
     with _lock:
         if not _open_blocks:
             _install()
         _open_blocks += 1
-    outer, block = _thread.block, _Block(device)
+    outer, block = _thread.block, _Block(device, warns_of_fake_weights)
     _thread.block = block
     try:
         yield
@@ -71,32 +82,79 @@ def _install() -> None:
 
 
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
+    """Each attribute to replace: its owner, its name and the new value."""
     # On the class, so that they also serve torch's own Python: its layers and its decompositions.
     for name, method in METHODS.items():
         yield torch_private.FakeTensor, name, _tensor_method(name, method)
-    yield torch.nn.Module, "_apply", _module_apply(torch_private.module_apply)
+    apply = _module_apply(torch_private.module_apply)
+    yield *torch_private.owner_and_attribute("module_apply"), apply
+    yield torch.autocast, "__init__", _autocast_init(torch.autocast.__init__)
+    yield torch.autocast, "__enter__", _autocast_enter(torch.autocast.__enter__)
+    yield ExportedProgram, "__init__", _program_init(ExportedProgram.__init__)
     original = torch.accelerator.current_accelerator
     yield torch.accelerator, "current_accelerator", _current_accelerator(original)
     # These enter autograd without passing through function modes.
     yield _function_apply()
     for script in (torch.ScriptFunction, torch.ScriptMethod):
         yield script, "__call__", _guarded(script.__call__)
-    yield torch, "_mirror_autograd_meta_to", _mirror(torch_private.mirror_autograd_meta)
+    mirror = _mirror(torch_private.mirror_autograd_meta)
+    yield *torch_private.owner_and_attribute("mirror_autograd_meta"), mirror
 
 
-def _tensor_method(name: str, mended: Function) -> Function:
+def _autocast_init(original: Function) -> Function:
+    @functools.wraps(original)  # torch.compile reads the signature
+    def init(*args: Any, **kwargs: Any) -> None:
+        if _thread.block is None:
+            original(*args, **kwargs)
+        else:
+            autocast.initialize(original, *args, **kwargs)
+
+    return init
+
+
+def _autocast_enter(original: Function) -> Function:
+    def enter(block: torch.autocast) -> Any:
+        if _thread.block is not None:
+            autocast.check_entry(block, sys._getframe(1))
+        return original(block)
+
+    return enter
+
+
+def _program_init(original: Function) -> Function:
+    """Warn, once in a block, of an exported program whose weights have no values."""
+
+    def init(program: ExportedProgram, *args: Any, **kwargs: Any) -> None:
+        original(program, *args, **kwargs)
+        block, weights = _thread.block, [*program.state_dict.values(), *program.constants.values()]
+        fake = any(isinstance(weight, torch_private.FakeTensor) for weight in weights)
+        if block is not None and block.warns_of_fake_weights and fake:
+            block.warns_of_fake_weights = False
+            warn(
+                "This program was exported inside fake_device, so its weights are fake, and "
+                "torch.export.save would store no values for them. To save or run it, make it with "
+                "pinlane.compute.fake.export_for.",
+                through="torch",
+            )
+
+    return init
+
+
+def _tensor_method(name: str, replacement: Function) -> Function:
     original = getattr(torch_private.FakeTensor, name)
 
     def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # torch's `contiguous` leaves no trace when it has nothing to do. The real device may lay a
         # result out differently, and a later view would fail there, so CPU traces keep it too.
-        mend = _thread.block is not None and (name == "contiguous" or on_accelerator(tensor))
-        return (mended if mend else original)(tensor, *args, **kwargs)
+        replace = _thread.block is not None and (name == "contiguous" or on_accelerator(tensor))
+        return (replacement if replace else original)(tensor, *args, **kwargs)
 
     return method
 
 
 def _module_apply(original: Function) -> Function:
+    """The conversion behind `module.to`, in a form that the block can undo."""
+
     def apply(module: torch.nn.Module, fn: Function, recurse: bool = True) -> Any:
         if _thread.block is None:
             return original(module, fn, recurse)
@@ -110,7 +168,8 @@ def _module_apply(original: Function) -> Function:
 
 def _current_accelerator(original: Function) -> Function:
     def current_accelerator(check_available: bool = False) -> Any:
-        if _thread.block is None or check_available:  # whoever checks means to use a driver
+        # Whoever checks that it is available means to use a driver.
+        if _thread.block is None or _thread.block.device == CPU or check_available:
             return original(check_available)
         return torch.device(_thread.block.device.type)
 
@@ -118,6 +177,7 @@ def _current_accelerator(original: Function) -> Function:
 
 
 def _function_apply() -> tuple[Any, str, Any]:
+    """The replacement that guards custom autograd functions."""
     function = torch.autograd.Function
     base: Any = function.__base__
 
@@ -131,6 +191,8 @@ def _function_apply() -> tuple[Any, str, Any]:
 
 
 def _guarded(original: Function) -> Function:
+    """`original`, but raising where it would record gradients on a fake device."""
+
     def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
         if _thread.block is not None and would_record(args, kwargs):
             raise needs_no_grad(getattr(callee, "__name__", "TorchScript"))

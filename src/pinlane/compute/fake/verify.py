@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.nn import Module
 
+from pinlane.compute.fake.autocast import cuda_autocast
 from pinlane.compute.fake.copies import copy_inputs, copy_module, copy_tensor, has_values
 from pinlane.compute.fake.graphs import rewrite_devices
 from pinlane.compute.fake.mode import tensors
 from pinlane.compute.fake.moves import Moves
+from pinlane.compute.fake.patches import patched
 from pinlane.compute.fake.redirect import CPU, DEVICE_TYPES, Redirect
 from pinlane.errors import PinlaneError
 from pinlane.system import torch_private
@@ -41,8 +43,23 @@ def verify_on_cpu(
 ) -> None:
     """Raise unless `program` and `module` agree on `args`. Changes none of the three.
 
-    Compares the outputs, and what the call leaves in inputs and buffers. By default `rtol` depends
-    on the dtype, and `atol` is that fraction of each tensor's largest value.
+    Compares the outputs, and what the call leaves in inputs and buffers.
+
+    Args:
+        program: What `export_for` made, or the same loaded from a file.
+        module: The module that it was made from.
+        args: Positional inputs with real values.
+        kwargs: Keyword inputs.
+        rtol: The relative tolerance. By default it depends on the dtype.
+        atol: The absolute tolerance. By default, the dtype's `rtol` times each tensor's largest
+            value.
+
+    Raises:
+        PinlaneError: They differ. The error is also an AssertionError, and names the value.
+        ValueError: The program's weights or the inputs have no values.
+
+    Example:
+        >>> verify_on_cpu(export_for(model, (images,), "cuda"), model, (images,))
     """
     _check_values(program, (args, kwargs))
     with torch_private.unset_fake_temporarily(), torch.no_grad():
@@ -69,6 +86,7 @@ def _check_values(program: ExportedProgram, inputs: Any) -> None:
 
 
 def _on_cpu(program: ExportedProgram) -> Module:
+    """A runnable copy of the program, in which every accelerator is replaced by the CPU."""
     runnable = program.module()  # deepcopy would drop its checks of the input shapes
     for name, child in list(runnable.named_children()):
         if isinstance(child, torch.fx.GraphModule):  # shared with the program, as the tensors are
@@ -85,7 +103,7 @@ def _run(module: Module, args: Any, kwargs: Any) -> dict[str, Any]:
     args, kwargs = copy_inputs(args, kwargs)
     # The same seed for both sides, for dropout. As export does, a function mode also keeps
     # transformer layers off their fast path, which fills padded positions differently.
-    with torch.random.fork_rng(devices=[]), Redirect():
+    with torch.random.fork_rng(devices=[]), patched(CPU), cuda_autocast("on_cpu"), Redirect():
         torch.default_generator.manual_seed(0)
         output = module(*args, **kwargs)
     found = {f"buffer {name}": buffer for name, buffer in module.named_buffers()}

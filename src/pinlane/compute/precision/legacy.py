@@ -14,6 +14,7 @@ import torch
 from pinlane.compute.precision import state
 from pinlane.compute.precision.layers import Layers, cudnn_conflict, matmul_conflict
 from pinlane.errors import PinlaneError
+from pinlane.system import torch_private
 
 _PRECISION_POSITION = 5  # of `_fp32_precision` among the parameters of `set_flags`
 
@@ -35,8 +36,11 @@ def explaining(layers: Layers) -> Iterator[None]:
 
 
 @contextmanager
-def mended_set_flags(repair: Callable[[], None]) -> Iterator[None]:
-    """`repair` runs when the call is refused: export has by then changed other back ends."""
+def corrected_set_flags(repair: Callable[[], None]) -> Iterator[None]:
+    """Replace cuDNN's `set_flags` with one that keeps the legacy flag and the operators in step.
+
+    `repair` runs when the call is refused: export has by then changed other backends.
+    """
     module: Any = torch.backends.cudnn.m  # type: ignore[attr-defined]
     original = module.set_flags
 
@@ -45,7 +49,7 @@ def mended_set_flags(repair: Callable[[], None]) -> Iterator[None]:
             repair()
             raise LegacyFlagError(reason)
         if len(args) <= _PRECISION_POSITION:
-            kwargs.setdefault("_fp32_precision", None)
+            kwargs.setdefault(torch_private.PRECISION_KEYWORD, None)
         previous = original(*args, **kwargs)
         state.align_cudnn()
         return previous

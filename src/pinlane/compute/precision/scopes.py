@@ -30,11 +30,15 @@ from pinlane.compute.precision.layers import (
     resolve,
 )
 from pinlane.system import torch_private
+from pinlane.system.warn import warn
 
 
 @dataclass(eq=False)
 class _Frame:
+    """One open scope: what it stands for, and what torch held before and holds inside it."""
+
     layers: Layers
+    changes: Layers
     before: state.State
     planned: state.State
     mkldnn_enabled: bool = field(default_factory=lambda: bool(torch.backends.mkldnn.enabled))
@@ -52,7 +56,23 @@ def scope(mapping: Mapping[str, str | bool]) -> Iterator[None]:
     """Apply settings such as `{"all": "ieee", "cuda.matmul": "tf32"}` until the block ends.
 
     Scopes nest, and also work as decorators. As torch's own settings do, they hold for the whole
-    process. Nothing changes unless every key and value is good.
+    process. Nothing changes unless every key and value is good. It warns if a more specific setting
+    that was made through torch keeps an operator at another value.
+
+    Args:
+        mapping: Keys such as "all", "cuda" or "mkldnn.conv", each with "ieee", "tf32", "bf16" or
+            "none"; and "miopen.immediate" with a bool.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: A key or value is unknown. The message lists the good ones.
+        PinlaneError: The block read a legacy flag that cannot express these settings.
+
+    Example:
+        >>> with precision.scope({"all": "ieee"}):
+        ...     reference = model(batch)
     """
     if not isinstance(mapping, Mapping):
         raise TypeError(f"scope takes a mapping such as {{'all': 'ieee'}}, not {mapping!r}")
@@ -65,10 +85,12 @@ def scope(mapping: Mapping[str, str | bool]) -> Iterator[None]:
         before = state.read()
         layers = {**_layers(), **changes}
         immediate = bool(mapping.get(IMMEDIATE, before.immediate))
-        frame = _Frame(layers, before, replace(_plan(before, layers, changes), immediate=immediate))
+        _warn_if_overridden(layers, changes)
+        planned = replace(_plan(before, layers, changes), immediate=immediate)
+        frame = _Frame(layers, changes, before, planned)
         state.write(frame.planned)
         if not _frames:
-            _while_open.enter_context(legacy.mended_set_flags(_repair))
+            _while_open.enter_context(legacy.corrected_set_flags(_repair))
         _frames.append(frame)
     try:
         with legacy.explaining(layers):
@@ -78,12 +100,40 @@ def scope(mapping: Mapping[str, str | bool]) -> Iterator[None]:
 
 
 def get(key: str) -> str | bool:
-    """The value of `key` after inheritance: "none" where no layer is set."""
+    """Return the value of a setting after inheritance.
+
+    Args:
+        key: Any key that `scope` takes.
+
+    Returns:
+        "ieee", "tf32", "bf16", or "none" where no layer is set; a bool for "miopen.immediate".
+
+    Raises:
+        ValueError: The key is unknown.
+
+    Example:
+        >>> precision.get("cuda.conv")
+        'tf32'
+    """
     return explain(key).value
 
 
 def explain(key: str) -> Explanation:
-    """The value of `key`, and the layer that decided it."""
+    """Return the value of a setting, and the layer that decided it.
+
+    Args:
+        key: Any key that `scope` takes.
+
+    Returns:
+        An Explanation, which prints as a sentence.
+
+    Raises:
+        ValueError: The key is unknown.
+
+    Example:
+        >>> print(precision.explain("cuda.conv"))
+        cuda.conv is tf32, by default: cuDNN may use tf32 unless told not to
+    """
     check_key(key)
     if key == IMMEDIATE:
         note = "it does not depend on cudnn.benchmark or cudnn.deterministic"
@@ -111,6 +161,7 @@ def _layers() -> Layers:
 
 
 def _effect(value: str) -> str:
+    """What an operator does with this value: with none set, it uses ieee."""
     return "ieee" if value == "none" else value
 
 
@@ -119,13 +170,11 @@ def _plan(before: state.State, layers: Layers, changes: Layers) -> state.State:
     touched = {key for key in layers if not changes.keys().isdisjoint(lineage(key))}
     held = {**before.layers, **{key: layers[key] for key in touched}}
     value = {key: resolve(layers, key) for key in OPERATORS}
-    cudnn_tf32, level = before.cudnn_tf32, before.matmul_level
-    if touched.intersection(("cuda.matmul", *CUDNN)) and not cudnn_conflict(layers):
-        cudnn_tf32 = value["cuda.conv"] == "tf32"
-    if touched.intersection(state.MATMULS):
-        # Where no level fits both back ends, take CUDA's: torch.compile reads its flag.
-        lowered = "medium" if value["mkldnn.matmul"] == "bf16" else "high"
-        level = lowered if value["cuda.matmul"] == "tf32" else "highest"
+    # Also for operators that the scope does not touch: whoever set those may have left the flags.
+    cudnn_tf32 = before.cudnn_tf32 if cudnn_conflict(layers) else value["cuda.conv"] == "tf32"
+    # Where no level fits both backends, take CUDA's: torch.compile reads its flag.
+    lowered = "medium" if value["mkldnn.matmul"] == "bf16" else "high"
+    level = lowered if value["cuda.matmul"] == "tf32" else "highest"
     for key in OPERATORS:
         if _effect(resolve(held, key)) != _effect(value[key]):
             held[key] = _effect(value[key])
@@ -152,6 +201,23 @@ def _repair() -> None:
         state.write(frame.planned)
         torch.backends.mkldnn.enabled = frame.mkldnn_enabled  # type: ignore[assignment]
         torch.backends.nnpack.set_flags(frame.nnpack_enabled)
+
+
+def _warn_if_overridden(layers: Layers, changes: Layers) -> None:
+    """Say where a more specific setting that was made through torch defeats this scope."""
+    by_scopes = set(changes).union(*(frame.changes for frame in _frames))
+    ours = {key: layers[key] if key in by_scopes else "none" for key in layers}
+    left = {}
+    for key in OPERATORS:
+        wanted = decide(ours, key)
+        if wanted.source in changes and _effect(str(wanted.value)) != _effect(resolve(layers, key)):
+            left[key] = _effect(str(wanted.value))
+    if left:
+        kept = ", ".join(f"{key} at {resolve(layers, key)}" for key in left)
+        warn(
+            f"This scope leaves {kept}: a more specific setting was made through torch, as "
+            f"torch.set_float32_matmul_precision() does. To change that too, add {left} to it."
+        )
 
 
 def _warn_if_emulated() -> None:
