@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from click.testing import CliRunner
 from PIL import Image
 
 import pinlane
+from pinlane.cli.bench import folders, race
 from pinlane.cli.bench.measure import digest, time_batches
-from pinlane.cli.bench.race import Heat, Result, recommend
+from pinlane.cli.bench.race import Comparison, Result, recommend, search
 from pinlane.cli.main import main
 
 QUICK = ["--seconds", "0", "--rounds", "1", "--batch-size", "2"]
@@ -70,13 +72,13 @@ def report(*arguments):
     return json.loads(result.stdout)
 
 
-def test_the_built_in_data_set_needs_no_compiler_pillow_or_scikit_learn():
+def test_the_built_in_dataset_needs_no_compiler_pillow_or_scikit_learn():
     hide = "import sys; sys.modules.update(PIL=None, sklearn=None, benchmarks=None)"
     program = f"{hide}; from pinlane.cli.main import main; main()"
     command = [sys.executable, "-c", program, "bench", *QUICK, "--workers", "0", "--workers", "2"]
     output = subprocess.check_output(command, text=True, env={**os.environ, "PATH": ""})
     assert output.count("equal") == 2
-    assert ("Stock could not pin" in output) != torch.accelerator.is_available()
+    assert ("torch's loader could not pin" in output) != torch.accelerator.is_available()
     assert "Recommended: num_workers=" in output
 
 
@@ -85,7 +87,7 @@ def test_the_built_in_data_set_needs_no_compiler_pillow_or_scikit_learn():
     [["mine:Noisy"], ["mine:ready"], ["mine:Stream"], ["mine:ragged", "--collate", "mine:pad"]],
     ids=" ".join,
 )
-def test_a_users_data_set_is_compared_and_timed(arguments):
+def test_a_users_dataset_is_compared_and_timed(arguments):
     found = report(*arguments)
     (heat,) = found["heats"]
     assert heat["equal"] is True
@@ -118,10 +120,10 @@ def test_wrong_batches_fail_the_command(monkeypatch):
     monkeypatch.setattr(pinlane, "DataLoader", Wrong)
     result = bench("mine:Noisy", "--workers", "0")
     assert result.exit_code == 1
-    assert "differ from stock's with num_workers in [0]" in result.output
+    assert "differ from torch's with num_workers in [0]" in result.output
 
 
-def test_a_data_set_that_never_repeats_is_not_blamed_on_the_loader():
+def test_a_dataset_that_never_repeats_is_not_blamed_on_the_loader():
     assert report("mine:Unseeded")["heats"][0]["equal"] is None
 
 
@@ -132,7 +134,7 @@ def test_a_data_set_that_never_repeats_is_not_blamed_on_the_loader():
         (["."], "holds no images"),
         (["absent:data"], "No module named 'absent'"),
         (["mine:absent"], "has no attribute 'absent'"),
-        (["mine:number"], "not a data set"),
+        (["mine:number"], "not a dataset"),
         (["mine:nothing"], "is empty"),
         (["mine:Dry"], "gave no batch"),
         (["mine:needs_root"], "without arguments"),
@@ -148,7 +150,7 @@ def test_bad_input_gets_a_clear_error(arguments, message):
 
 def test_the_fewest_workers_near_the_best_speed_are_recommended():
     speeds = {0: 10, 1: 60, 2: 97, 4: 100, 8: 80}
-    heats = [Heat(n, Result(1, 1, True), Result(s, 1, True), True) for n, s in speeds.items()]
+    heats = [Comparison(n, Result(1, 1, True), Result(s, 1, True), True) for n, s in speeds.items()]
     assert recommend(heats) == 2
 
 
@@ -177,3 +179,64 @@ def test_a_digest_tells_apart_every_kind_of_difference():
     digests = [digest(batch) for batch in batches()]
     assert len(set(digests)) == len(digests)
     assert digests == [digest(batch) for batch in batches()]
+
+
+def with_speeds(speed):
+    return lambda workers: Comparison(
+        workers, Result(1, 1, True), Result(speed(workers), 1, True), True
+    )
+
+
+@pytest.mark.parametrize(
+    ("useful", "cores", "tried", "best"),
+    [
+        (2, 2, [0, 1, 2, 4], 2),
+        (8, 2, [0, 1, 2, 4, 8, 16], 8),
+        (4, 1, [0, 1, 2, 4, 8], 4),
+        (2, 6, [0, 1, 2, 4, 6], 2),
+        (99, 6, [0, 1, 2, 4, 6, 12, 24, 32], 32),
+    ],
+)
+def test_more_workers_than_cores_are_tried_while_the_speed_rises(useful, cores, tried, best):
+    found = search(with_speeds(lambda workers: min(workers, useful) or 0.9), cores)
+    assert ([each.num_workers for each in found], recommend(found)) == (tried, best)
+
+
+@pytest.mark.parametrize(
+    ("speed", "advice"),
+    [
+        (lambda n: n or 1, "more than 2 workers"),
+        (lambda n: 1 / (n + 1), "blocks the training step"),
+    ],
+)
+def test_a_recommendation_at_either_end_has_its_caveat(speed, advice, monkeypatch):
+    monkeypatch.setattr(race.Race, "compare", lambda _, workers, step: with_speeds(speed)(workers))
+    assert advice in bench("mine:Noisy", "--workers=0", "--workers=1", "--workers=2").output
+
+
+@pytest.fixture
+def messy():
+    """A folder with four readable images and five files that only look like images."""
+    good = ["data/cat/a.jpg", "data/odd.png/\udcff b.PNG", "elsewhere/dog/c.ppm"]
+    for name in [*good, "data/.cache/thumb.jpg", "data/cat/.hidden.jpg"]:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((300, 240), 50).convert("RGB").save(name)
+    Path("data/cat/cut.jpg").write_bytes(Path(good[0]).read_bytes()[:9000])
+    Path("data/cat/\udcfe.jpg").write_text("<html>")
+    Path("data/cat/empty.png").touch()
+    os.mkfifo("data/cat/pipe.jpg")
+    links = {"dog": "../elsewhere/dog", "cat/up": "..", "same.jpg": "cat/a.jpg", "gone.jpg": "x"}
+    for name, target in links.items():
+        Path("data", name).symlink_to(target)
+
+
+def test_a_messy_folder_is_read_and_counted(messy):
+    result = bench("data", "--workers", "0")
+    assert result.exit_code == 0
+    assert "Found 4 images. Skipped 5 unreadable files. Cannot read data/cat/cut" in result.output
+
+
+def test_a_large_folder_skips_the_unreadable_files_that_were_not_checked(messy, monkeypatch):
+    monkeypatch.setattr(folders, "MOST_CHECKED", 1)
+    found = report("data")
+    assert (found["folder"]["checked"], found["heats"][0]["equal"]) == (1, True)

@@ -14,52 +14,69 @@ from rich.table import Table
 import pinlane
 from pinlane.errors import PinlaneError
 
-MOST_WORKERS = 16
 _EQUAL = {True: "equal", False: "DIFFER", None: "unrepeatable"}
 
 
-def _worker_counts() -> list[int]:
+def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    most = min(cores or 1, MOST_WORKERS)
-    return [0, *(2**power for power in range(most.bit_length())), most]
+    return cores or 1
+
+
+def _recommendation(report: dict[str, Any]) -> str:
+    """The last line of the report, with any caveat."""
+    workers = report["recommended_num_workers"]
+    if report["still_rising"]:
+        return (
+            f"Recommended: more than {workers} workers. Speed was still rising there: try "
+            f"--workers {2 * workers}, or the loader's concurrency= if samples wait for storage."
+        )
+    if workers == 0:
+        return (
+            "Recommended: num_workers=0. But loading then blocks the training step, which this "
+            "race does not have. In training, a worker that loads meanwhile may be faster."
+        )
+    return f"Recommended: num_workers={workers}"
 
 
 def _notes(report: dict[str, Any]) -> list[str]:
+    """The lines that follow the table."""
     if report["stock_pinned"]:
-        notes = ["Stock pinned its batches."]
+        notes = ["torch's loader pinned its batches."]
     elif report["torch_has_accelerator"]:
-        notes = ["Stock did not pin these batches, so it was spared that copy."]
+        notes = ["torch's loader did not pin these batches, so it was spared that copy."]
     else:
-        notes = ["Stock could not pin: torch finds no accelerator, so it was spared that copy."]
+        notes = [
+            "torch's loader could not pin: torch finds no accelerator, so it was spared that copy."
+        ]
     if report["pinlane_pinned"]:
         notes.append(f"pinlane pinned its batches for the {report['accelerator']} accelerator.")
     else:
         notes.append("pinlane did not pin every batch.")
     notes += [f"Warning: {message}" for message in report["warnings"]]
-    if any(heat["equal"] is None for heat in report["heats"]):
+    if any(row["equal"] is None for row in report["heats"]):
         notes.append(
-            "Unrepeatable: stock gave other batches on a second run with the same seeds, so "
-            "there is nothing to compare with. Draw from torch's, NumPy's or Python's global "
-            "generator to get the check."
+            "Unrepeatable: torch's loader gave other batches on a second run with the same "
+            "seeds, so there is nothing to compare with. Draw from torch's, NumPy's or Python's "
+            "global generator to get the check."
         )
-    return [*notes, f"Recommended: num_workers={report['recommended_num_workers']}"]
+    return [*notes, _recommendation(report)]
 
 
 def _show(report: dict[str, Any]) -> None:
     table = Table(title=f"{report['source']}, batches of {report['batch_size']}")
-    for column in ("workers", "stock\nbatches/s", "pinlane\nbatches/s", "speed-up"):
+    for column in ("workers", "torch\nbatches/s", "pinlane\nbatches/s", "speed-up"):
         table.add_column(column, justify="right")
-    table.add_column("trainer CPU, ms\nstock / pinlane", justify="right")
+    table.add_column("trainer CPU, ms\ntorch / pinlane", justify="right")
     table.add_column("batches")
-    for heat in report["heats"]:
-        stock, ours = heat["stock"], heat["pinlane"]
+    for row in report["heats"]:
+        theirs, ours = row["stock"], row["pinlane"]
         table.add_row(
-            str(heat["num_workers"]),
-            f"{stock['batches_per_s']:,.1f}",
+            str(row["num_workers"]),
+            f"{theirs['batches_per_s']:,.1f}",
             f"{ours['batches_per_s']:,.1f}",
-            f"{ours['batches_per_s'] / stock['batches_per_s']:.2f}x",
-            f"{stock['trainer_cpu_ms']:.2f} / {ours['trainer_cpu_ms']:.2f}",
-            _EQUAL[heat["equal"]],
+            f"{ours['batches_per_s'] / theirs['batches_per_s']:.2f}x",
+            f"{theirs['trainer_cpu_ms']:.2f} / {ours['trainer_cpu_ms']:.2f}",
+            _EQUAL[row["equal"]],
         )
     Console(markup=False).print(table)
     click.echo("\n".join(_notes(report)))
@@ -74,8 +91,8 @@ def _show(report: dict[str, Any]) -> None:
     "counts",
     type=click.IntRange(min=0),
     multiple=True,
-    help=f"A num_workers to try; repeatable.  [default: 0, 1, 2, 4... to the cores, or "
-    f"{MOST_WORKERS}]",
+    help="A num_workers to try; repeatable.  [default: 0, 1, 2, 4... to the cores, and on while "
+    "the speed rises]",
 )
 @click.option(
     "--seconds",
@@ -103,20 +120,21 @@ def command(
 ) -> None:
     """Race torch's DataLoader against pinlane's, and recommend num_workers.
 
-    Loads the images under FOLDER (needs Pillow), or module:dataset (a data set, or a function
+    Loads the images under FOLDER (needs Pillow), or module:dataset (a dataset, or a function
     that makes one), or else built-in 224x224 images. Fails if the loaders' batches differ.
     """
     import torch
 
     from pinlane.cli.bench.data import open_dataset, resolve
-    from pinlane.cli.bench.race import LOADERS, Race, recommend
+    from pinlane.cli.bench.race import Race, is_still_rising, recommend, search
 
     collate_fn = resolve(collate) if collate else None
     if collate and not callable(collate_fn):
         raise PinlaneError(f"--collate needs a function, and {collate} is not one.")
-    race = Race(open_dataset(source), batch_size, collate_fn, seconds, rounds)
-    # No workers comes last: a data set that opens files on first use may not survive a fork.
-    order = sorted(set(counts or _worker_counts()), reverse=True)
+    dataset, folder = open_dataset(source)
+    if folder and not as_json:
+        click.echo(str(folder))
+    race = Race(dataset, batch_size, collate_fn, seconds, rounds)
     console = Console(stderr=True)
     # The bar is drawn between timings only: a thread of its own would count as trainer CPU.
     bar = Progress(
@@ -124,31 +142,35 @@ def command(
     )
     with bar, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
-        task = bar.add_task("", total=len(order) * (1 + len(LOADERS) * rounds))
+        task = bar.add_task("", total=None)
 
         def step(description: str) -> None:
             bar.update(task, description=description, refresh=True)
-            bar.advance(task)
 
-        heats = [race.heat(workers, step) for workers in order][::-1]
+        if counts:  # in falling order, so that no workers comes last, as in `search`
+            results = [race.compare(n, step) for n in sorted(set(counts), reverse=True)][::-1]
+        else:
+            results = search(lambda workers: race.compare(workers, step), _cores())
 
     report = {
-        "source": source or "built-in images",
+        "source": click.format_filename(source) if source else "built-in images",
         "batch_size": batch_size,
         "accelerator": pinlane.current_accelerator().name,
         "torch_has_accelerator": torch.accelerator.is_available(),
-        "stock_pinned": all(heat.stock.pinned for heat in heats),
-        "pinlane_pinned": all(heat.pinlane.pinned for heat in heats),
-        "heats": [dataclasses.asdict(heat) for heat in heats],
-        "recommended_num_workers": recommend(heats),
+        "stock_pinned": all(row.stock.pinned for row in results),
+        "pinlane_pinned": all(row.pinlane.pinned for row in results),
+        "heats": [dataclasses.asdict(row) for row in results],
+        "recommended_num_workers": recommend(results),
+        "still_rising": is_still_rising(results),
+        "folder": dataclasses.asdict(folder) if folder else None,
         "warnings": list({(w.filename, w.lineno): str(w.message) for w in caught}.values()),
     }
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
         _show(report)
-    if differing := [heat.num_workers for heat in heats if heat.equal is False]:
+    if differing := [row.num_workers for row in results if row.equal is False]:
         raise PinlaneError(
-            f"pinlane's batches differ from stock's with num_workers in {differing}. The "
+            f"pinlane's batches differ from torch's with num_workers in {differing}. The "
             "migration guide lists the deliberate differences; anything else is a bug to report."
         )

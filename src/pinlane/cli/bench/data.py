@@ -1,6 +1,5 @@
-"""The data sets that `pinlane bench` can load: built in, a folder of images, or the user's own."""
+"""The datasets that `pinlane bench` can load: built in, a folder of images, or the user's own."""
 
-import importlib.util
 import io
 import os
 import pkgutil
@@ -13,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+from pinlane.cli.bench.folders import FolderCounts, find_images
 from pinlane.errors import PinlaneError
 
 SIDE = 224
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
 class Images(Dataset[tuple[torch.Tensor, int]]):
@@ -44,18 +43,25 @@ class Photos(Dataset[tuple[torch.Tensor, int]]):
         return self.length
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        from PIL import Image, ImageOps
+        for attempt in range(len(self.files)):  # an unreadable file gives way to the next
+            try:
+                return _decode(self.files[(index + attempt) % len(self.files)], index), index
+            except Exception as error:  # Pillow's decoders raise errors of many kinds
+                problem = error
+        raise PinlaneError(f"None of the images can be read any more: {problem}")
 
-        file = self.files[index % len(self.files)]
-        try:
-            with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as opened:
-                image = opened if min(opened.size) >= SIDE else ImageOps.fit(opened, (SIDE, SIDE))
-                left, top = (index * 37 % (side - SIDE + 1) for side in image.size)
-                crop = image.crop((left, top, left + SIDE, top + SIDE)).convert("RGB")
-        except OSError as error:
-            raise PinlaneError(f"Cannot read {file!s:.200}: {error}. Remove or mend it.") from None
-        channels_first = np.asarray(crop).transpose(2, 0, 1).astype(np.float32, order="C")
-        return torch.from_numpy(channels_first), index
+
+def _decode(file: Path | bytes, index: int) -> torch.Tensor:
+    """A crop of the image, whose position depends on the index."""
+    from PIL import Image, ImageOps
+
+    if isinstance(file, Path) and not file.is_file():  # opening a named pipe would block
+        raise FileNotFoundError(file)
+    with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as opened:
+        image = opened if min(opened.size) >= SIDE else ImageOps.fit(opened, (SIDE, SIDE))
+        left, top = (index * 37 % (side - SIDE + 1) for side in image.size)
+        crop = image.crop((left, top, left + SIDE, top + SIDE)).convert("RGB")
+    return torch.from_numpy(np.asarray(crop).transpose(2, 0, 1).astype(np.float32, order="C"))
 
 
 def resolve(reference: str) -> Any:
@@ -71,26 +77,19 @@ def resolve(reference: str) -> Any:
         ) from error
 
 
-def _photos_in(folder: Path) -> Photos:
-    if importlib.util.find_spec("PIL") is None:
-        raise PinlaneError("Reading a folder of images needs Pillow: pip install pillow")
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file() and path.name[0] != "."
-    )
-    if not files:
-        raise PinlaneError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)}).")
-    # A small folder is repeated, so that the timing is of loading and not of starting epochs.
-    return Photos(files, max(len(files), 2**16))
-
-
-def open_dataset(source: str | None) -> Any:
-    """The data set for the command's argument."""
+def open_dataset(source: str | None) -> tuple[Any, FolderCounts | None]:
+    """The dataset for the command's argument and, for a folder, what was found in it."""
     if source is None:
-        return Images()
-    if Path(source).is_dir():
-        return _photos_in(Path(source))
+        return Images(), None
+    if os.path.isdir(source):
+        files, counts = find_images(Path(source))
+        # A small folder is repeated, so that the timing is of loading and not of starting epochs.
+        return Photos(files, max(len(files), 2**16)), counts
+    return _users_dataset(source), None
+
+
+def _users_dataset(source: str) -> Any:
+    """The dataset that `module:name` names or makes."""
     if ":" not in source:
         raise PinlaneError(f"{source!r} is neither a folder nor of the form module:dataset.")
     dataset = resolve(source)
@@ -99,16 +98,16 @@ def open_dataset(source: str | None) -> Any:
             dataset = dataset()
         except TypeError as error:
             raise PinlaneError(
-                f"Calling {source} failed: {error}. Name a data set, or a function that makes "
+                f"Calling {source} failed: {error}. Name a dataset, or a function that makes "
                 "one without arguments."
             ) from error
     if isinstance(dataset, IterableDataset):
         return dataset
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise PinlaneError(
-            f"{source} is a {type(dataset).__name__}, not a data set: it needs __getitem__ and "
+            f"{source} is a {type(dataset).__name__}, not a dataset: it needs __getitem__ and "
             "__len__, or to be an IterableDataset."
         )
     if len(dataset) == 0:
-        raise PinlaneError(f"{source} is empty. Pass a data set that has samples.")
+        raise PinlaneError(f"{source} is empty. Pass a dataset that has samples.")
     return dataset

@@ -30,6 +30,7 @@ class Speed:
 
 
 def _parts(node: Any) -> Iterable[Any]:
+    """The values directly inside a container or an object."""
     if isinstance(node, list | tuple):
         return node
     if isinstance(node, Mapping):
@@ -88,8 +89,8 @@ def _contents(node: Any) -> list[Any]:
     if isinstance(node, type | types.FunctionType | types.BuiltinFunctionType):
         return [node.__qualname__]
     # What pickle would keep: this reaches slots, and state held in C such as an image's pixels.
-    recipe = node.__reduce_ex__(4)
-    return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+    reduced = node.__reduce_ex__(4)
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
 
 def digest(batch: Any) -> str:
@@ -115,7 +116,7 @@ def epochs(loader: Iterable[Any]) -> Generator[Any, None, None]:
             empty = False
             yield batch
         if empty:
-            raise PinlaneError("The data set gave no batch. Pass one that has samples.")
+            raise PinlaneError("The dataset gave no batch. Pass one that has samples.")
 
 
 def time_batches(

@@ -1,4 +1,4 @@
-"""Race the two loaders over one data set. Both run in this process, so it is built only once."""
+"""Race the two loaders over one dataset. Both run in this process, so it is built only once."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,8 @@ import pinlane
 from pinlane.cli.bench.measure import digest, epochs, tensors, time_batches
 from pinlane.errors import PinlaneError
 
-LOADERS = ("stock", "pinlane")
+LOADERS = ("torch", "pinlane")
+MOST_WORKERS = 32
 NEAR_BEST = 0.95  # more workers than this needs only take cores and memory from the trainer
 
 
@@ -31,17 +32,20 @@ class Result:
 
 
 @dataclasses.dataclass(frozen=True)
-class Heat:
-    """Both loaders at one worker count. `equal` is None if stock does not repeat itself."""
+class Comparison:
+    """Both loaders at one worker count. `equal` is None if torch's does not repeat itself."""
 
     num_workers: int
     stock: Result
+    """torch's loader. The JSON report has always had this name for it."""
     pinlane: Result
     equal: bool | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Race:
+    """The dataset and the settings with which both loaders are timed."""
+
     dataset: Any
     batch_size: int
     collate_fn: Callable[[list[Any]], Any] | None
@@ -50,6 +54,7 @@ class Race:
 
     @contextmanager
     def _batches(self, name: str, workers: int) -> Iterator[Iterator[Any]]:
+        """Endless batches from a new, seeded loader, whose workers end with the block."""
         random.seed(0)
         np.random.seed(0)
         torch.manual_seed(0)
@@ -69,7 +74,7 @@ class Race:
                 warnings.filterwarnings("ignore", "This DataLoader will create")
                 yield batches
         finally:
-            # Stock's workers stop when their loader is collected, so drop the last hold on it.
+            # torch's workers stop when their loader is collected, so drop the last hold on it.
             batches.close()
             if isinstance(loader, pinlane.DataLoader):
                 loader.close()
@@ -80,19 +85,20 @@ class Race:
             return [digest(batch) for batch in itertools.islice(batches, 4 * workers + 4)]
 
     def _equal(self, workers: int) -> bool | None:
+        """Whether both loaders give the same batches; None if torch's does not repeat itself."""
         try:
-            expected = self._digests("stock", workers)
+            expected = self._digests("torch", workers)
         except PinlaneError:
             raise
         except Exception as error:
             raise PinlaneError(
-                f"torch's own DataLoader fails on this data set with num_workers={workers}. If "
+                f"torch's own DataLoader fails on this dataset with num_workers={workers}. If "
                 "its samples need a collate_fn, name it with --collate module:function.\n\n"
                 + "".join(traceback.format_exception(error, limit=-5)).rstrip()
             ) from error
         if self._digests("pinlane", workers) == expected:
             return True
-        return False if self._digests("stock", workers) == expected else None
+        return False if self._digests("torch", workers) == expected else None
 
     def _time(self, name: str, workers: int) -> Result:
         with self._batches(name, workers) as batches:
@@ -100,7 +106,7 @@ class Race:
             pinned = (pinlane.is_pinned if name == "pinlane" else _torch_pinned)(next(batches))
         return Result(speed.batches_per_s, speed.cpu_ms, pinned)
 
-    def heat(self, workers: int, step: Callable[[str], None]) -> Heat:
+    def compare(self, workers: int, step: Callable[[str], None]) -> Comparison:
         """Check the batches, then time the loaders in turns. `step` is told of each stage."""
         step(f"num_workers={workers}: comparing batches")
         equal = self._equal(workers)
@@ -108,7 +114,7 @@ class Race:
         for name in LOADERS * self.rounds:
             step(f"num_workers={workers}: timing {name}")
             results[name].append(self._time(name, workers))
-        return Heat(workers, _median(results["stock"]), _median(results["pinlane"]), equal)
+        return Comparison(workers, _median(results["torch"]), _median(results["pinlane"]), equal)
 
 
 def _torch_pinned(batch: Any) -> bool:
@@ -124,7 +130,31 @@ def _median(results: Sequence[Result]) -> Result:
     )
 
 
-def recommend(heats: Sequence[Heat]) -> int:
+def recommend(comparisons: Sequence[Comparison]) -> int:
     """The fewest workers with which pinlane comes near its best speed."""
-    best = max(heat.pinlane.batches_per_s for heat in heats)
-    return min(h.num_workers for h in heats if h.pinlane.batches_per_s >= NEAR_BEST * best)
+    best = max(each.pinlane.batches_per_s for each in comparisons)
+    return min(c.num_workers for c in comparisons if c.pinlane.batches_per_s >= NEAR_BEST * best)
+
+
+def is_still_rising(comparisons: Sequence[Comparison]) -> bool:
+    """Whether the most workers tried were the fastest, with a quarter or more of the ideal gain."""
+    speeds = {c.num_workers: c.pinlane.batches_per_s for c in comparisons}
+    counts = sorted(filter(None, speeds))
+    if len(counts) < 2 or recommend(comparisons) != counts[-1]:
+        return False
+    fewer, most = counts[-2:]
+    return speeds[most] / speeds[fewer] - 1 >= (most / fewer - 1) / 4
+
+
+def search(compare: Callable[[int], Comparison], cores: int) -> list[Comparison]:
+    """Try 1, 2, 4... workers up to the cores, and go on while the speed rises; then try none.
+
+    Workers that wait for storage need no core, so the best number may be far above `cores`.
+    """
+    most = min(max(cores, 2), MOST_WORKERS // 2)
+    counts = sorted({*(2**power for power in range(most.bit_length())), most})
+    found = [compare(workers) for workers in counts]
+    while is_still_rising(found) and found[-1].num_workers < MOST_WORKERS:
+        found.append(compare(min(2 * found[-1].num_workers, MOST_WORKERS)))
+    # No workers comes last: a dataset that opens files on first use may not survive a fork.
+    return [compare(0), *found]
