@@ -179,3 +179,20 @@ def test_the_page_in_a_real_browser(tmp_path):
         assert second / largest == pytest.approx(20 / 24, abs=0.01)
         find("summary")[0].click()
         assert "\n" in find("details")[0].text
+
+
+def test_refusals_have_their_total_and_the_pool_limit_behind_them(host, tmp_path):
+    pinlane.record_history()
+    try:
+        with pinlane.use_mem_pool(pinlane.MemPool("<kv>", limit=2 * MIB)):
+            for _ in range(25):
+                with pytest.raises(pinlane.OutOfPinnedMemoryError):
+                    pinlane.empty(3 * MIB, np.uint8)
+        pinlane.dump_snapshot(tmp_path / "dump")
+    finally:
+        pinlane.record_history(False)
+    output = run(tmp_path / "dump", "--html", tmp_path / "page").output
+    for text, name in ((output, "<kv>"), ((tmp_path / "page").read_text(), "&lt;kv&gt;")):
+        assert "25 in all; the last 20 follow" in text
+        assert f"25 by the pool limit of 2.0 MiB for {name}" in text
+    assert json.loads(run(tmp_path / "dump", "--json").output)["refusal_count"] == 25

@@ -153,7 +153,8 @@ class Budget:
         except OutOfPinnedMemoryError:
             if history.on:
                 rooms = [a.limit - a.reserved for a in (account, self._total) if a and a.limit]
-                history.note("oom", holder, 0, nbytes, room=max(min(rooms, default=0), 0))
+                limit = account.limit if account and not account.has_room(nbytes) else None
+                history.note("oom", holder, 0, nbytes, max(min(rooms, default=0), 0), limit)
             raise
 
     def explain(self, error: BaseException, nbytes: int) -> None:

@@ -40,6 +40,8 @@ class Event(NamedTuple):
     pool_id: int
     room: int
     """For "oom": the bytes that the limit still allowed."""
+    pool_limit: int | None = None
+    """For "oom": the limit of the holder's pool, if that was in the way."""
 
 
 on = False
@@ -66,7 +68,14 @@ def record_history(enabled: bool = True, *, max_entries: int = 100_000) -> None:
         _forget()
 
 
-def note(action: str, holder: Labelled, address: int, nbytes: int, room: int = 0) -> None:
+def note(
+    action: str,
+    holder: Labelled,
+    address: int,
+    nbytes: int,
+    room: int = 0,
+    pool_limit: int | None = None,
+) -> None:
     """Add an event to the trace, with the caller's stack."""
     _trace_deaths()
     stack = () if action == "free_completed" else _stack()
@@ -79,7 +88,9 @@ def note(action: str, holder: Labelled, address: int, nbytes: int, room: int = 0
     elif action == "segment_free":
         segment_stacks.pop(address, None)
     now = time.time_ns() // 1000
-    trace.append(Event(action, address, nbytes, stack, now, holder.label, holder.pool_id, room))
+    trace.append(
+        Event(action, address, nbytes, stack, now, holder.label, holder.pool_id, room, pool_limit)
+    )
 
 
 def lend(holder: Labelled, address: int, nbytes: int) -> Finalizer:

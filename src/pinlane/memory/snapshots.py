@@ -79,4 +79,5 @@ def _event(event: Event, frames: _Frames) -> dict[str, Any]:
         "pool_id": (0, event.pool_id),
         "owner": event.owner,
     }
-    return entry | {"device_free": event.room} if event.action == "oom" else entry
+    refusal = {"device_free": event.room, "pool_limit": event.pool_limit}
+    return entry | refusal if event.action == "oom" else entry

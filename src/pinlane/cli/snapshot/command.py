@@ -8,7 +8,14 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from pinlane.cli.snapshot.page import HOLDER_COLUMNS, NO_HISTORY, headline, holder_cells, render
+from pinlane.cli.snapshot.page import (
+    HOLDER_COLUMNS,
+    NO_HISTORY,
+    headline,
+    holder_cells,
+    refusal_notes,
+    render,
+)
 from pinlane.cli.snapshot.summary import Summary, read
 from pinlane.memory import dumps
 from pinlane.system.sizes import format_size, parse_limit
@@ -72,7 +79,7 @@ def _show(summary: Summary) -> None:
         size = format_size(site.requested_bytes)
         click.echo(f"{size:>11} {site.blocks:>5}x  {site.stack[0]}")
     if summary.refusals:
-        click.echo("\nRefused:")
+        click.echo("\n".join(["\nRefused:", *refusal_notes(summary)]))
     for refusal in summary.refusals:
         where = refusal.stack[0] if refusal.stack else refusal.owner
         click.echo(

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from pinlane.cli.snapshot.summary import Holding, Moment, Segment, Summary, printable
+from pinlane.cli.snapshot.summary import Holding, Moment, SegmentRecord, Summary, printable
 from pinlane.memory.block_info import AWAITING, FREE, LIVE
 from pinlane.memory.pools import DEFAULT
 from pinlane.system.sizes import format_size
@@ -42,6 +42,7 @@ svg { width: 100%; min-width: 600px; font-size: 12px } text { fill: currentColor
 
 
 def headline(summary: Summary) -> str:
+    """The totals in one line."""
     limit = (
         "no limit" if summary.limit_bytes is None else f"limit {format_size(summary.limit_bytes)}"
     )
@@ -50,7 +51,21 @@ def headline(summary: Summary) -> str:
     return f"{pinned} pinned, {used} in use{peak}; {limit}"
 
 
+def refusal_notes(summary: Summary) -> list[str]:
+    """What the list of refusals does not show: their total, and the pool limits behind them."""
+    notes = [
+        f"{hits.count:,} by the pool limit of {format_size(hits.pool_limit_bytes)} for {hits.owner}"
+        for hits in summary.refusals_by_limit
+    ]
+    if summary.refusal_count > len(summary.refusals):
+        notes.insert(
+            0, f"{summary.refusal_count:,} in all; the last {len(summary.refusals)} follow"
+        )
+    return notes
+
+
 def holder_cells(h: Holding) -> list[str]:
+    """One row of the table whose titles are HOLDER_COLUMNS."""
     sizes = (h.reserved_bytes, h.requested_bytes, h.awaiting_bytes, h.idle_bytes)
     obvious = h.pool == DEFAULT.name or h.owner.startswith(h.pool)
     return [
@@ -61,6 +76,7 @@ def holder_cells(h: Holding) -> list[str]:
 
 
 def render(summary: Summary, name: str) -> str:
+    """The whole page, titled with the file's name."""
     sites = [
         (escape(s.owner), _stack(s.stack), str(s.blocks), format_size(s.requested_bytes))
         for s in summary.sites
@@ -73,7 +89,8 @@ def render(summary: Summary, name: str) -> str:
     sections = {
         "Holders": _table(HOLDER_COLUMNS, holders, texts=1),
         "Timeline": _timeline(summary) if summary.timeline else f"<p>{NO_HISTORY}</p>",
-        "Refused": _table(("holder", "asked for at", "time", "size"), refusals),
+        "Refused": "".join(f"<p>{escape(note)}</p>" for note in refusal_notes(summary))
+        + _table(("holder", "asked for at", "time", "size"), refusals),
         "Largest live allocations": _table(("holder", "allocated at", "blocks", "size"), sites),
         "Segment map": _segment_map(summary.segments),
     }
@@ -116,6 +133,7 @@ def _key(entries: Iterable[tuple[str, str]]) -> str:
 
 
 def _timeline(summary: Summary) -> str:
+    """An SVG plot of pinned and used bytes over time."""
     seconds, peak = summary.timeline[-1].seconds or 1e-6, summary.peak_reserved_bytes or 1
     limit = summary.limit_bytes if summary.limit_bytes and summary.limit_bytes <= 2 * peak else 0
     top = max(peak, limit)
@@ -160,7 +178,8 @@ def _steps(moments: Iterable[tuple[int, Moment]], field: str) -> Iterator[tuple[
         yield column, max(values), values[-1]
 
 
-def _segment_map(segments: list[Segment]) -> str:
+def _segment_map(segments: list[SegmentRecord]) -> str:
+    """A bar for each of the largest segments, divided into its blocks."""
     shown = sorted(segments, key=lambda segment: -segment.nbytes)[:MAX_SEGMENTS]
     if not shown:
         return ""
@@ -174,7 +193,7 @@ def _segment_map(segments: list[Segment]) -> str:
     return f"{_key(_STATES.values())}<table class=map>{rows}</table>{note}"
 
 
-def _blocks(segment: Segment) -> str:
+def _blocks(segment: SegmentRecord) -> str:
     parts, address = [], segment.address
     step = -(-len(segment.blocks) // MAX_BLOCKS)
     for at in range(0, len(segment.blocks), step):

@@ -17,7 +17,9 @@ MAX_REFUSALS = 20
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockRecord:
+    """One block of a segment, as the file describes it."""
+
     nbytes: int
     requested: int
     state: str
@@ -25,16 +27,20 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Segment:
+class SegmentRecord:
+    """One allocation from a driver, as the file describes it."""
+
     address: int
     nbytes: int
     owner: str
     pool: str
-    blocks: list[Block]
+    blocks: list[BlockRecord]
 
 
 @dataclass(frozen=True)
 class Holding:
+    """The totals of one owner's segments in one pool."""
+
     owner: str
     pool: str
     segments: int
@@ -45,7 +51,7 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """The live blocks that one stack allocated."""
 
     owner: str
@@ -56,14 +62,29 @@ class Site:
 
 @dataclass(frozen=True)
 class Refusal:
+    """A request for pinned memory that failed."""
+
     seconds: float
     owner: str
     requested_bytes: int
     stack: list[str]
+    pool_limit_bytes: int | None
+    """The limit of the request's pool, if that was in the way."""
+
+
+@dataclass(frozen=True)
+class LimitHits:
+    """How many of one holder's requests the limit of its pool refused."""
+
+    owner: str
+    pool_limit_bytes: int
+    count: int
 
 
 @dataclass(frozen=True)
 class Moment:
+    """The totals at one point of the trace."""
+
     seconds: float
     reserved_bytes: int
     requested_bytes: int
@@ -71,19 +92,26 @@ class Moment:
 
 @dataclass(frozen=True)
 class Summary:
+    """Everything that the command and the page show of a snapshot."""
+
     limit_bytes: int | None
     reserved_bytes: int
     requested_bytes: int
     peak_reserved_bytes: int
     """Within the trace."""
     holders: list[Holding]
-    sites: list[Site]
+    sites: list[CallSite]
     refusals: list[Refusal]
-    segments: list[Segment]
+    """The latest ones."""
+    refusal_count: int
+    """Within the trace."""
+    refusals_by_limit: list[LimitHits]
+    segments: list[SegmentRecord]
     timeline: list[Moment]
 
 
 def read(path: Path, max_bytes: int | None) -> Summary:
+    """Summarize a snapshot file, or raise PinlaneError if it is damaged or too large."""
     data = dumps.load(path, max_bytes)
     try:
         return _summarize(data)
@@ -98,6 +126,7 @@ def printable(text: str) -> str:
 
 
 def _get(record: Any, key: str, kind: type) -> Any:
+    """A field of a record, checked for its type and made safe to print."""
     value: Any = record.get(key) if isinstance(record, dict) else None
     if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 1 << 64):
         raise ValueError(f"{key!r} is missing or is not a valid {kind.__name__}")
@@ -120,17 +149,35 @@ def _summarize(data: dict[str, Any]) -> Summary:
     peak = max((moment.reserved_bytes for moment in timeline), default=reserved)
     pairs = zip(events, timeline[1:], strict=True)
     refused = [(event, moment) for event, moment in pairs if event["action"] == "oom"]
-    refusals = [
-        Refusal(moment.seconds, _get(e, "owner", str), e["size"], _stack(_get(e, "frames", list)))
-        for e, moment in refused[-MAX_REFUSALS:]
-    ]
-    sites = _sites(segments)
-    return Summary(limit, reserved, requested, peak, holders, sites, refusals, segments, timeline)
+    hits = Counter((_get(event, "owner", str), _pool_limit(event)) for event, _ in refused)
+    by_limit = [LimitHits(owner, at, n) for (owner, at), n in hits.most_common() if at is not None]
+    return Summary(
+        limit_bytes=limit,
+        reserved_bytes=reserved,
+        requested_bytes=requested,
+        peak_reserved_bytes=peak,
+        holders=holders,
+        sites=_sites(segments),
+        refusals=[_refusal(event, moment) for event, moment in refused[-MAX_REFUSALS:]],
+        refusal_count=len(refused),
+        refusals_by_limit=by_limit[:MAX_REFUSALS],
+        segments=segments,
+        timeline=timeline,
+    )
 
 
-def _segment(record: Any) -> Segment:
+def _refusal(event: Any, moment: Moment) -> Refusal:
+    owner, stack = _get(event, "owner", str), _stack(_get(event, "frames", list))
+    return Refusal(moment.seconds, owner, event["size"], stack, _pool_limit(event))
+
+
+def _pool_limit(event: Any) -> int | None:
+    return None if event.get("pool_limit") is None else int(_get(event, "pool_limit", int))
+
+
+def _segment(record: Any) -> SegmentRecord:
     blocks = [
-        Block(
+        BlockRecord(
             _get(block, "size", int),
             _get(block, "requested_size", int),
             _get(block, "state", str),
@@ -144,11 +191,11 @@ def _segment(record: Any) -> Segment:
     if any(b.state not in (LIVE, AWAITING, FREE) or b.requested > b.nbytes for b in blocks):
         raise ValueError("a block has an unknown state, or is smaller than its request")
     names = _get(record, "owner", str), _get(record, "pool_name", str)
-    return Segment(_get(record, "address", int), nbytes, *names, blocks)
+    return SegmentRecord(_get(record, "address", int), nbytes, *names, blocks)
 
 
-def _holdings(segments: list[Segment]) -> Iterator[Holding]:
-    groups: dict[tuple[str, str], list[Segment]] = {}
+def _holdings(segments: list[SegmentRecord]) -> Iterator[Holding]:
+    groups: dict[tuple[str, str], list[SegmentRecord]] = {}
     for segment in segments:
         groups.setdefault((segment.owner, segment.pool), []).append(segment)
     for names, group in groups.items():
@@ -159,16 +206,16 @@ def _holdings(segments: list[Segment]) -> Iterator[Holding]:
         yield Holding(*names, len(group), reserved, sizes[LIVE], sizes[AWAITING], sizes[FREE])
 
 
-def _sites(segments: list[Segment]) -> list[Site]:
+def _sites(segments: list[SegmentRecord]) -> list[CallSite]:
     """A dump stores equal stacks as one list, so they are grouped without being read."""
-    groups: dict[tuple[str, int], list[Block]] = {}
+    groups: dict[tuple[str, int], list[BlockRecord]] = {}
     for segment in segments:
         for block in segment.blocks:
             if block.state == LIVE and block.frames:
                 groups.setdefault((segment.owner, id(block.frames)), []).append(block)
     totals = Counter({key: sum(b.requested for b in blocks) for key, blocks in groups.items()})
     return [
-        Site(key[0], len(groups[key]), nbytes, _stack(groups[key][0].frames))
+        CallSite(key[0], len(groups[key]), nbytes, _stack(groups[key][0].frames))
         for key, nbytes in totals.most_common(MAX_SITES)
     ]
 
