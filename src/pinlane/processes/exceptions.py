@@ -63,6 +63,7 @@ def _picklable(value: Any) -> Any:
 
 
 def _rebuild(data: bytes) -> BaseException | None:
+    """The exception in one of the attempts; None if it cannot be rebuilt here."""
     try:
         loaded = pickle.loads(data)
         if isinstance(loaded, BaseException):

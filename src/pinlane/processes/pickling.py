@@ -99,6 +99,7 @@ def _load_call(passed: list[_Passed], job_file: Any, own_file: Any) -> tuple[Any
 
 
 def _load(descriptor: int) -> Any:
+    """Read a `SharedPickle`'s file, and close it."""
     # Mapped, because the workers share the file's offset.
     with io.FileIO(descriptor), mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
         unpickler = pickle.Unpickler(data)

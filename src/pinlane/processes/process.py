@@ -171,6 +171,7 @@ class Process:
             self._exit_code = watcher.returncode
 
     def _release(self) -> None:
+        """Keep the log, and close every descriptor of a worker that has ended."""
         if self._final_log is None:
             self._final_log = self._read_log()
         if self._watcher is not None:
@@ -225,6 +226,7 @@ def start(
 def _start_from_pickle(
     context: Any, job: object, arguments: list[Any], started: list[Process]
 ) -> None:
+    """`start` for spawn and forkserver. Each process is added to `started` before it runs."""
     # multiprocessing's own helper processes start first, or they would inherit blocked signals.
     resource_tracker.ensure_running()
     if context.get_start_method() == "forkserver":

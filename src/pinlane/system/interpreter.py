@@ -5,6 +5,7 @@ import sys
 
 
 def require_main() -> None:
+    """Raise ImportError unless this is the main interpreter."""
     name = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"
     try:
         interpreters = importlib.import_module(name)

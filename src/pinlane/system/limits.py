@@ -4,6 +4,7 @@ import os
 import resource
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -62,7 +63,17 @@ def host_memory() -> tuple[int, int]:
     return min(machine.available, max(limit - usage, 0)), limit
 
 
-def _cgroups() -> Iterator[tuple[Path, str, str, str]]:
+class _Cgroup(NamedTuple):
+    """A cgroup's folder, and what its version calls the memory counters."""
+
+    folder: Path
+    limit_file: str
+    usage_file: str
+    cache_key: str
+
+
+def _cgroups() -> Iterator[_Cgroup]:
+    """This process's cgroup and each one above it."""
     try:
         lines = _OWN_CGROUPS.read_text().splitlines()
     except OSError:
@@ -78,4 +89,4 @@ def _cgroups() -> Iterator[tuple[Path, str, str, str]]:
             continue
         own = Path(path.lstrip("/"))
         for folder in (own, *own.parents):
-            yield (root / folder, *names)
+            yield _Cgroup(root / folder, *names)

@@ -72,6 +72,7 @@ def _stay_mapped() -> None:
 
 
 def byte_interface(address: int, nbytes: int) -> dict[str, object]:
+    """The `__array_interface__` of writable bytes at an address."""
     return {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
 
@@ -105,11 +106,13 @@ def shared_ranges() -> Ranges:
 
 
 def grow_file(descriptor: int, nbytes: int) -> None:
+    """Make the file at least this long."""
     if os.fstat(descriptor).st_size < nbytes:
         os.ftruncate(descriptor, nbytes)
 
 
 def lock(address: int, nbytes: int) -> None:
+    """Lock pages in RAM, or raise an error that names the limit."""
     if libc.mlock(address, nbytes) == 0:
         return
     code = ctypes.get_errno()

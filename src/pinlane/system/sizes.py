@@ -17,6 +17,7 @@ def round_up(nbytes: int, multiple: int) -> int:
 
 
 def format_size(nbytes: float) -> str:
+    """A byte count in binary units, such as "1.5 MiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(nbytes) < KIB:
             return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"

@@ -1,4 +1,4 @@
-"""Tools for testing programs and back ends without a device."""
+"""Tools for testing programs and backends without a device."""
 
 from pinlane.testing.conformance import check_accelerator
 from pinlane.testing.sim import Sim

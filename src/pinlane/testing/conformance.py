@@ -1,4 +1,4 @@
-"""`check_accelerator`: does a back end keep the contract of `pinlane.hooks`?"""
+"""`check_accelerator`: does a backend keep the contract of `pinlane.hooks`?"""
 
 import math
 from collections.abc import Callable

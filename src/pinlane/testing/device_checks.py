@@ -40,6 +40,8 @@ def synchronizing(subject: Subject) -> None:
 def _check_fence(
     subject: Subject, record: Callable[[], Fence], call: str, streams: tuple[bool, ...]
 ) -> None:
+    """Race the fences that `record` makes against copies, through `wait` and through `done`."""
+
     def wait() -> None:
         fence = record()
         subject.wait(fence.wait, f"wait() on the fence of {call}")

@@ -41,7 +41,7 @@ def freeing(subject: Subject) -> None:
     """Freeing unpins that block and no other."""
     freed, kept = subject.allocate(MIB), subject.allocate(MIB)
     subject.free(freed)
-    # A pool below the back end, such as torch's, may keep the block, and then it is still pinned.
+    # A pool below the backend, such as torch's, may keep the block, and then it is still pinned.
     require(
         not subject.hooks.is_pinned_ptr(freed) or _is_mapped(freed),
         "is_pinned_ptr() is true of memory that free() has given back to the system.",
@@ -109,6 +109,7 @@ def _require_pinned(subject: Subject, ptr: int, nbytes: int, source: str) -> Non
 
 
 def _is_mapped(ptr: int) -> bool:
+    """Whether the address can be read. The kernel tries it, so a bad one does not crash."""
     reader, writer = os.pipe()
     try:
         return bool(os.write(writer, bytes_at(ptr, 1).data))

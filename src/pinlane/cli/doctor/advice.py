@@ -11,6 +11,7 @@ ROOMY_BYTES = GIB  # a few workers' slots of image batches
 
 
 def advice(report: Report) -> list[str]:
+    """One sentence for each thing that the user should change."""
     found = [*_on_backends(report), *_on_limits(report)]
     if report.torch_error:
         found.append(f"For the DataLoader, install torch ({report.torch_error}).")

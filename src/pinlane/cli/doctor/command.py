@@ -80,10 +80,10 @@ def _show(report: Report, verbose: bool) -> None:
 
 
 @click.command("doctor")
-@click.option("--verbose", "-v", is_flag=True, help="Say how to make each back end usable.")
+@click.option("--verbose", "-v", is_flag=True, help="Say how to make each backend usable.")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 def command(verbose: bool, as_json: bool) -> None:
-    """Check the back ends, the loader's route and the limits, and test pinning.
+    """Check the backends, the loader's route and the limits, and test pinning.
 
     The exit status is 1 if the self-test fails. PINLANE_ACCELERATOR chooses what is tested.
     """

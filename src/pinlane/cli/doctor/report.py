@@ -20,6 +20,8 @@ from pinlane.system import limits
 
 @dataclass(frozen=True)
 class Backend:
+    """Whether one backend can be used on this machine."""
+
     name: str
     usable: bool
     detail: str
@@ -51,6 +53,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Report:
+    """All of the doctor's findings, as `--json` prints them."""
+
     versions: dict[str, str | None]
     torch_error: str | None
     accelerator: str | None
@@ -61,6 +65,7 @@ class Report:
 
 
 def examine() -> Report:
+    """Look at every backend and the limits, and run the self-test."""
     torch_error = _load_torch()
     versions = {
         "pinlane": next((d.version for d in metadata.distributions(name="pinlane")), "from source"),
@@ -97,6 +102,7 @@ def _backend(name: str) -> Backend:
 
 
 def _routes(hooks: AcceleratorHooks) -> LoaderRoutes:
+    """How the loader would deliver batches on this accelerator."""
     refusal = refusal_to_register(hooks) if isinstance(hooks, SupportsRegister) else None
 
     def route(**options: bool) -> str:

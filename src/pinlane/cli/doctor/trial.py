@@ -21,6 +21,8 @@ ROUNDS = 5
 
 @dataclass(frozen=True)
 class SelfTest:
+    """The outcome of pinning a buffer and, where there is a device, copying it there and back."""
+
     passed: bool
     nbytes: int = 0
     error: str | None = None
@@ -51,6 +53,7 @@ def self_test(hooks: AcceleratorHooks) -> SelfTest:
 
 
 def can_copy(hooks: AcceleratorHooks) -> bool:
+    """Whether pinlane can copy arrays to this accelerator's devices."""
     return hooks.torch_device_type is not None or links.has_arrays(hooks)
 
 
@@ -88,5 +91,6 @@ def refusal_to_register(hooks: SupportsRegister) -> str | None:
 
 
 def describe(error: Exception) -> str:
+    """An error in one line."""
     ours = isinstance(error, pinlane.PinlaneError)
     return (str(error) if ours else f"{type(error).__name__}: {error}").partition("\n")[0]

@@ -38,17 +38,20 @@ def copy_module(module: Module) -> Module:
 
 
 def copy_inputs(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`args` and `kwargs`, with each tensor replaced by a copy on the CPU."""
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple such as (x,), not {type(args).__name__}")
     return torch_private.tree_map_only(Tensor, copy_tensor, (args, dict(kwargs or {})))  # type: ignore[no-any-return]
 
 
 def has_values(tensor: Tensor) -> bool:
+    """False for fake, meta and uninitialised tensors."""
     fake = isinstance(tensor, torch_private.FakeTensor)
     return not (fake or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
 
 
 def copy_tensor(tensor: Tensor) -> Tensor:
+    """A detached copy on the CPU; uninitialised if the tensor has no values."""
     if not has_values(tensor):  # an example input needs none
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
     return tensor.detach().to(CPU, copy=True)

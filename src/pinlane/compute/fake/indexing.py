@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 
 def getitem(tensor: Tensor, index: Any) -> Tensor:
+    """`tensor[index]`, through aten operators that need no device."""
     view, indices = _apply_basic(tensor, index)
     if indices:
         return aten.index.Tensor(view, indices)  # type: ignore[no-any-return]
@@ -24,6 +25,7 @@ def getitem(tensor: Tensor, index: Any) -> Tensor:
 
 
 def setitem(tensor: Tensor, index: Any, value: Any) -> None:
+    """`tensor[index] = value`, through aten operators that need no device."""
     view, indices = _apply_basic(tensor, index)
     if not isinstance(value, Tensor):
         value = torch.scalar_tensor(value, dtype=tensor.dtype, device=tensor.device)

@@ -1,6 +1,6 @@
 """Calls that fail on a fake device, each spelt in a way that works.
 
-Those in `METHODS` first make the tensor's device current, which a build without that back end
+Those in `METHODS` first make the tensor's device current, which a build without that backend
 cannot do. The operators they stand for need no such step.
 """
 

@@ -1,7 +1,7 @@
 """The function mode of a fake device: placement, pinning, and a guard in front of autograd.
 
 Autograd asks a tensor's device for its stream at a point where C++ may not throw. A build without
-the back end has no answer, and the process aborts. So no call gets that far.
+the backend has no answer, and the process aborts. So no call gets that far.
 """
 
 import weakref
@@ -26,6 +26,8 @@ class FakeDeviceError(PinlaneError, RuntimeError):
 
 
 class FakeDeviceMode(Redirect):
+    """Sends accelerator tensors to the fake device, tracks pinning, and refuses autograd."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
@@ -65,6 +67,7 @@ class FakeDeviceMode(Redirect):
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._pinned
 
     def _guarded(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make the call, unless it would record gradients on the fake device."""
         name = getattr(func, "__name__", str(func)).removeprefix("_fake_")
         if func in _BACKWARD and any(map(on_accelerator, tensors((args, kwargs)))):
             raise needs_no_grad(name)
@@ -112,6 +115,7 @@ def _requires_grad(tensor: Tensor) -> bool:
 
 
 def needs_no_grad(name: str) -> FakeDeviceError:
+    """The error for a call that would use autograd on a fake device."""
     return FakeDeviceError(
         f"{name} would use autograd on a fake device, which can abort the process. Run it under "
         "torch.no_grad(), call requires_grad_(False) on the module and its inputs, or use "
@@ -120,6 +124,7 @@ def needs_no_grad(name: str) -> FakeDeviceError:
 
 
 def _loses_gradient(name: str, result: Any, inputs: list[Tensor]) -> bool:
+    """Whether a call that ran under no_grad would have had a gradient otherwise."""
     if name in _NOT_DIFFERENTIABLE or name.startswith("new_") or "_like" in name:
         return False
     return any(

@@ -13,6 +13,8 @@ from pinlane.compute.fake.redirect import Function
 
 
 class Moves:
+    """The original tensors of the modules that were converted, so that they can be put back."""
+
     def __init__(self) -> None:
         self._originals: dict[tuple[int, str], tuple[Module, Tensor]] = {}
         # Each source is held with its result, so that its id stays its own.

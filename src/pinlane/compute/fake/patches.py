@@ -67,6 +67,7 @@ def patched(device: torch.device, warns_of_fake_weights: bool = False) -> Iterat
 
 
 def _install() -> None:
+    """Set every replacement, and remember how to undo it."""
     global _installed
     with ExitStack() as undo:
         for owner, name, value in list(_replacements()):

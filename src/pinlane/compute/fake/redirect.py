@@ -29,6 +29,7 @@ def parse_device(device: torch.device | str) -> torch.device:
 
 
 def on_accelerator(value: Any) -> bool:
+    """Whether this is a device of a type that can be faked, or a tensor on one."""
     device = value.device if isinstance(value, Tensor) else value
     return isinstance(device, torch.device) and device.type in DEVICE_TYPES
 

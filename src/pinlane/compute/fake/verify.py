@@ -117,6 +117,7 @@ def _run(module: Module, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def _compare(name: str, actual: Any, expected: Any, rtol: float | None, atol: float | None) -> None:
+    """Raise MismatchError unless two values agree within the tolerances."""
     if not isinstance(expected, Tensor | float) or not isinstance(actual, type(expected) | Tensor):
         if isinstance(actual, Tensor) or isinstance(expected, Tensor) or actual != expected:
             raise MismatchError(f"{name} is {actual!r} in the program, {expected!r} in the module")

@@ -42,6 +42,7 @@ def check_key(key: str) -> None:
 
 
 def check(key: str, value: object) -> None:
+    """Raise ValueError unless the key exists and can have this value."""
     check_key(key)
     if key == IMMEDIATE:
         if not isinstance(value, bool):
@@ -58,6 +59,7 @@ def lineage(key: str) -> tuple[str, ...]:
 
 
 def decide(layers: Layers, key: str) -> Explanation:
+    """Find the most specific layer that is set for the key."""
     source = next((k for k in lineage(key) if layers[k] not in ("none", DEFAULT)), None)
     if source is None:
         if layers[key] == DEFAULT:
@@ -74,6 +76,7 @@ def decide(layers: Layers, key: str) -> Explanation:
 
 
 def resolve(layers: Layers, key: str) -> str:
+    """The key's value after inheritance."""
     return str(decide(layers, key).value)
 
 

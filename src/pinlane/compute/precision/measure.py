@@ -40,7 +40,20 @@ class Probe:
 def probe(device: torch.device | str | int | None = None) -> Probe:
     """Run a matmul, a convolution and an LSTM in float32, and compare each with float64.
 
-    `device` defaults to torch's accelerator, or the CPU. No random state is used or changed.
+    No random state is used or changed.
+
+    Args:
+        device: Where to run them. The default is torch's accelerator, or the CPU.
+
+    Returns:
+        A Probe, with one Measurement for each operator.
+
+    Raises:
+        AcceleratorUnavailableError: torch has no such device here.
+
+    Example:
+        >>> precision.probe("cpu").matmul.precision
+        'ieee'
     """
     target = _usable(device)
     generator = torch.Generator().manual_seed(0)
@@ -64,6 +77,7 @@ def probe(device: torch.device | str | int | None = None) -> Probe:
 
 
 def _usable(device: torch.device | str | int | None) -> torch.device:
+    """The device to probe, or an error if torch does not have it."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if device is None:
         return accelerator or torch.device("cpu")

@@ -182,6 +182,7 @@ def _plan(before: state.State, layers: Layers, changes: Layers) -> state.State:
 
 
 def _leave(frame: _Frame) -> None:
+    """Close a scope, and restore what torch held before it."""
     with _lock:
         position = _frames.index(frame)
         del _frames[position]
@@ -195,7 +196,7 @@ def _leave(frame: _Frame) -> None:
 
 
 def _repair() -> None:
-    """An export that is refused has already reset oneDNN's layer and turned two back ends off."""
+    """An export that is refused has already reset oneDNN's layer and turned two backends off."""
     with _lock:
         frame = _frames[-1]
         state.write(frame.planned)

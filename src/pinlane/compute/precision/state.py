@@ -26,6 +26,8 @@ MATMULS = ("cuda.matmul", "mkldnn.matmul")
 
 @dataclass(frozen=True)
 class State:
+    """All of torch's precision settings: the layers and the legacy flags."""
+
     layers: Layers
     cudnn_tf32: bool  # torch.backends.cudnn.allow_tf32
     matmul_level: str  # torch.get_float32_matmul_precision()
@@ -33,10 +35,12 @@ class State:
 
 
 def in_force(key: str) -> str:
+    """What torch says of the key, after inheritance."""
     return str(torch_private.get_fp32_precision(*_address(key)))
 
 
 def read() -> State:
+    """Return what torch holds now, before inheritance."""
     layers: dict[str, str] = {}
     for key in KEYS:
         layers[key] = _own_value(key, layers)
@@ -85,6 +89,7 @@ def _set(key: str, value: str) -> None:
 
 @contextmanager
 def _held(values: Layers, layers: Layers) -> Iterator[None]:
+    """Set `values` for a block, then put those keys back as `layers` has them."""
     try:
         for key, value in values.items():
             _set(key, value)
@@ -95,6 +100,7 @@ def _held(values: Layers, layers: Layers) -> Iterator[None]:
 
 
 def _own_value(key: str, above: Layers) -> str:
+    """What the key holds itself, found by unsetting its parents for a moment."""
     parents = lineage(key)[1:]
     with _held(dict.fromkeys(parents, "none"), above):
         value = in_force(key)
@@ -106,6 +112,7 @@ def _own_value(key: str, above: Layers) -> str:
 
 
 def _cudnn_flag(layers: Layers) -> bool:
+    """The legacy `cudnn.allow_tf32`, even in states where reading it raises."""
     # The getter answers only when the flag and both operators agree. Make the operators agree,
     # without writing to a DEFAULT; a refusal then means that the flag is the other way.
     aligned = {"cuda": "ieee"} | {key: "ieee" for key in CUDNN if layers[key] != DEFAULT}

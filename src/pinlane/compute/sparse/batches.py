@@ -16,8 +16,20 @@ def collate(samples: Sequence[Any], *, layout: torch.layout = torch.sparse_coo) 
     """Batch samples as `default_collate` does, sparse tensors and SciPy arrays included.
 
     Sparse leaves of any layout are stacked along a new first dimension into a coalesced COO
-    tensor, the only layout in which samples may differ in their number of entries. With a
-    `layout` of CSR or CSC, vectors and single-row matrices become the rows of one matrix.
+    tensor, the only layout in which samples may differ in their number of entries.
+
+    Args:
+        samples: Samples of one structure.
+        layout: With CSR or CSC, vectors and single-row matrices become the rows of one matrix.
+
+    Returns:
+        The batch, with the samples' structure.
+
+    Raises:
+        ValueError: Sparse samples differ in shape, are invalid, or do not suit `layout`.
+
+    Example:
+        >>> loader = pinlane.DataLoader(dataset, 32, collate_fn=sparse.collate)
     """
     if layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
         raise ValueError(
@@ -38,13 +50,14 @@ def _is_sparse(leaf: Any) -> bool:
 
 
 def _stack(leaves: Sequence[Any], *, collate_fn_map: Any, layout: torch.layout) -> Any:
+    """Collate one leaf of each sample, sparse or dense."""
     sparse = [_is_sparse(leaf) for leaf in leaves]
     if not any(sparse):
         return torch_private.default_collate_fn_map[Tensor](leaves, collate_fn_map=collate_fn_map)
     if not all(sparse):
         raise ValueError(
             f"Sample {sparse.index(True)} is sparse where sample {sparse.index(False)} is not. "
-            "Make the data set return one kind, with to_sparse() or to_dense()."
+            "Make the dataset return one kind, with to_sparse() or to_dense()."
         )
     parts = [_as_coo(leaf) for leaf in leaves]
     first = parts[0]
@@ -64,6 +77,7 @@ def _stack(leaves: Sequence[Any], *, collate_fn_map: Any, layout: torch.layout) 
 
 
 def _join(parts: list[Tensor], as_matrix: bool) -> Tensor:
+    """Stack coalesced COO samples into one checked COO tensor."""
     first, values = parts[0], [part.values() for part in parts]
     counts = torch.tensor([len(part) for part in values], device=first.device)
     indices = torch.cat([part.indices() for part in parts], dim=1)
@@ -83,6 +97,7 @@ def _join(parts: list[Tensor], as_matrix: bool) -> Tensor:
 
 
 def _as_coo(leaf: Any) -> Tensor:
+    """A sparse tensor or SciPy array as a coalesced COO tensor."""
     if isinstance(leaf, Tensor):
         if leaf.is_sparse:
             return leaf.coalesce()

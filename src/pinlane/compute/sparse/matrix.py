@@ -9,6 +9,8 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
+    """A CSR or CSC matrix as its three arrays."""
+
     by_rows: bool
     """True for CSR, false for CSC."""
     shape: tuple[int, int]

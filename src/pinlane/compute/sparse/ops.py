@@ -22,7 +22,23 @@ _WORKING_DTYPES = {dtype: dtype for dtype in _INTEGERS + _FLOATS} | {
 
 
 def add(a: Tensor, b: Tensor, *, alpha: complex = 1) -> Tensor:
-    """`a + alpha * b` for any mix of CSR and CSC matrices, sorted and in `a`'s layout."""
+    """Compute `a + alpha * b` for any mix of CSR and CSC matrices.
+
+    Args:
+        a: A sparse matrix.
+        b: One of the same shape, on the same device.
+        alpha: The factor of `b`.
+
+    Returns:
+        The sum, with sorted indices and in `a`'s layout.
+
+    Raises:
+        TypeError: An operand is not a CSR or CSC tensor of a supported dtype.
+        ValueError: The shapes or devices do not match, or an operand is not a valid matrix.
+
+    Example:
+        >>> total = sparse.add(torch.eye(3).to_sparse_csr(), torch.eye(3).to_sparse_csc())
+    """
     _check_operands("add", a=a, b=b)
     if a.shape != b.shape:
         raise ValueError(f"add needs equal shapes, but a is {_size(a)} and b is {_size(b)}.")
@@ -30,9 +46,25 @@ def add(a: Tensor, b: Tensor, *, alpha: complex = 1) -> Tensor:
 
 
 def addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: complex = 1, alpha: complex = 1) -> Tensor:
-    """`beta * c + alpha * (a @ b)` for any mix of CSR and CSC, sorted and in `c`'s layout.
+    """Compute `beta * c + alpha * (a @ b)` for any mix of CSR and CSC matrices.
 
-    As in torch, `beta=0` ignores the values of `c`, even NaN and infinity.
+    Args:
+        c: A sparse matrix with the shape of `a @ b`.
+        a: The left factor.
+        b: The right factor.
+        beta: The factor of `c`. As in torch, 0 ignores its values, even NaN and infinity.
+        alpha: The factor of the product.
+
+    Returns:
+        The result, with sorted indices and in `c`'s layout.
+
+    Raises:
+        TypeError: An operand is not a CSR or CSC tensor of a supported dtype.
+        ValueError: The shapes or devices do not match, or an operand is not a valid matrix.
+
+    Example:
+        >>> eye = torch.eye(3).to_sparse_csr()
+        >>> twice = sparse.addmm(eye, eye, eye)
     """
     _check_operands("addmm", c=c, a=a, b=b)
     if a.shape[1] != b.shape[0]:
@@ -100,6 +132,7 @@ def _scalar(name: str, value: Any, dtype: torch.dtype) -> complex:
 
 
 def _evaluate(tensors: Sequence[Tensor], beta: complex, alpha: complex) -> Tensor:
+    """Compute `beta * first + alpha * (product of the rest)`, with autograd if needed."""
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     beta, alpha = _scalar("beta", beta, dtype), _scalar("alpha", alpha, dtype)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):

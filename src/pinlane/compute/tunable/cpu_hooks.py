@@ -19,7 +19,7 @@ from pinlane.compute.tunable.gemm import BATCHED, PLAIN, TYPE_NAMES, WITH_BIAS, 
 from pinlane.system import torch_private
 
 _MAX_REMEMBERED_CALLS = 4096
-# Nothing lies below a back end's key. Having the dispatcher pass its own set costs 0.2 us a call.
+# Nothing lies below a backend's key. Having the dispatcher pass its own set costs 0.2 us a call.
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 # For the GEMMs that the default lost: the elements in `a`, to the elements in `b`. These integers
@@ -53,6 +53,7 @@ class _Router:
         return sizes
 
     def find(self, kind: str, a: Tensor, b: Tensor) -> Kernel | None:
+        """The tuned kernel for `a @ b`; None for torch's own."""
         call = (kind, a.shape, b.shape, a.stride(), b.stride(), a.dtype, b.dtype)
         try:
             return self._calls[call]
@@ -99,6 +100,7 @@ class _Override:
         self._registered: list[object] = []
 
     def update(self, router: _Router) -> None:
+        """Use this router, and install or remove the override as it requires."""
         self._router, self._recording = router, bool(router.recorders)
         self._sizes = router.sizes(*self._kinds)
         needed = self._recording or self._sizes
@@ -164,6 +166,7 @@ _lock = threading.Lock()
 
 
 def is_active() -> bool:
+    """Whether a `record` or `apply` block is open."""
     return bool(_layers)
 
 

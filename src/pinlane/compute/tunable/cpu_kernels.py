@@ -18,6 +18,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def default(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """The kernel that torch chooses itself."""
     if a.ndim == 3:
         return torch.bmm(a, b)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)

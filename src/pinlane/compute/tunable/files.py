@@ -165,6 +165,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _fields(line: str) -> list[str]:
+    """The cells of one line; none for a blank line or a comment."""
     # Merged files may change style midway, so each line has its own delimiter.
     delimiter = match[0] if (match := _DELIMITER.search(line)) else ","
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))

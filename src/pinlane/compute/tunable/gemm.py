@@ -119,6 +119,7 @@ class Gemm:
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
+        """The layouts of `a` and `b`."""
         fields = self.params.split("_")
         n, m, k = map(int, fields[1:4])
         leading = fields[fields.index("ld") + 1 :]

@@ -199,6 +199,7 @@ def _tune_one(
 
 
 def _tuner(device: _Device) -> Tuner:
+    """The tuner for a device; for the GPU by default, if torch has one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
