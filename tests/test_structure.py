@@ -60,6 +60,17 @@ def test_lower_layers_import_no_torch_and_nobody_imports_its_private_modules():
     assert [(path, name) for path, _, name in of_torch if "._" in name] == []
 
 
+def test_private_names_of_torch_are_spelled_only_in_their_table():
+    found = [
+        (path.name, name)
+        for path in SOURCE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute)
+        and re.fullmatch(r"(self\._)?torch(\.\w+)*\._[a-zA-Z]\w*", name := ast.unparse(node))
+    ]
+    assert found == []
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", torch_private.NAMES)
 def test_private_torch_name_exists_and_is_used(name):

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import platform
 import re
 from functools import cache
@@ -29,7 +28,7 @@ class HostFacts:
         return DeviceInfo(
             name=name,
             architecture=platform.machine() or None,
-            core_count=_usable_cores(),
+            core_count=limits.usable_cores(),
             total_memory=limits.host_memory()[1],
             supports_bf16=True,
             native_bf16=native_bf16,
@@ -41,10 +40,6 @@ class HostFacts:
     def list_processes(self, index: int | None) -> ProcessList:
         found = (process.info for process in psutil.process_iter(["pid", "memory_info"]))
         return ProcessList.of((p["pid"], getattr(p["memory_info"], "rss", None)) for p in found)
-
-
-def _usable_cores() -> int | None:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 @cache

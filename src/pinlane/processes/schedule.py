@@ -5,6 +5,8 @@ from typing import Generic, Protocol, TypeVar
 
 
 class _Task(Protocol):
+    """Anything that is assigned to a worker."""
+
     worker: int
 
 
@@ -12,11 +14,11 @@ T = TypeVar("T", bound=_Task)
 
 
 class Schedule(Generic[T]):
-    """Stock's round robin. Moving a task to another worker would change random augmentation."""
+    """torch's round robin. Moving a task to another worker would change random augmentation."""
 
     def __init__(self, ended: list[bool], first: int, depth: int, in_order: bool) -> None:
         self.ended = ended
-        """Per worker: whether its iterable data set has run out."""
+        """Per worker: whether its iterable dataset has run out."""
         self.pending: dict[T, bool] = {}
         """The tasks not yet handed out, oldest first, and whether each has its result."""
         self._turn = first

@@ -29,6 +29,12 @@ def is_memlock_exempt() -> bool:
     return bool(int(status.partition("CapEff:")[2].split()[0], 16) >> _CAP_IPC_LOCK & 1)
 
 
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def is_wsl() -> bool:
     return "microsoft" in os.uname().release.lower()
 

@@ -24,6 +24,15 @@ MEMORY_BYTES = 16 * GIB  # what it reports; the bytes come from the host's heap
 
 
 class Sim(MappedMemory, StreamOwner[SimStream]):
+    """The `sim` backend, on which memory that is reused too early gives wrong data every time.
+
+    Example:
+        >>> with pinlane.use_accelerator("sim") as sim:
+        ...     on_device = pinlane.to_device(np.arange(3))
+        ...     sim.copies, pinlane.to_host(on_device).tolist()
+        (1, [0, 1, 2])
+    """
+
     fork_safe = True
     reads_pageable_late = True
 

@@ -1,10 +1,12 @@
 """The streams and arrays of the `sim` accelerator."""
 
 import ctypes
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +14,24 @@ from numpy.typing import NDArray
 from pinlane.accelerator.hooks import DeviceView, Fence
 from pinlane.errors import PinlaneError
 
-if TYPE_CHECKING:
-    from pinlane.testing.sim import Sim
-
 Memory = NDArray[np.uint8]
+
+
+class Device(Protocol):
+    """What streams and arrays need from their `Sim`."""
+
+    lock: "threading.RLock"
+    copies: int
+    device_memory: weakref.WeakValueDictionary[int, Memory]
+
+    def check_copy(self, ptr: int, nbytes: int) -> None: ...
+    def current_stream(self) -> "SimStream": ...
 
 
 @dataclass(frozen=True)
 class _Work:
+    """One queued step of a stream, and the host bytes that it uses."""
+
     run: Callable[[], object]
     ptr: int = 0
     nbytes: int = 0
@@ -27,6 +39,8 @@ class _Work:
 
 @dataclass(frozen=True)
 class _SimFence:
+    """A position in a stream. Waiting for it runs the work up to there."""
+
     stream: "SimStream"
     position: int
 
@@ -38,11 +52,11 @@ class _SimFence:
 
 
 class SimStream:
-    """Waiting for one stream runs no other's work, unless `wait_for` has ordered the two."""
+    """A queue of copies. Waiting for it runs no other stream's, unless `wait_for` orders them."""
 
     device = 0
 
-    def __init__(self, sim: "Sim") -> None:
+    def __init__(self, sim: Device) -> None:
         self.finished = 0
         self._sim = sim
         self._work: deque[_Work] = deque()
@@ -74,9 +88,11 @@ class SimStream:
             self._add(_Work(fence.wait))
 
     def uses(self, ptr: int, nbytes: int) -> bool:
+        """Whether a pending copy reads or writes any of these host bytes."""
         return any(w.ptr < ptr + nbytes and ptr < w.ptr + w.nbytes for w in self._work)
 
     def run_to(self, position: int) -> None:
+        """Run queued work until this many steps have finished."""
         with self._sim.lock:
             while self.finished < position:
                 self._work[0].run()
@@ -92,7 +108,7 @@ class SimStream:
 class SimArray:
     """An array on the simulated device. As on a real one, the host cannot read it directly."""
 
-    def __init__(self, sim: "Sim", view: DeviceView) -> None:
+    def __init__(self, sim: Device, view: DeviceView) -> None:
         self.sim, self.view = sim, view
         self.shape, self.dtype = view.shape, view.dtype
 

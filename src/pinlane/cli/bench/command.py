@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import warnings
 from typing import Any
 
@@ -13,13 +12,9 @@ from rich.table import Table
 
 import pinlane
 from pinlane.errors import PinlaneError
+from pinlane.system import limits
 
 _EQUAL = {True: "equal", False: "DIFFER", None: "unrepeatable"}
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores or 1
 
 
 def _recommendation(report: dict[str, Any]) -> str:
@@ -150,7 +145,7 @@ def command(
         if counts:  # in falling order, so that no workers comes last, as in `search`
             results = [race.compare(n, step) for n in sorted(set(counts), reverse=True)][::-1]
         else:
-            results = search(lambda workers: race.compare(workers, step), _cores())
+            results = search(lambda workers: race.compare(workers, step), limits.usable_cores())
 
     report = {
         "source": click.format_filename(source) if source else "built-in images",
