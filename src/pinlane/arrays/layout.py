@@ -1,6 +1,7 @@
 """Which bytes a set of arrays needs, and how to view them again somewhere else."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pinlane.system.sizes import round_up
@@ -10,15 +11,33 @@ _WIDEST_ITEM_BYTES = 16
 _GAP_BYTES = 4096  # views of one storage that lie this close keep sharing a storage
 
 
+class AddressRange(NamedTuple):
+    """Bytes that follow each other."""
+
+    start: int
+    nbytes: int
+
+    def overlaps(self, other: "AddressRange") -> bool:
+        end = min(self.start + self.nbytes, other.start + other.nbytes)
+        return max(self.start, other.start) < end
+
+
 class Form(NamedTuple):
     """All of a dense array but its bytes."""
 
+    is_tensor: bool
     dtype: Any
-    """A NumPy dtype, or the name of a torch dtype."""
+    """torch's for a tensor, and NumPy's for an array."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In the framework's unit: bytes for NumPy, items for torch."""
-    flags: int
+    """In the framework's unit: items for a tensor, bytes for an array."""
+    flags: int = 0
+    """A tensor's lazy signs and `requires_grad`, as the bits named in tensors.py."""
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        unit = self.dtype.itemsize if self.is_tensor else 1
+        return tuple([stride * unit for stride in self.strides])
 
 
 class Extent(NamedTuple):
@@ -29,9 +48,14 @@ class Extent(NamedTuple):
     nbytes: int
     origin: int
     """The address of its first item, which negative strides put above `start`."""
-    itemsize: int
+    alignment: int
+    """Its offset in a storage must be a multiple of this."""
     form: Form
     array: Any
+
+    @property
+    def range(self) -> AddressRange:
+        return AddressRange(self.start, self.nbytes)
 
 
 class Region(NamedTuple):
@@ -40,34 +64,113 @@ class Region(NamedTuple):
     start: int
     nbytes: int
     lead: int
-    """Unused bytes to leave in front, so that every member stays aligned."""
-    members: list[int]
+    """Unused bytes to leave in front, so that every array in it is aligned."""
+    indices: list[int]
+    """Its arrays, as positions in the list of extents."""
+    misaligned: bool = False
+    """Whether its arrays become aligned only by a copy, as those of a memory-mapped file may."""
+
+    @property
+    def footprint(self) -> int:
+        """The room to set aside for it. An empty region gets some too, to have an address."""
+        return round_up(self.lead + self.nbytes or 1, ALIGNMENT_BYTES)
 
 
-def regions(extents: Sequence[Extent], storage_of: Any) -> list[Region]:
-    """Group arrays so that aliasing survives a copy, and no more is copied than they span."""
-    found: list[Region] = []
+class Member(NamedTuple):
+    """An array in the storage that a region becomes."""
+
+    offset: int
+    """Of its first item, in bytes."""
+    form: Form
+
+
+class Contents(NamedTuple):
+    """The size of the storage that a region becomes, and the arrays in it."""
+
+    nbytes: int
+    members: Sequence[Member]
+
+
+StorageOf = Callable[[Any], object]
+
+
+def regions(
+    extents: Sequence[Extent], storage_of: StorageOf | None = None, most_bytes: float = math.inf
+) -> list[Region]:
+    """Group arrays so that aliasing survives a copy, and no more is copied than they span.
+
+    With `storage_of`, neighbours in one storage are grouped too, up to `most_bytes`.
+    """
+    order: list[int] = []
     apart: list[Region] = []
-    end = 0
-    for index in sorted(range(len(extents)), key=lambda i: extents[i][0]):
-        start, nbytes, origin, itemsize, _, array = extents[index]
-        if not nbytes or origin % itemsize:  # a misaligned tensor cannot share a storage
-            apart.append(Region(start, nbytes, 0, [index]))
+    misaligned = set()
+    for index in sorted(range(len(extents)), key=lambda index: extents[index].start):
+        extent = extents[index]
+        if not extent.nbytes:
+            apart.append(Region(extent.start, 0, 0, [index]))
             continue
-        if start < end or (
-            start <= end + _GAP_BYTES
-            and storage_of(array) is storage_of(extents[found[-1].members[-1]].array)
+        order.append(index)
+        if extent.origin % extent.alignment:
+            misaligned.add(index)
+    if misaligned:
+        clusters, order = _merge(extents, order), []
+        for cluster in clusters:
+            if misaligned.isdisjoint(cluster.indices):
+                order += cluster.indices
+            else:
+                apart += _realigned(extents, cluster.indices)
+    return _merge(extents, order, storage_of, most_bytes) + apart
+
+
+def contents(region: Region, extents: Sequence[Extent]) -> Contents:
+    """What a copy of the region will hold."""
+    base = region.start - region.lead
+    members = [Member(extents[i].origin - base, extents[i].form) for i in region.indices]
+    return Contents(region.lead + region.nbytes, members)
+
+
+def _merge(
+    extents: Sequence[Extent],
+    order: list[int],
+    storage_of: StorageOf | None = None,
+    most_bytes: float = math.inf,
+) -> list[Region]:
+    """The regions of these extents, which `order` lists by address."""
+    found: list[Region] = []
+    indices: list[int] = []
+    first = end = 0
+    for index in order:
+        start, nbytes, _, _, _, array = extents[index]
+        if indices and (
+            start < end
+            or (
+                start <= end + _GAP_BYTES
+                and start + nbytes - first <= most_bytes
+                and storage_of is not None
+                and storage_of(array) is storage_of(extents[indices[-1]].array)
+            )
         ):
-            first, _, _, members = found[-1]
             end = max(end, start + nbytes)
-            members.append(index)
-            found[-1] = Region(first, end - first, first % _WIDEST_ITEM_BYTES, members)
+            indices.append(index)
+            found[-1] = Region(first, end - first, first % _WIDEST_ITEM_BYTES, indices)
         else:
-            end = start + nbytes
-            found.append(Region(start, nbytes, 0, [index]))
-    return found + apart
+            first, end, indices = start, start + nbytes, [index]
+            found.append(Region(start, nbytes, 0, indices))
+    return found
 
 
-def footprint(region: Region) -> int:
-    """The room to set aside for a region. An empty one gets some too, to have an address."""
-    return round_up(region.lead + region.nbytes or 1, ALIGNMENT_BYTES)
+def _realigned(extents: Sequence[Extent], indices: list[int]) -> list[Region]:
+    """Split overlapping arrays into groups, each of which one shift brings into alignment."""
+    by_shift: dict[int, list[int]] = {}
+    for index in sorted(indices, key=lambda index: -extents[index].alignment):
+        origin, alignment = extents[index].origin, extents[index].alignment
+        fitting = [shift for shift in by_shift if (origin - shift) % alignment == 0]
+        by_shift.setdefault(fitting[0] if fitting else origin % alignment, []).append(index)
+    return [
+        region._replace(
+            lead=(region.start - shift) % _WIDEST_ITEM_BYTES if len(region.indices) > 1 else 0,
+            misaligned=True,
+        )
+        for shift, group in by_shift.items()
+        for region in _merge(extents, sorted(group, key=lambda index: extents[index].start))
+    ]

@@ -1,5 +1,7 @@
 """Tensors and NumPy arrays behind one interface. torch is imported only once a tensor is met."""
 
+import enum
+import math
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -8,27 +10,37 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pinlane.arrays import layout, ndarrays
-from pinlane.arrays.layout import Extent, Form, Region
-from pinlane.arrays.nests import LEAF, Reduction
+from pinlane.arrays.layout import Extent, Member, Region
+from pinlane.arrays.nests import LEAF, Nest, Opener, Reduction
 from pinlane.memory.lease import Bytes, Part
 from pinlane.system import torch_private
 
 if TYPE_CHECKING:
     import torch
 
-Member = tuple[int, Form]
-"""An array in a region: the offset of its first item, and its form."""
+
+class Location(enum.Enum):
+    """Where the bytes of a leaf are."""
+
+    HOST = enum.auto()
+    DEVICE = enum.auto()
+    FAKE = enum.auto()
+    """Nowhere: a fake tensor names a device but has no bytes."""
+
+
+HOST, DEVICE, FAKE = Location
 
 
 @cache
 def adapter() -> Any:
+    """The module `tensors`, for code that must not import torch before it has met a tensor."""
     from pinlane.arrays import tensors
 
     return tensors
 
 
 @cache
-def _parts() -> Any:
+def _tensor_parts() -> Any:
     from pinlane.arrays import tensor_parts
 
     return tensor_parts
@@ -39,23 +51,16 @@ def is_tensor(obj: Any) -> bool:
     return torch is not None and isinstance(obj, torch.Tensor)
 
 
-def is_plain_tensor(obj: Any) -> bool:
-    """Whether it is a contiguous host tensor that is nothing but its bytes."""
-    torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and type(obj) is torch.Tensor
-        and adapter().is_dense(obj)
-        and obj.is_contiguous()
-        and not (obj.requires_grad or obj.is_conj() or obj.is_neg() or vars(obj))
-        and obj.data_ptr() != 0
-        and not torch_private.dispatch_depth()
-    )
+def locate(leaf: Any) -> Location:
+    """Where a NumPy array, a tensor or a vendor's device array lies."""
+    if not is_tensor(leaf):
+        return HOST if isinstance(leaf, np.ndarray) else DEVICE
+    return FAKE if is_fake(leaf) else HOST if leaf.is_cpu else DEVICE
 
 
 def is_fake(tensor: "torch.Tensor") -> bool:
-    """Whether torch takes it as a fake tensor, which has a device but no bytes."""
-    return hasattr(tensor, "fake_mode") or (
+    """Whether torch takes it as a fake tensor, as it does every tensor in a fake mode."""
+    return isinstance(tensor, torch_private.FakeTensor) or (
         torch_private.dispatch_depth() > 0
         and torch_private.dispatch_mode(torch_private.fake_mode_key) is not None
     )
@@ -67,53 +72,65 @@ def open_leaf(obj: Any) -> Reduction | None:
         return ndarrays.open_array(obj)
     if (torch := sys.modules.get("torch")) is None:
         return None
-    recipe: Reduction | None = None
+    reduction: Reduction | None = None
     if isinstance(obj, torch.Tensor):
-        recipe = _parts().open_tensor(obj) if obj.is_cpu and not is_fake(obj) else LEAF
+        reduction = _tensor_parts().open_tensor(obj) if obj.is_cpu and not is_fake(obj) else LEAF
     elif isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
-        recipe = _parts().open_storage(obj)
-    return recipe
+        reduction = _tensor_parts().open_storage(obj)
+    return reduction
+
+
+def take_apart(obj: Any, opener: Opener) -> Nest:
+    """A nest that is about to be copied. Modules and Optimizers in it get special care."""
+    if (torch := sys.modules.get("torch")) is None:
+        return Nest(obj, opener)
+    found = [obj]
+    if not isinstance(obj, torch.nn.Module):
+        nest, kinds = Nest(obj, opener), (torch.nn.Module, torch.optim.Optimizer)
+        if not (found := [other for other in nest.objects if isinstance(other, kinds)]):
+            return nest
+    from pinlane.arrays.models import ModelNest
+
+    return ModelNest(obj, opener, [other for other in found if isinstance(other, torch.nn.Module)])
 
 
 def extent(leaf: Any) -> Extent:
+    """Where a dense host array of either framework lies."""
     result: Extent = ndarrays.extent(leaf) if type(leaf) is np.ndarray else adapter().extent(leaf)
     return result
 
 
-def regions(extents: Sequence[Extent]) -> list[Region]:
-    return layout.regions(extents, _storage_of)
+def regions(extents: Sequence[Extent], most_bytes: float = math.inf) -> list[Region]:
+    """`layout.regions` of host arrays."""
+    return layout.regions(extents, _storage_of, most_bytes)
 
 
 def _storage_of(leaf: Any) -> object:
     return ndarrays.storage_of(leaf) if type(leaf) is np.ndarray else leaf.untyped_storage()
 
 
-def members(region: Region, extents: Sequence[Extent]) -> list[Member]:
-    base = region.start - region.lead
-    return [(extents[index].origin - base, extents[index].form) for index in region.members]
-
-
 def has_tensor(members: Sequence[Member]) -> bool:
-    return any(type(form[0]) is str for _, form in members)
+    return True in [member.form.is_tensor for member in members]
 
 
 def views(buffer: Bytes, offset: int, nbytes: int, members: Sequence[Member]) -> list[Any]:
     """The arrays of a region that lies at `offset`. Its tensors share one storage."""
+    at, form = members[0]
+    if len(members) == 1 and form.is_tensor:
+        return [adapter().view(buffer, offset + at, form)]
     if len(members) > 1 and has_tensor(members):
         return views_of_storage(adapter().storage(buffer[offset : offset + nbytes]), members)
-    if nbytes and nbytes < buffer.nbytes and type(members[0][1][0]) is not str:
+    if nbytes and nbytes < buffer.nbytes:
         buffer, offset = np.asarray(Part(buffer, offset, nbytes)), 0
-    return [
-        (adapter().view if type(form[0]) is str else ndarrays.view)(buffer, offset + at, form)
-        for at, form in members
-    ]
+    return [ndarrays.view(buffer, offset + at, form) for at, form in members]
 
 
 def views_of_storage(storage: "torch.UntypedStorage", members: Sequence[Member]) -> list[Any]:
+    """The arrays of a region that is this whole storage."""
     tensors = adapter()
     return [
         tensors.view_of_storage(storage, at, form)
-        if type(form[0]) is str
+        if form.is_tensor
         else ndarrays.view(tensors.as_bytes(storage).numpy(), at, form)
         for at, form in members
     ]

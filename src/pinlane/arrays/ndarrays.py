@@ -17,6 +17,7 @@ def holds_bytes(array: NDArray[Any]) -> bool:
 
 
 def open_array(array: NDArray[Any]) -> Reduction | None:
+    """A plain array is a leaf, and an instance of a subclass is a plain array with attributes."""
     if not holds_bytes(array):
         return None
     kind = type(array)
@@ -35,18 +36,20 @@ def _as_subclass(array: NDArray[Any], kind: Any, attributes: dict[str, Any]) -> 
 
 
 def extent(array: NDArray[Any]) -> Extent:
+    """Where it lies. NumPy can view bytes at any offset, so it asks for no alignment."""
     origin = address_of(array)
     if array.flags.c_contiguous:
         start, end = origin, origin + array.nbytes
     else:
         start, end = byte_bounds(array)
-    form = Form(array.dtype, array.shape, array.strides, 0)
+    form = Form(False, array.dtype, array.shape, array.strides)
     return Extent(start, end - start, origin, 1, form, array)
 
 
 def storage_of(array: NDArray[Any]) -> object:
+    """The object that all views of the same memory share."""
     return array if array.base is None else array.base
 
 
 def view(buffer: Bytes, offset: int, form: Form) -> NDArray[Any]:
-    return np.ndarray(form[1], form[0], buffer, offset, form[2])
+    return np.ndarray(form.shape, form.dtype, buffer, offset, form.strides)

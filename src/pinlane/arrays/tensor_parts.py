@@ -1,4 +1,4 @@
-"""Every other kind of tensor, as a recipe over dense ones."""
+"""Sparse, jagged, subclassed and all other tensors, taken apart into dense ones."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,32 +16,33 @@ _COMPRESSED_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 def open_tensor(tensor: torch.Tensor) -> Reduction:
     """For use within one process: gradients flow to the original, and attributes are kept."""
     if tensor.requires_grad:
-        flowing = _Source(tensor) if torch.is_grad_enabled() else None
-        return _attach, (tensor.detach(), flowing, _Source(type(tensor)), dict(vars(tensor)))
+        flowing = _Opaque(tensor) if torch.is_grad_enabled() else None
+        return _attach, (tensor.detach(), flowing, _Opaque(type(tensor)), dict(vars(tensor)))
     if tensor.layout is torch.jagged:
-        return _jagged, (*_jagged_parts(tensor), _Source(tensor))
+        return _jagged, (*_jagged_parts(tensor), _Opaque(tensor))
     if tensors.is_dense(tensor):
         return (_with_type, (tensor.detach(), torch.Tensor, vars(tensor))) if vars(tensor) else LEAF
     return parts(tensor)
 
 
 def parts(tensor: torch.Tensor) -> Reduction:
-    """A recipe that can be pickled, for a CPU tensor that is not dense."""
+    """A reduction that can be pickled, for a CPU tensor that is not dense."""
     kind = type(tensor)
     if tensor.layout is torch.jagged:
         return _jagged, _jagged_parts(tensor)
-    if kind is not torch.Tensor and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+    if kind is not torch.Tensor and not tensors.is_wrapper(tensor):
         with torch_private.no_subclass_functions():
             plain = tensor.detach()
         return _with_type, (plain, kind, vars(tensor), tensor.requires_grad)
     if kind is torch.Tensor and tensor.layout is not torch.strided and not tensor.is_mkldnn:
         return _sparse, (*_sparse_parts(tensor.detach()), tuple(tensor.shape), tensor.requires_grad)
-    # Quantized, strided-nested and wrapper tensors: torch's own recipe ends in storages or tensors.
-    recipe: Reduction = tensor.__reduce_ex__(4)
-    return recipe
+    # Quantized, strided-nested and wrapper tensors: torch's reduction ends in storages or tensors.
+    reduction: Reduction = tensor.__reduce_ex__(4)
+    return reduction
 
 
 def open_storage(storage: Any) -> Reduction:
+    """A storage, typed or not, is a tensor of bytes."""
     if isinstance(storage, torch.UntypedStorage):
         return _storage, (tensors.as_bytes(storage), None)
     return _storage, (tensors.as_bytes(torch_private.untyped(storage)), storage.dtype)
@@ -49,13 +50,18 @@ def open_storage(storage: Any) -> Reduction:
 
 def _storage(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
     storage = data.untyped_storage()
-    if dtype is None:
-        return storage
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return storage if dtype is None else torch_private.typed(storage, dtype)
 
 
-class _Source:
-    """Carries an object through a recipe without its being taken apart."""
+def stand_in(source: torch.Tensor, copy: torch.Tensor) -> Any:
+    """Give a plain copy of `source` the class and the gradient that `copy_` would have."""
+    flows = source.requires_grad and torch.is_grad_enabled()
+    kind = torch.Tensor if isinstance(source, torch.nn.Parameter) else type(source)
+    return _attach(copy, _Opaque(source) if flows else None, _Opaque(kind), {})
+
+
+class _Opaque:
+    """Carries an object through a reduction without its being taken apart."""
 
     __slots__ = ("get",)
 
@@ -67,18 +73,21 @@ class _Source:
 
 
 class _PinBackward(torch.autograd.Function):
+    """Makes a finished copy the result of an operation on its source."""
+
     @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, pinned: _Source) -> Any:
+    def forward(ctx: Any, source: torch.Tensor, pinned: _Opaque) -> Any:
+        ctx.device = source.device
         return pinned.get()
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return gradients[0].cpu(), None  # the copy may be on a device
+        return gradients[0].to(ctx.device), None
 
 
-def _attach(pinned: Any, source: _Source | None, kind: _Source, attributes: dict[str, Any]) -> Any:
+def _attach(pinned: Any, source: _Opaque | None, kind: _Opaque, attributes: dict[str, Any]) -> Any:
     if source is not None:
-        pinned = _PinBackward.apply(source.get(), _Source(pinned))  # type: ignore[no-untyped-call]
+        pinned = _PinBackward.apply(source.get(), _Opaque(pinned))  # type: ignore[no-untyped-call]
     elif type(pinned) is not kind.get():
         pinned = _with_type(pinned, kind.get(), {})
     # As with torch, the result of an operation on a Parameter is a plain tensor.
@@ -122,7 +131,7 @@ def _jagged_parts(tensor: Any) -> tuple[Any, ...]:
 
 
 def _jagged(
-    values: Any, offsets: Any, lengths: Any, details: Any, like: _Source | None = None
+    values: Any, offsets: Any, lengths: Any, details: Any, like: _Opaque | None = None
 ) -> Any:
     if like is not None:
         # torch names a jagged size after the tensor that defines it; keep the name, so that the

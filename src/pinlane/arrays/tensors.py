@@ -1,6 +1,5 @@
 """Dense CPU tensors as leaves. With tensor_parts.py, the torch adapter."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -16,22 +15,32 @@ from pinlane.system.sizes import format_size
 
 CONJUGATE, NEGATIVE, REQUIRES_GRAD = 1, 2, 4
 
-_NAMES = {d: str(d)[6:] for d in vars(torch).values() if isinstance(d, torch.dtype)}
 _SHARED = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
 NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {getattr(torch, n): np.dtype(n) for n in _SHARED}
 TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 # NumPy is the fastest way to a tensor over given bytes. For bfloat16 and the like it carries
 # integers of the same width.
 _CARRIERS = {
-    name: (
-        NUMPY_DTYPES[dtype] if name in _SHARED else np.dtype(f"i{dtype.itemsize}"),
-        None if name in _SHARED else dtype,
+    dtype: np.dtype(f"i{dtype.itemsize}")
+    for dtype in list(vars(torch).values())
+    if type(dtype) is torch.dtype and dtype not in NUMPY_DTYPES
+} | NUMPY_DTYPES
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that keeps its data in other tensors."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether its values are items in a storage, on any device and of any class."""
+    return tensor.layout is torch.strided and not (
+        tensor.is_nested or tensor.is_quantized or is_wrapper(tensor)
     )
-    for dtype, name in _NAMES.items()
-}
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is strided, on the host, and of no subclass. Only such a tensor is a leaf."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
@@ -40,67 +49,77 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def extent(tensor: torch.Tensor) -> Extent:
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is dense and contiguous, with no gradient or lazy sign: nothing but its bytes."""
+    return (
+        is_dense(tensor)
+        and tensor.is_contiguous()
+        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def extent(tensor: torch.Tensor, start: int | None = None) -> Extent:
+    """Where a strided tensor lies. `start` replaces its address, which a device may not have."""
     shape, strides, itemsize = tuple(tensor.shape), tensor.stride(), tensor.itemsize
-    start, nbytes = tensor.data_ptr(), tensor.nbytes
-    if not nbytes:
-        start = tensor.untyped_storage().data_ptr()
-    elif not start:  # a zero tensor has no memory
-        return extent(tensor.clone())
-    elif not tensor.is_contiguous():
-        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    nbytes = tensor.nbytes
+    if start is None:
+        start = tensor.data_ptr() if nbytes else tensor.untyped_storage().data_ptr()
+        if nbytes and not start:  # a zero tensor has no memory
+            return extent(tensor.clone())
+    if nbytes and not tensor.is_contiguous():
+        last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
         nbytes = (last + 1) * itemsize
     flags = tensor.is_conj() * CONJUGATE | tensor.is_neg() * NEGATIVE
-    form = Form(_NAMES[tensor.dtype], shape, strides, flags | tensor.requires_grad * REQUIRES_GRAD)
+    form = Form(True, tensor.dtype, shape, strides, flags | tensor.requires_grad * REQUIRES_GRAD)
     return Extent(start, nbytes, start, itemsize, form, tensor)
 
 
 def view(buffer: Bytes, offset: int, form: Form) -> torch.Tensor:
     """A tensor whose storage covers its own bytes of `buffer` and no others."""
-    name, shape, strides, flags = form
-    carrier, dtype = _CARRIERS[name]
+    _, dtype, shape, strides, flags = form
+    width = dtype.itemsize
     if 0 in shape:
-        return view_of_storage(storage(buffer[offset : offset + carrier.itemsize]), 0, form)
-    width = carrier.itemsize
+        return view_of_storage(storage(buffer[offset : offset + width]), 0, form)
     tensor = torch.from_numpy(
-        np.ndarray(shape, carrier, buffer, offset, [s * width for s in strides])
+        np.ndarray(shape, _CARRIERS[dtype], buffer, offset, [s * width for s in strides])
     )
-    if dtype is not None:
+    if dtype not in NUMPY_DTYPES:
         tensor = tensor.view(dtype)
     return _flagged(tensor, flags) if flags else tensor
 
 
 def as_numpy_arguments(form: Form) -> tuple[Any, ...] | None:
     """Shape, dtype and strides, if `torch.from_numpy` alone can make the tensor from them."""
-    name, shape, strides, flags = form
-    if type(name) is not str or flags or 0 in shape or _CARRIERS[name][1] is not None:
+    is_tensor, dtype, shape, strides, flags = form
+    if not is_tensor or flags or 0 in shape or dtype not in NUMPY_DTYPES:
         return None
-    carrier = _CARRIERS[name][0]
-    return shape, carrier, tuple([stride * carrier.itemsize for stride in strides])
+    return shape, NUMPY_DTYPES[dtype], tuple([stride * dtype.itemsize for stride in strides])
 
 
 def contiguous(buffer: Bytes, offset: int, shape: Any, dtype: torch.dtype) -> torch.Tensor:
     """`view` for the common case."""
-    carrier, other = _CARRIERS[_NAMES[dtype]]
     if 0 in shape:
         return view(buffer, offset, contiguous_form(shape, dtype))
-    tensor = torch.from_numpy(np.ndarray(shape, carrier, buffer, offset))
-    return tensor if other is None else tensor.view(other)
+    tensor = torch.from_numpy(np.ndarray(shape, _CARRIERS[dtype], buffer, offset))
+    return tensor if dtype in NUMPY_DTYPES else tensor.view(dtype)
 
 
 def contiguous_form(shape: tuple[int, ...], dtype: torch.dtype) -> Form:
-    sizes = [size or 1 for size in shape]
-    strides = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-    return Form(_NAMES[dtype], shape, strides, 0)
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return Form(True, dtype, shape, tuple(strides[::-1]))
 
 
 def storage(buffer: Bytes) -> torch.UntypedStorage:
+    """A storage over these very bytes, which keeps them alive."""
     return torch.from_numpy(buffer).untyped_storage()
 
 
 def view_of_storage(source: torch.UntypedStorage, offset: int, form: Form) -> torch.Tensor:
-    name, shape, strides, flags = form
-    dtype = getattr(torch, name)
+    """A tensor in `source`, on any device. `offset` is in bytes."""
+    _, dtype, shape, strides, flags = form
     tensor = torch.empty(0, dtype=dtype, device=source.device)
     return _flagged(tensor.set_(source, offset // dtype.itemsize, shape, strides), flags)
 
@@ -130,4 +149,5 @@ def from_torch_pool(hooks: AcceleratorHooks, nbytes: int) -> torch.UntypedStorag
 
 
 def as_bytes(source: torch.UntypedStorage) -> torch.Tensor:
+    """A whole storage as a tensor of bytes."""
     return torch.empty(0, dtype=torch.uint8, device=source.device).set_(source)

@@ -4,24 +4,22 @@ import ctypes
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pinlane.accelerator.current import current_accelerator, running_accelerator
+from pinlane.accelerator.current import running_accelerator
 from pinlane.accelerator.detect import is_pinned_for_torch
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.arrays import leaves
+from pinlane.arrays import layout, leaves
 from pinlane.arrays.layout import ALIGNMENT_BYTES, Extent
-from pinlane.arrays.nests import Nest, Opener
+from pinlane.arrays.leaves import DEVICE, FAKE, HOST
+from pinlane.arrays.nests import Nest
 from pinlane.errors import AcceleratorUnavailableError
-from pinlane.memory import pools
-from pinlane.memory.lease import Bytes
 from pinlane.pinning import dlpack, placing
-from pinlane.system import forks
+from pinlane.system import forks, torch_private
 from pinlane.system.sizes import MIB
 from pinlane.system.warn import deprecated
 
@@ -30,90 +28,143 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-slot_bytes: ContextVar[Callable[[int], Bytes] | None] = ContextVar("pinlane_slot", default=None)
-"""Allocates in the batch's slot. A DataLoader worker sets it while a `collate_fn` runs."""
-
 
 def pin_memory(obj: T, device: object = None) -> T:
-    """A pinned copy of a tensor, a NumPy array or any nest of them.
+    """Copy a tensor, a NumPy array or any nest of them into pinned memory.
 
-    Types, strides and aliasing are kept; any other DLPack or buffer object becomes a `PinnedArray`.
-    What is pinned already is returned as it is. `device` is deprecated: memory is always pinned
-    for the current accelerator.
+    Types, strides and aliasing are kept, and so are the keys of mappings. A Module gets leaf
+    Parameters of its own. In a worker of `pinlane.DataLoader` the copy is not pinned yet: like
+    `empty`, it goes to the batch's slot, which the trainer's process pins.
+
+    Args:
+        obj: What to copy. A DLPack or buffer object in it becomes a `PinnedArray`.
+        device: Deprecated and ignored. Memory is pinned for the current accelerator.
+
+    Returns:
+        The copy. Whatever was pinned already, or holds no arrays, is shared with `obj`.
+
+    Raises:
+        OutOfPinnedMemoryError: The limit or the driver allows no more.
+        TypeError: `obj` is an iterator, such as `model.parameters()`, or a collection of them.
+        ValueError: An array is on a device.
+
+    Example:
+        >>> batch = pinlane.pin_memory({"image": torch.rand(3, 8, 8), "name": "cat"})
     """
-    _refuse_device(device, "pin_memory")
-    copy = _pin_plain(obj) if leaves.is_plain_tensor(obj) else None
-    result: T = pin_for(None, dlpack.whole(obj), dlpack.open_any) if copy is None else copy
-    return result
+    _warn_of_device(device, "pin_memory")
+    result: T | None = _pin_plain(obj) if _is_only_bytes(obj) else None
+    if result is not None:
+        return result
+    nest = leaves.take_apart(dlpack.whole(obj), dlpack.open_any)
+    nest.refuse_iterators("pin_memory")
+    copy: T = nest.replace(pinned_leaves(None, nest.leaves))
+    return copy
+
+
+def _is_only_bytes(obj: Any) -> bool:
+    """Whether it is a plain tensor that `copy_` alone reproduces."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(obj) is torch.Tensor
+        and leaves.adapter().is_plain(obj)
+        and not (vars(obj) or torch_private.dispatch_depth())
+        and obj.data_ptr() != 0
+    )
 
 
 def _pin_plain(tensor: Any) -> Any:
     """The commonest call, without the cost of a nest. None leaves it to the general way."""
-    hooks, tensors, nbytes = current_accelerator(), leaves.adapter(), tensor.nbytes
-    if placing.uses_torch_pool(hooks) or placing.covers(hooks, tensor.data_ptr(), nbytes):
+    hooks, nbytes = placing.pinning_accelerator(), tensor.nbytes
+    if not hooks or placing.uses_torch_pool(hooks):
         return None
-    pinned = tensors.contiguous(_bytes(hooks, nbytes), 0, tensor.shape, tensor.dtype)
+    if placing.covers(hooks, tensor.data_ptr(), nbytes):
+        return None
+    buffer = placing.allocate(hooks, nbytes)
+    pinned = leaves.adapter().contiguous(buffer, 0, tensor.shape, tensor.dtype)
     return pinned.copy_(tensor) if pinned.stride() == tensor.stride() else None
 
 
-def pin_for(hooks: AcceleratorHooks | None, obj: Any, opener: Opener = leaves.open_leaf) -> Any:
-    nest = Nest(obj, opener)
+def pin_for(hooks: AcceleratorHooks, obj: Any) -> Any:
+    """`pin_memory` of tensors and NumPy arrays, for a given accelerator."""
+    nest = Nest(obj, leaves.open_leaf)
     return nest.replace(pinned_leaves(hooks, nest.leaves))
 
 
 def pinned_leaves(hooks: AcceleratorHooks | None, found: list[Any]) -> list[Any]:
+    """Pinned copies of a nest's leaves. Without hooks, for the current accelerator."""
     results = list(found)
     on_host = []
-    for index, leaf in enumerate(results):
-        if type(leaf) is np.ndarray or (leaf.is_cpu and not leaves.is_fake(leaf)):
+    for index, leaf in enumerate(found):
+        if (location := leaves.locate(leaf)) is HOST:
             on_host.append(index)
-        elif leaves.is_fake(leaf):
+        elif location is FAKE:
             results[index] = leaf.pin_memory()
         else:
-            raise ValueError(
-                f"Cannot pin a tensor that is on {leaf.device}: only host memory can be pinned. "
-                "Use pinlane.to_host() to copy it into pinned memory."
-            )
+            refuse_device_tensor(leaf)
     if on_host:
-        copies = _pinned_copies(hooks or current_accelerator(), [results[i] for i in on_host])
+        hooks = hooks or placing.pinning_accelerator()
+        copies = _pinned_copies(hooks, [found[index] for index in on_host])
         for index, copy in zip(on_host, copies, strict=True):
             results[index] = copy
     return results
 
 
-def _pinned_copies(hooks: AcceleratorHooks, arrays: list[Any]) -> list[Any]:
+def refuse_device_tensor(tensor: Any) -> NoReturn:
+    raise ValueError(
+        f"Cannot pin a tensor that is on {tensor.device}: only host memory can be pinned. "
+        "Use pinlane.to_host() to copy it into pinned memory."
+    )
+
+
+def _pinned_copies(hooks: AcceleratorHooks | None, arrays: list[Any]) -> list[Any]:
     extents = [leaves.extent(array) for array in arrays]
-    regions = [r for r in leaves.regions(extents) if not placing.covers(hooks, r.start, r.nbytes)]
-    requests = [(r.lead + r.nbytes, leaves.members(r, extents)) for r in regions]
+    regions = leaves.regions(extents)
+    if hooks is not None:
+        regions = [r for r in regions if not placing.covers(hooks, r.start, r.nbytes)]
+    requests = [layout.contents(region, extents) for region in regions]
     for region, (address, views) in zip(regions, placing.place(hooks, requests), strict=True):
-        first = arrays[region.members[0]]
-        if region.nbytes >= MIB and len(views) == 1 and leaves.is_plain_tensor(first):
+        first = arrays[region.indices[0]]
+        if region.nbytes >= MIB and len(views) == 1 and _is_only_bytes(first):
             views[0].copy_(first)  # on all of torch's threads
         else:
             ctypes.memmove(address + region.lead, region.start, region.nbytes)
-        for index, view in zip(region.members, views, strict=True):
+        for index, view in zip(region.indices, views, strict=True):
             arrays[index] = view
     return arrays
 
 
 def is_pinned(obj: object, device: object = None) -> bool:
-    """Whether `obj` holds array data and all of it is pinned for the current accelerator."""
-    _refuse_device(device, "is_pinned")
+    """Whether `obj` holds array data, and all of it is pinned. This starts no driver.
+
+    Args:
+        obj: Anything that `pin_memory` takes. The keys of mappings do not count.
+        device: Deprecated and ignored. The answer is for the current accelerator.
+
+    Returns:
+        False also for an array on a device, and for an object without arrays.
+
+    Raises:
+        TypeError: `obj` is an iterator, or a collection of them.
+
+    Example:
+        >>> pinlane.is_pinned(pinlane.empty(8, torch.float32))
+        True
+    """
+    _warn_of_device(device, "is_pinned")
     extents: list[Extent] = []
     try:
-        found = Nest(dlpack.whole(obj), dlpack.open_any).leaves
+        nest = Nest(dlpack.whole(obj), dlpack.open_any)
     except dlpack.UnpinnableError:
         return False
-    for leaf in found:
-        if type(leaf) is not np.ndarray and leaves.is_fake(leaf):
-            if not leaf.is_pinned():
-                return False
-        elif type(leaf) is np.ndarray or leaf.is_cpu:
+    nest.refuse_iterators("is_pinned")
+    for leaf in nest.leaves:
+        if (location := leaves.locate(leaf)) is HOST:
             extents.append(leaves.extent(leaf))
-        else:
+        elif location is DEVICE or not leaf.is_pinned():
             return False
     if not extents:
-        return bool(found)
+        return bool(nest.leaves)
     try:
         hooks = running_accelerator()
     except AcceleratorUnavailableError:
@@ -122,11 +173,14 @@ def is_pinned(obj: object, device: object = None) -> bool:
         raise
     extents = [extent for extent in extents if extent.nbytes] or extents
     if hooks is None:  # we have pinned nothing yet, but torch may have
-        return not forks.generation and all(is_pinned_for_torch(e.start) for e in extents)
-    return all(placing.covers(hooks, extent.start, extent.nbytes) for extent in extents)
+        return not forks.generation and all([is_pinned_for_torch(e.start) for e in extents])  # noqa: C419
+    for extent in extents:  # noqa: SIM110
+        if not placing.covers(hooks, extent.start, extent.nbytes):
+            return False
+    return True
 
 
-def _refuse_device(device: object, function: str) -> None:
+def _warn_of_device(device: object, function: str) -> None:
     if device is not None:
         deprecated(
             f"The device argument of {function}()",
@@ -139,33 +193,43 @@ def empty(shape: int | Sequence[int], dtype: "torch.dtype") -> "torch.Tensor": .
 @overload
 def empty(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]: ...
 def empty(shape: int | Sequence[int], dtype: Any) -> Any:
-    """Uninitialised pinned memory: a tensor for a torch dtype, a NumPy array for any other.
+    """Allocate uninitialised pinned memory.
 
     In a DataLoader worker's `collate_fn` it lies in the batch's slot, so it needs no copy.
+
+    Args:
+        shape: A size, or a sequence of sizes.
+        dtype: A torch dtype, or anything that `np.dtype` takes.
+
+    Returns:
+        A contiguous tensor for a torch dtype, and a NumPy array for any other.
+
+    Raises:
+        OutOfPinnedMemoryError: The limit or the driver allows no more.
+        TypeError: A size is not an integer, or the items are Python objects.
+        ValueError: A size is negative.
+
+    Example:
+        >>> images = pinlane.empty((64, 3, 224, 224), torch.uint8)
     """
     shape = _checked_shape(shape)
     torch = sys.modules.get("torch")
-    if torch is None or type(dtype) is not torch.dtype:
-        dtype = np.dtype(dtype)
-        if dtype.hasobject:
-            raise TypeError(f"Cannot pin items of dtype {dtype}, which are Python objects.")
-        return np.ndarray(shape, dtype, _bytes(None, math.prod(shape) * dtype.itemsize))
-    return empty_tensor(None if forks.is_worker else current_accelerator(), shape, dtype)
+    if torch is not None and type(dtype) is torch.dtype:
+        return empty_tensor(placing.pinning_accelerator(), shape, dtype)
+    dtype = np.dtype(dtype)
+    if dtype.hasobject:
+        raise TypeError(f"Cannot pin items of dtype {dtype}, which are Python objects.")
+    nbytes = math.prod(shape) * dtype.itemsize
+    return np.ndarray(shape, dtype, placing.allocate(placing.pinning_accelerator(), nbytes))
 
 
 def empty_tensor(hooks: AcceleratorHooks | None, shape: tuple[int, ...], dtype: Any) -> Any:
+    """`empty` of a torch dtype, for a given accelerator or, with None, in a worker."""
     tensors, nbytes = leaves.adapter(), math.prod(shape) * dtype.itemsize
     if hooks is not None and placing.uses_torch_pool(hooks):
         storage = tensors.from_torch_pool(hooks, nbytes or ALIGNMENT_BYTES)
         return tensors.view_of_storage(storage, 0, tensors.contiguous_form(shape, dtype))
-    return tensors.contiguous(_bytes(hooks, nbytes), 0, shape, dtype)
-
-
-def _bytes(hooks: AcceleratorHooks | None, nbytes: int) -> Bytes:
-    if forks.is_worker:
-        allocate, nbytes = slot_bytes.get(), nbytes or ALIGNMENT_BYTES
-        return allocate(nbytes) if allocate else np.empty(nbytes, np.uint8)
-    return pools.allocator_for(hooks or current_accelerator()).allocate(nbytes or ALIGNMENT_BYTES)
+    return tensors.contiguous(placing.allocate(hooks, nbytes), 0, shape, dtype)
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:

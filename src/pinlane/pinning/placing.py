@@ -1,23 +1,37 @@
 """Fresh pinned memory for arrays, from whichever allocator can keep it safe from the device."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import leaves
-from pinlane.arrays.layout import ALIGNMENT_BYTES
-from pinlane.arrays.leaves import Member
+from pinlane.arrays.layout import ALIGNMENT_BYTES, Contents
 from pinlane.memory import in_place, pools
 from pinlane.memory.allocator import SMALL_BYTES
-from pinlane.memory.lease import address_of
+from pinlane.memory.lease import Bytes, address_of
+from pinlane.system import forks
 from pinlane.system.sizes import round_up
 
-Request = tuple[int, Sequence[Member]]
-"""The size of a region, and the arrays in it."""
+slot_bytes: ContextVar[Callable[[int], Bytes] | None] = ContextVar("pinlane_slot", default=None)
+"""Allocates in the batch's slot. A DataLoader worker sets it."""
 
-Placed = tuple[int, list[Any]]
-"""The address of a region, and its arrays, not yet filled."""
+
+class Placed(NamedTuple):
+    """A region in fresh memory."""
+
+    address: int
+    arrays: list[Any]
+    """Not yet filled."""
+
+
+def pinning_accelerator() -> AcceleratorHooks | None:
+    """The current accelerator. None in a DataLoader worker, which leaves pinning to the trainer."""
+    return None if forks.is_worker else current_accelerator()
 
 
 def uses_torch_pool(hooks: AcceleratorHooks) -> bool:
@@ -34,17 +48,25 @@ def covers(hooks: AcceleratorHooks, start: int, nbytes: int) -> bool:
     )
 
 
-def place(hooks: AcceleratorHooks, requests: Sequence[Request]) -> list[Placed]:
-    """Small regions of like size share a block; a small one never holds a large one's."""
-    torch_owned = uses_torch_pool(hooks)
-    allocator = pools.allocator_for(hooks)
+def allocate(hooks: AcceleratorHooks | None, nbytes: int) -> Bytes:
+    """Bytes from the active pool. Without hooks, from the worker's slot or else from the heap."""
+    nbytes = nbytes or ALIGNMENT_BYTES
+    if hooks is not None:
+        return pools.allocator_for(hooks).allocate(nbytes)
+    in_slot = slot_bytes.get()
+    return in_slot(nbytes) if in_slot else np.empty(nbytes, np.uint8)
+
+
+def place(hooks: AcceleratorHooks | None, requests: Sequence[Contents]) -> list[Placed]:
+    """Make room for regions. Small ones of like size share a block, and never a large one's."""
+    torch_pool = hooks if hooks is not None and uses_torch_pool(hooks) else None
     placed: dict[int, Placed] = {}
     groups: list[list[int]] = []
     open_groups: dict[int, tuple[list[int], int]] = {}
     for index, (nbytes, members) in enumerate(requests):
-        if torch_owned and leaves.has_tensor(members):
-            storage = leaves.adapter().from_torch_pool(hooks, nbytes or ALIGNMENT_BYTES)
-            placed[index] = storage.data_ptr(), leaves.views_of_storage(storage, members)
+        if torch_pool is not None and leaves.has_tensor(members):
+            storage = leaves.adapter().from_torch_pool(torch_pool, nbytes or ALIGNMENT_BYTES)
+            placed[index] = Placed(storage.data_ptr(), leaves.views_of_storage(storage, members))
             continue
         size_class = max(nbytes, 1024).bit_length() // 2
         group, total = open_groups.get(size_class, ([], 0))
@@ -54,10 +76,10 @@ def place(hooks: AcceleratorHooks, requests: Sequence[Request]) -> list[Placed]:
         group.append(index)
         open_groups[size_class] = group, total + nbytes
     for group in groups:
-        sizes = [round_up(requests[index][0] or 1, ALIGNMENT_BYTES) for index in group]
-        buffer = allocator.allocate(sum(sizes[:-1]) + (requests[group[-1]][0] or sizes[-1]))
+        sizes = [round_up(requests[index].nbytes or 1, ALIGNMENT_BYTES) for index in group]
+        buffer = allocate(hooks, sum(sizes[:-1]) + (requests[group[-1]].nbytes or sizes[-1]))
         address, offset = address_of(buffer), 0
         for index, size in zip(group, sizes, strict=True):
-            placed[index] = address + offset, leaves.views(buffer, offset, *requests[index])
+            placed[index] = Placed(address + offset, leaves.views(buffer, offset, *requests[index]))
             offset += size
     return [placed[index] for index in range(len(requests))]

@@ -33,6 +33,7 @@ NAMES = {
     "storage_handle": "torch._C:StorageBase._cdata.__get__",
     "share_by_descriptor": "torch:UntypedStorage._share_fd_cpu_",
     "share_by_name": "torch:UntypedStorage._share_filename_cpu_",
+    "storage_taggers": "torch.serialization:_package_registry",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "op_schema": "torch._C:_get_schema",
     "OpOverload": "torch._ops:OpOverload",
@@ -65,6 +66,12 @@ def owner_and_attribute(name: str) -> tuple[Any, str]:
 def untyped(storage: Any) -> Any:
     """The public accessors of a TypedStorage warn that it is deprecated."""
     return storage._untyped_storage
+
+
+def typed(storage: Any, dtype: Any) -> Any:
+    """The reverse of `untyped`, also without that warning."""
+    wrap = pkgutil.resolve_name("torch:TypedStorage")
+    return wrap(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def apply_to(module: Any, convert: Any) -> None:

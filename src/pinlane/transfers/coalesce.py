@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.arrays.layout import ALIGNMENT_BYTES, Region, footprint
+from pinlane.arrays.layout import ALIGNMENT_BYTES, Region
 from pinlane.memory import in_place
 from pinlane.memory.bounds import bounds
 from pinlane.system.sizes import KIB, MIB
@@ -112,10 +112,10 @@ def _batches(regions: list[Region]) -> Iterator[list[Region]]:
 
 def _packed(regions: list[Region], stage: Stage) -> Parcel:
     in_flight.before_reading([(region.start, region.nbytes) for region in regions])
-    address, block = stage(sum(map(footprint, regions)))
+    address, block = stage(sum([region.footprint for region in regions]))
     contents, offset = [], 0
     for region in regions:
         ctypes.memmove(address + offset + region.lead, region.start, region.nbytes)
         contents.append((region, offset + region.lead))
-        offset += footprint(region)
+        offset += region.footprint
     return Parcel(address, offset, contents, block)

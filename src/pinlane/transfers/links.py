@@ -12,7 +12,7 @@ from pinlane.accelerator import devices
 from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks, DeviceView, Stream, SupportsCopies
 from pinlane.arrays import leaves
-from pinlane.arrays.layout import Extent, Form
+from pinlane.arrays.layout import Contents, Extent, Form, Member
 from pinlane.arrays.nests import LEAF, Reduction
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.memory.lease import address_of
@@ -152,7 +152,7 @@ def readable(leaf: Any) -> Any:
     return leaf
 
 
-_tensor_dtypes: dict[int, str] = {}
+_tensor_dtypes: dict[int, Any] = {}
 """By id, the vendors' arrays that were tensors, so that they come back as tensors."""
 
 
@@ -189,10 +189,10 @@ class HooksLink:
         return leaf
 
     def array(self, memory: Any, offset: int, extent: Extent, stream: Any) -> Any:
-        dtype, shape, strides, _ = extent.form
-        if type(dtype) is not str:
+        is_tensor, dtype, shape, strides, _ = extent.form
+        if not is_tensor:
             return self.hooks.array_of(DeviceView(memory, offset, dtype, shape, strides), stream)
-        width = extent.itemsize
+        width = dtype.itemsize
         carrier = leaves.adapter().NUMPY_DTYPES.get(extent.array.dtype, np.dtype(f"V{width}"))
         view = DeviceView(memory, offset, carrier, shape, tuple(s * width for s in strides))
         array = self.hooks.array_of(view, stream)
@@ -206,10 +206,10 @@ class HooksLink:
     def download(self, leaf: Any) -> tuple[Any, Copy | None]:
         view, stream = self.hooks.view_of(leaf)
         low, nbytes = _bounds(view)
-        form = Form(view.dtype, view.shape, view.strides, 0)
+        form = Form(False, view.dtype, view.shape, view.strides)
         if name := _tensor_dtypes.get(id(leaf)):
-            form = Form(name, view.shape, tuple(s // view.dtype.itemsize for s in view.strides), 0)
-        [(address, [array])] = placing.place(self.hooks, [(nbytes, [(-low, form)])])
+            form = Form(True, name, view.shape, tuple(s // name.itemsize for s in view.strides))
+        [(address, [array])] = placing.place(self.hooks, [Contents(nbytes, [Member(-low, form)])])
         if not nbytes:
             return array, None
         piece, key = Piece((address, nbytes), view.offset + low), self.key(view.memory)

@@ -61,7 +61,7 @@ class Upload:
         for region, offset in parcel.contents:
             # Whether pinned arrays are packed depends on their neighbours, so all count as in use.
             in_use = parcel.block is None or coalesce.home(link.hooks, region)
-            for index in region.members:
+            for index in region.indices:
                 extent = extents[index]  # `link.dense` has made it begin with its first item
                 arrays.append((index, at := offset + extent.start - region.start))
                 if in_use:

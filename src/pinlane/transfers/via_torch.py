@@ -13,7 +13,7 @@ from pinlane.accelerator import devices
 from pinlane.accelerator.fences import PASSED, EventPool
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
 from pinlane.arrays import leaves, tensor_parts, tensors
-from pinlane.arrays.layout import Extent, Form
+from pinlane.arrays.layout import Contents, Extent, Form, Member
 from pinlane.arrays.nests import Reduction
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.pinning import placing
@@ -156,9 +156,9 @@ class TorchLink:
 
     def array(self, memory: Any, offset: int, extent: Extent, stream: Any) -> torch.Tensor:
         form = extent.form
-        if type(form.dtype) is not str:
+        if not form.is_tensor:
             strides = tuple(stride // form.dtype.itemsize for stride in form.strides)
-            form = Form(form.dtype.name, form.shape, strides, 0)
+            form = Form(True, getattr(torch, form.dtype.name), form.shape, strides)
         # Not a slice of the storage: torch would then ignore the user's own `record_stream`.
         return tensors.view_of_storage(memory.untyped_storage(), offset, form)
 
@@ -169,8 +169,8 @@ class TorchLink:
         if not is_strided(leaf):
             return pin_for(self.hooks, leaf.cpu()), None
         strides = torch.empty_like(leaf.detach(), device="meta").stride()
-        form = Form(str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), strides, 0)
-        [(address, [host])] = placing.place(self.hooks, [(leaf.nbytes, [(0, form)])])
+        form = Form(True, leaf.dtype, tuple(leaf.shape), strides)
+        [(address, [host])] = placing.place(self.hooks, [Contents(leaf.nbytes, [Member(0, form)])])
         in_flight.before_filling(address, leaf.nbytes)
         # torch would change the sign on the host, before the bytes have arrived.
         result = host.copy_(

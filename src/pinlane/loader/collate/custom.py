@@ -13,7 +13,7 @@ from pinlane.arrays import tensors
 from pinlane.loader.collate.default import Collator, on_heap
 from pinlane.loader.collate.redirect import Redirect
 from pinlane.memory.lease import Bytes
-from pinlane.pinning.pin import slot_bytes
+from pinlane.pinning.placing import slot_bytes
 from pinlane.system.sizes import KIB
 from pinlane.transport.writer import SlotWriter
 

@@ -180,7 +180,7 @@ class Delivery:
         """Put views of fresh memory in `arrays`. Returns the address that each part goes to."""
         host_buffers, copies = self.host_buffers, []
         if not host_buffers.has_arena:
-            requests = [(part.nbytes, part.members) for part in parts]
+            requests = [part.contents() for part in parts]
             if placed := host_buffers.attempt(placing.place, host_buffers.hooks, requests):
                 for part, (address, views) in zip(parts, placed, strict=True):
                     part.put(views, arrays)

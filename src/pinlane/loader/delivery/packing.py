@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
-from pinlane.arrays.layout import Extent, Form, Region
+from pinlane.arrays.layout import Extent, Form, Region, contents
 from pinlane.errors import WorkerError
 from pinlane.loader.collate.errors import unpicklable
 from pinlane.loader.delivery.batch_format import PackedBatch, PackedRegion
@@ -21,7 +21,6 @@ from pinlane.transport.codec import DIVERT, Encoder
 from pinlane.transport.writer import SlotWriter
 
 _INLINE_BYTES = 32 * KIB  # a larger pickle goes in the slot, so that the pipe never fills
-_NUMPY = -1  # a flag that tells layouts apart, since a NumPy dtype equals a torch dtype's name
 # Stock's NumPy arrays arrive in native byte order, unless pickle's default protocol is 5.
 _PICKLE_SWAPS_BYTES = pickle.DEFAULT_PROTOCOL < 5
 
@@ -107,10 +106,9 @@ class Packer:
             places.append(place)
         for region in _regions(extents):
             offset = self._place_bytes(region.start, region.nbytes, region.lead)
-            members = [(at, tuple(form)) for at, form in leaves.members(region, extents)]
-            layout.append(
-                (offset, region.lead + region.nbytes, members, [places[i] for i in region.members])
-            )
+            nbytes, found = contents(region, extents)
+            members = [(at, tuple(form)) for at, form in found]
+            layout.append((offset, nbytes, members, [places[i] for i in region.indices]))
         return layout
 
     def _place_bytes(self, start: int, nbytes: int, lead: int) -> int:
@@ -144,7 +142,7 @@ class Packer:
             compact[...] = array
             strides = compact.strides
             self.copied_bytes += array.nbytes
-        form = Form(array.dtype, array.shape, strides, _NUMPY)
+        form = Form(False, array.dtype, array.shape, strides)
         return offset, array.nbytes, [(0, tuple(form))], [place]
 
 
@@ -152,15 +150,15 @@ def _regions(extents: list[Extent]) -> Iterator[Region]:
     """As with stock, only views of one storage alias: not two `from_numpy` of one array."""
     for region in leaves.regions(extents):
         groups: dict[object, list[int]] = {}
-        if len(region.members) > 1:
-            for index in region.members:
+        if len(region.indices) > 1:
+            for index in region.indices:
                 groups.setdefault(extents[index].array.untyped_storage(), []).append(index)
         if len(groups) < 2:
             yield region
             continue
         for group in groups.values():
             for part in leaves.regions([extents[index] for index in group]):
-                yield part._replace(members=[group[index] for index in part.members])
+                yield part._replace(indices=[group[index] for index in part.indices])
 
 
 @cache

@@ -10,6 +10,7 @@ from numpy import ndarray
 from torch import from_numpy
 
 from pinlane.arrays import leaves, tensors
+from pinlane.arrays.layout import Contents, Form, Member
 from pinlane.loader.delivery.batch_format import PackedRegion
 from pinlane.memory.lease import Bytes
 from pinlane.system.sizes import KIB
@@ -22,16 +23,19 @@ _SMALL_LEAF_BYTES = 64 * KIB
 class SlotRegion:
     """One region of a slot, ready to be viewed in batch after batch."""
 
-    __slots__ = ("_plain", "members", "nbytes", "offset", "places")
+    __slots__ = ("_members", "_plain", "nbytes", "offset", "places")
 
     def __init__(self, piece: PackedRegion) -> None:
-        self.offset, self.nbytes, self.members, self.places = piece
-        (at, form), *others = self.members
+        self.offset, self.nbytes, self._members, self.places = piece
+        (at, form), *others = self._members
         self._plain = None if at or others else tensors.as_numpy_arguments(form)
+
+    def contents(self) -> Contents:
+        return Contents(self.nbytes, [Member(at, Form(*form)) for at, form in self._members])
 
     def view(self, buffer: Bytes, offset: int, arrays: list[Any]) -> None:
         if self._plain is None:
-            self.put(leaves.views(buffer, offset, self.nbytes, self.members), arrays)
+            self.put(leaves.views(buffer, offset, *self.contents()), arrays)
         else:
             shape, dtype, strides = self._plain
             arrays[self.places[0]] = from_numpy(ndarray(shape, dtype, buffer, offset, strides))
