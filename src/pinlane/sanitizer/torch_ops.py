@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from pinlane.accelerator.fences import fencing
 from pinlane.arrays import leaves, tensors
+from pinlane.arrays.layout import AddressRange
 from pinlane.sanitizer.reports import module_of
 from pinlane.sanitizer.watcher import Sanitizer
 from pinlane.system import torch_private
@@ -37,12 +38,26 @@ def watching() -> Iterator[None]:
         yield
         return
     _thread.watching = True
+    # `torch.save` and pickling run no operation, but ask these functions where each storage is.
+    tagger = (-sys.maxsize, _before_saving, _claim_no_storage)
+    torch_private.storage_taggers.insert(0, tagger)
     try:
         # A compiled function that meets a dispatch mode would stay uncompiled for good.
         with torch.compiler.set_stance("force_eager"), _Functions(), _Operations():
             yield
     finally:
         _thread.watching = False
+        torch_private.storage_taggers.remove(tagger)
+
+
+def _before_saving(storage: torch.UntypedStorage) -> None:
+    if (sanitizer := _active()) and sanitizer.copies and storage.device.type == "cpu":
+        saved = AddressRange(storage.data_ptr(), storage.nbytes())
+        sanitizer.access(lambda span: overlap(saved, span), "torch.save or pickling", write=False)
+
+
+def _claim_no_storage(storage: Any, location: str) -> None:
+    return None
 
 
 class _Functions(TorchFunctionMode):
@@ -122,12 +137,12 @@ def _note_copy(sanitizer: Sanitizer, source: torch.Tensor, target: torch.Tensor)
         late = host.is_pinned() or (link.hooks.reads_pageable_late and other.is_mps)
         if late and _is_gapless(host) and not fencing(link.hooks).is_capturing():
             copy = link.describe(host, other, fills_host=host is target)
-            sanitizer.started_by_torch(copy, exact=tensors.extent(host).form[:3] == _form(other))
+            sanitizer.started_by_torch(copy, exact=tensors.extent(host).form[:4] == _form(other))
 
 
 def _form(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     lazy = tensor.is_conj() or tensor.is_neg()
-    return None if lazy else tensors.extent(tensor).form[:3]
+    return None if lazy else tensors.extent(tensor).form[:4]
 
 
 def _is_gapless(tensor: torch.Tensor) -> bool:
