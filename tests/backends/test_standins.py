@@ -71,3 +71,20 @@ rig.synchronize()
 assert not staged.any() and late.all()
 """
     run_on(name, SETUP + code)
+
+
+@pytest.mark.parametrize("name", ["cuda", "rocm"])
+@pytest.mark.parametrize("call", ["unregister(base, 4096)", "free(block, 4096)", "synchronize()"])
+def test_unpinning_waits_for_every_stream(name, call):
+    code = f"""
+hooks = pinlane.current_accelerator()
+hooks.register(base, 4096)
+block = hooks.allocate(4096)
+thread = threading.Thread(target=lambda: hooks.{call})
+with rig.endless_kernel():
+    thread.start()
+    thread.join(0.3)
+    assert thread.is_alive()
+thread.join()
+"""
+    run_on(name, SETUP + code)

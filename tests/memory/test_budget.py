@@ -182,3 +182,13 @@ def test_bad_arguments_of_pools_are_named():
         pinlane.MemPool(1024)
     with pytest.raises(TypeError, match="MemPool"), pinlane.use_mem_pool("pool"):
         pass
+
+
+@pytest.mark.parametrize("limit", [None, "unlimited"])
+@pytest.mark.parametrize("nbytes", [2**50, 2**62, 2**64 + 4096, 2**200])
+def test_an_absurd_size_is_refused_and_changes_no_statistic(host, limit, nbytes):
+    pinlane.set_memory_limit(limit)
+    before = pinlane.memory_stats()
+    with pytest.raises(pinlane.OutOfPinnedMemoryError):
+        pinlane.empty(nbytes, np.uint8)
+    assert pinlane.memory_stats() == before

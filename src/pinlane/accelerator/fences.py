@@ -139,15 +139,20 @@ class Waiter:
     a brief wait happens on a short-lived thread. While one is overdue, no other is begun.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float | None = None) -> None:
+        self._patience = patience
         self._overdue = _thread.allocate_lock()
+
+    def is_overdue(self) -> bool:
+        """Whether a wait that was given up has still not ended."""
+        return self._overdue.locked()
 
     def wait(self, fence: Fence) -> bool:
         """Returns whether the fence has passed."""
         if (scope := bounded_waits.get()) is None:
             fence.wait()
             return True
-        if (passed := fence.done()) or self._overdue.locked():
+        if (passed := fence.done()) or self.is_overdue():
             return passed
         waiting, began = _thread.allocate_lock(), perf_counter()
         errors: list[BaseException] = []
@@ -162,7 +167,7 @@ class Waiter:
         waiting.acquire()
         try:
             _thread.start_new_thread(copy_context().run, (wait_on_thread,))
-            passed = waiting.acquire(timeout=PATIENCE_SECONDS)
+            passed = waiting.acquire(timeout=self._patience or PATIENCE_SECONDS)
         finally:
             scope.clock.device_wait += perf_counter() - began
         if errors:
@@ -215,7 +220,9 @@ class Fencing:
 
     def may_free(self) -> bool:
         """Whether memory may be freed or unregistered in passing, which waits for the device."""
-        return self.may_wait() and (bounded_waits.get() is None or self.is_idle())
+        if self.device_waiter.is_overdue() or not self.may_wait():
+            return False
+        return bounded_waits.get() is None or self.is_idle()
 
     def prepare_to_free(self) -> bool:
         """As `may_free` when memory is needed: on any thread, and a loader waits briefly for it."""

@@ -23,12 +23,22 @@ class MappedMemory(AcceleratorHooks):
 
     def allocate(self, nbytes: int) -> int:
         mapping = mappings.Mapping(nbytes)
-        self.register(mapping.address, nbytes)
+        try:
+            self.register(mapping.address, nbytes)
+        except BaseException:
+            if self.is_pinned_ptr(mapping.address):  # Ctrl-C came after the driver's call
+                self.unregister(mapping.address, nbytes)
+            raise
         self._mappings[mapping.address] = mapping
         return mapping.address
 
     def free(self, ptr: int, nbytes: int) -> None:
-        self.unregister(ptr, nbytes)
+        try:
+            self.unregister(ptr, nbytes)
+        except BaseException:
+            if not self.is_pinned_ptr(ptr):
+                del self._mappings[ptr]
+            raise
         del self._mappings[ptr]
 
     @abstractmethod

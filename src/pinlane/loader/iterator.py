@@ -93,8 +93,9 @@ class Producer(ABC):
         self.delivery.wait_for_device()
         if self._uploader is not None:
             began = perf_counter()
-            self._uploader.wait_for_room()
+            stream = self._uploader.wait_for_room()
             self.recorder.device_wait += perf_counter() - began
+            self.delivery.keep_pace(stream)
 
 
 class LoaderIterator:

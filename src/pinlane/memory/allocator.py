@@ -219,7 +219,8 @@ class Allocator(RegionHolder):
 
     def _raw_allocate(self, size: int) -> int:
         address = self._raw.allocate(size)
-        if not isinstance(address, int) or address <= 0:
+        # Not `isinstance`: Ctrl-C can arrive after any call, and would lose the address.
+        if int not in address.__class__.__mro__ or address <= 0:
             raise PinlaneError(
                 f"allocate() of the {self.hooks.name} accelerator must return an address or "
                 f"raise MemoryError; it returned {address!r}"

@@ -164,54 +164,69 @@ class Table:
 
     def _replace(self, old: list[Registration], new: list[Registration]) -> None:
         """The room for both outcomes is held throughout, so `old` can always be put back."""
-        held, needed = _sizes(old), _sizes(new)
-        same = {(r.start, r.end) for r in old} & {(r.start, r.end) for r in new}
-        now = set(old)
+        held, needed, now = _sizes(old), _sizes(new), set(old)
         try:
             for holder, nbytes in (needed - held).items():
                 budget.charge(holder.charge, nbytes)
+            self._swap(now, old, new)
+            self._commit({*old, *new}, now)
+        except BaseException as error:
             try:
-                self._swap(now, old, new, same)
-            except BaseException as error:
-                self._swap(now, new, old, same)
-                budget.explain(error, needed.total() - _sizes(old).total())
-                raise
-        finally:
-            gone = set(old)
-            others = [r for r in self.registrations if r not in gone]
-            self.registrations = sorted([*others, *now], key=lambda r: r.start)
-            used = _sizes(self.registrations)
-            for holder in held + needed:
-                budget.correct(holder.charge, used[holder])
+                self._swap(now, new, old)
+            finally:
+                self._commit({*old, *new}, now)
+            budget.explain(error, needed.total() - held.total())
+            raise
+
+    def _commit(self, touched: set[Registration], now: set[Registration]) -> None:
+        """Of the `touched` registrations, list and charge just those that exist `now`."""
+        others = [r for r in self.registrations if r not in touched]
+        self.registrations = sorted([*others, *now], key=lambda r: r.start)
+        used = _sizes(self.registrations)
+        for holder in _sizes(touched):
+            budget.correct(holder.charge, used[holder])
 
     def _swap(
-        self,
-        now: set[Registration],
-        old: list[Registration],
-        new: list[Registration],
-        same: set[Range],
+        self, now: set[Registration], old: list[Registration], new: list[Registration]
     ) -> None:
         """Keeps `now` true after every step. The driver need not hear of ranges that stay."""
+        same = {(r.start, r.end) for r in old} & {(r.start, r.end) for r in new}
         for gone in [r for r in old if r in now]:
             if (gone.start, gone.end) not in same:
-                self._driver.unregister(gone.start, gone.end - gone.start)
-                bounds(self.hooks).remove(gone.start, gone.end - gone.start)
+                self._tell_driver(now, gone, pinned=False)
                 budget.count_free()
-            now.remove(gone)
+            now.discard(gone)
             if history.on:
                 for run in gone.runs():
                     history.note("free_completed", gone.holder, run.address, run.nbytes)
                 history.note("segment_free", gone.holder, gone.first_page, gone.nbytes)
         for made in [r for r in new if r not in now]:
             if (made.start, made.end) not in same:
-                self._driver.register(made.start, made.end - made.start)
-                bounds(self.hooks).add(made.start, made.end - made.start)
+                self._tell_driver(now, made, pinned=True)
                 budget.count_allocation(made.holder.charge)
             now.add(made)
             if history.on:
                 history.note("segment_alloc", made.holder, made.first_page, made.nbytes)
                 for run in made.runs():
                     history.note("alloc", made.holder, run.address, run.nbytes)
+
+    def _tell_driver(self, now: set[Registration], one: Registration, pinned: bool) -> None:
+        """Register or unregister, and note in `now` what came of it."""
+        start, nbytes = one.start, one.end - one.start
+
+        def note(is_pinned: bool) -> None:
+            bounds(self.hooks).discard(start, nbytes)
+            now.discard(one)
+            if is_pinned:
+                bounds(self.hooks).add(start, nbytes)
+                now.add(one)
+
+        try:
+            (self._driver.register if pinned else self._driver.unregister)(start, nbytes)
+            note(pinned)
+        except (KeyboardInterrupt, SystemExit):  # before or after the driver's call
+            note(self.hooks.is_pinned_ptr(start))
+            raise
 
 
 def _sizes(registrations: Iterable[Registration]) -> Counter[Payer]:

@@ -1,6 +1,7 @@
 """From any view to the one object that keeps its memory allocated."""
 
 import atexit
+import functools
 import sys
 import threading
 import weakref
@@ -79,6 +80,9 @@ def storage_use_count(array: Any) -> int:
 class Owner:
     """Holds a root for in-place pins. One per root, or each would take the other for a user."""
 
+    # They are released in this order, as in `let_go`. A `__del__` would swallow Ctrl-C.
+    __slots__ = ("__weakref__", "_export", "_root", "end", "start")
+
     def __init__(self, root: Any) -> None:
         self._export: memoryview | None = None  # while it lasts, `close` and `resize` refuse
         self._root = root
@@ -102,9 +106,6 @@ class Owner:
     def let_go(self) -> None:
         self._export = None  # first: the `__del__` of a SharedMemory closes it
         self._root = None
-
-    def __del__(self) -> None:
-        self.let_go()
 
 
 class StorageOwner(Owner):
@@ -136,27 +137,32 @@ def _unpinning_first(move: Any, reference: "weakref.ref[Any]") -> Any:
     return share
 
 
-_owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
+_owners: dict[int, weakref.ref[Owner]] = {}  # a WeakValueDictionary's callback would swallow Ctrl-C
 _lock = threading.RLock()
 
 
 def owner_of(root: Any) -> Owner:
     is_storage = hasattr(root, "data_ptr")
     with _lock:
-        owner = _owners.get(id(root))
+        owner = known() if (known := _owners.get(id(root))) else None
         if owner is not None and is_storage and owner.start != root.data_ptr():
             owner.let_go()  # native code has moved its bytes
             owner = None
         if owner is None:
-            owner = _owners[id(root)] = StorageOwner(root) if is_storage else Owner(root)
+            owner = StorageOwner(root) if is_storage else Owner(root)
+            _owners[id(root)] = weakref.ref(owner, functools.partial(_owners.pop, id(root)))
     return owner
+
+
+def _live_owners() -> list[Owner]:
+    return [owner for known in list(_owners.values()) if (owner := known())]
 
 
 @forks.in_child
 def _abandon() -> None:
     global _lock
     _lock = threading.RLock()
-    for owner in list(_owners.values()):
+    for owner in _live_owners():
         owner.let_go()
     _owners.clear()
 
@@ -164,5 +170,5 @@ def _abandon() -> None:
 @atexit.register
 def _allow_closing() -> None:
     """Or a SharedMemory that is still pinned would complain as the interpreter ends."""
-    for owner in list(_owners.values()):
+    for owner in _live_owners():
         owner._export = None

@@ -96,7 +96,7 @@ class SimStream:
         with self._sim.lock:
             while self.finished < position:
                 self._work[0].run()
-                self._work.popleft()
+                del self._work[0]  # not a call, after which Ctrl-C could skip the count
                 self.finished += 1
 
     def _add(self, work: _Work) -> None:

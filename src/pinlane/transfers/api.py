@@ -9,7 +9,7 @@ import numpy as np
 from pinlane.accelerator import devices
 from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.fences import fencing
-from pinlane.accelerator.hooks import AcceleratorHooks, Fence, SupportsSynchronize
+from pinlane.accelerator.hooks import AcceleratorHooks, Fence, Stream, SupportsSynchronize
 from pinlane.arrays import leaves
 from pinlane.arrays.nests import LEAF, Nest, Reduction
 from pinlane.errors import OutOfPinnedMemoryError
@@ -146,8 +146,14 @@ class Uploader:
         """Told each time that a batch has to go from unpinned memory."""
         self._in_flight: deque[Fence] = deque()
 
-    def wait_for_room(self) -> None:
-        """Called first in each `next()`. It loses nothing if Ctrl-C interrupts it."""
+    def wait_for_room(self) -> Stream:
+        """Wait until another copy may begin. Returns the stream that will use its batch."""
+        assert self._link is not None
+        get_ready(self._link.hooks)
+        while len(self._in_flight) >= UPLOADS_IN_FLIGHT:
+            self._in_flight[0].wait()
+            self._in_flight.popleft()
+        return self._link.current_stream()
 
     def start(self, batch: Any) -> Upload:
         """Begin the copy. The batch's memory is held until it has finished."""

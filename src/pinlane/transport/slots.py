@@ -9,7 +9,7 @@ A slot changes lists in statements with no call between them, so Ctrl-C cannot l
 import itertools
 from threading import get_ident
 
-from pinlane.accelerator.fences import AllOf, Fencing, Recordable, bounded_waits, fencing
+from pinlane.accelerator.fences import AllOf, Fencing, Recordable, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
 from pinlane.memory import history, pools
 from pinlane.memory.allocator import UNSAFE_THREAD_BYTES
@@ -381,10 +381,8 @@ def _trim_cache(but: SlotPool | None = None) -> None:
 def _unregister_if_idle(pinned: PinnedSlots) -> None:
     """End unused registrations, if the device is known to have no work to wait for."""
     fencing = pinned.fencing
-    if pinned.unused and fencing.may_wait():
-        unknown = fencing.record is None and bounded_waits.get() is None
-        if unknown or fencing.is_idle():
-            pinned.release_unused()
+    if pinned.unused and fencing.may_free() and (fencing.record is None or fencing.is_idle()):
+        pinned.release_unused()
 
 
 def _collect(reclaim: bool) -> None:

@@ -1,7 +1,8 @@
 // The core of a strict stand-in for a GPU driver. It is no hardware and computes nothing.
 //
 // A copy runs only when something waits for it, so memory that is reused too early shows as wrong
-// data. Whatever a real driver refuses, or what would corrupt data there, is a violation: the
+// data. As on a real driver, freeing or unregistering waits for all work on the device.
+// Whatever a real driver refuses, or what would corrupt data there, is a violation: the
 // call fails, and a line goes to stderr, where the rig finds it whichever process wrote it.
 //
 // cuda.c and hip.c put each vendor's API, from its real header, on top. They define E_* first.
@@ -28,7 +29,7 @@ typedef struct Copy {
   Stream *stream;
   char *target;
   const char *source;
-  size_t bytes;
+  size_t bytes;  // 0 for a kernel that runs until `standin_end_kernels`
 } Copy;
 
 typedef struct {
@@ -44,13 +45,14 @@ typedef struct {
 } Pinned;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t kernels_ended = PTHREAD_COND_INITIALIZER;
 static pid_t starter;  // the process that initialised the driver
 static bool active[MAX_DEVICES], touched[MAX_DEVICES];
 static Stream default_streams[MAX_DEVICES], streams[MAX_ITEMS];
 static Pinned pinned[MAX_ITEMS];
 static int stream_count, pinned_count;
 static Copy *pending;
-static long copies, events, registrations, context_events;
+static long copies, events, registrations, unpins, context_events;
 static __thread int thread_mode = GLOBAL;
 
 static long setting(const char *name, long otherwise) {
@@ -168,6 +170,8 @@ static int host_allocate(const char *call, int device, void **result, size_t byt
   return failure;
 }
 
+static void run_until(const Event *event);
+
 static int unpin(const char *call, int device, char *start, bool own) {
   TRY(potentially_unsafe(call));
   touched[device] = true;
@@ -177,6 +181,9 @@ static int unpin(const char *call, int device, char *start, bool own) {
     if (overlapping(c->source, c->bytes) == p) REFUSE(E_INVALID_VALUE, "a copy still reads it");
   if (msync((void *)((size_t)start & -(size_t)getpagesize()), 1, MS_ASYNC))
     REFUSE(E_INVALID_VALUE, "unmapped while it was pinned");
+  run_until(&(Event){device, copies, NULL});
+  unpins++;
+  p = overlapping(start, 1);  // the table may have changed meanwhile
   if (own) munmap(start, p->bytes);
   *p = pinned[--pinned_count];
   return 0;
@@ -204,6 +211,13 @@ static int use_stream(const char *call, int device, Stream **stream) {
   return 0;
 }
 
+static void enqueue(Stream *stream, char *target, const char *source, size_t bytes) {
+  Copy **last = &pending;
+  while (*last) last = &(*last)->next;
+  *last = malloc(sizeof(Copy));
+  **last = (Copy){NULL, ++copies, stream, target, source, bytes};
+}
+
 static int copy_later(const char *call, int device, Stream *stream, char *target,
                       const char *source, size_t bytes) {
   TRY(use_stream(call, device, &stream));
@@ -214,10 +228,7 @@ static int copy_later(const char *call, int device, Stream *stream, char *target
   }
   if (source < p->start || source + bytes > p->start + p->bytes)
     REFUSE(E_INVALID_VALUE, "crosses the edge of a registration");
-  Copy **last = &pending;
-  while (*last) last = &(*last)->next;
-  *last = malloc(sizeof(Copy));
-  **last = (Copy){NULL, ++copies, stream, target, source, bytes};
+  enqueue(stream, target, source, bytes);
   return 0;
 }
 
@@ -230,7 +241,10 @@ static bool precedes(const Copy *copy, const Event *event) {
 static void run_until(const Event *event) {
   for (Copy **link = &pending; *link;) {
     Copy *copy = *link;
-    if (precedes(copy, event)) {
+    if (precedes(copy, event) && !copy->bytes) {
+      pthread_cond_wait(&kernels_ended, &mutex);
+      link = &pending;
+    } else if (precedes(copy, event)) {
       memcpy(copy->target, copy->source, copy->bytes);
       *link = copy->next;
       free(copy);
@@ -296,6 +310,24 @@ int standin_pinned_ranges(void) { return pinned_count; }
 int standin_events(void) { return events; }
 int standin_context_events(void) { return context_events; }
 int standin_registrations(void) { return registrations; }
+
+int standin_unpins(void) { return unpins; }
+
+// Like a receive that no peer has answered yet.
+void standin_launch_endless_kernel(Stream *stream) {
+  LOCKED;
+  enqueue(stream, NULL, NULL, 0);
+}
+
+void standin_end_kernels(void) {
+  LOCKED;
+  for (Copy **link = &pending; *link;) {
+    Copy *copy = *link;
+    if (copy->bytes) link = &copy->next;
+    else *link = copy->next, free(copy);
+  }
+  pthread_cond_broadcast(&kernels_ended);
+}
 
 int standin_is_registered(const char *address) {
   LOCKED;

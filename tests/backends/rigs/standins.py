@@ -49,6 +49,15 @@ class StandIn:
             yield
         assert self.end_capture(stream) == 0, "the capture was invalidated"
 
+    @contextmanager
+    def endless_kernel(self):
+        """Keep a stream of its own busy for as long as the block lasts."""
+        self.library.standin_launch_endless_kernel(c_void_p(self.stream()))
+        try:
+            yield
+        finally:
+            self.library.standin_end_kernels()
+
     def fake_torch_build(self):
         """Make the CPU build of torch look like one for this GPU."""
         import torch

@@ -4,11 +4,12 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any
 
-from pinlane.accelerator.fences import BoundedWaits
+from pinlane.accelerator.fences import BoundedWaits, Recordable
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.loader.delivery import unpacking
 from pinlane.loader.delivery.host_buffers import HostBuffers
+from pinlane.loader.delivery.pacing import Pacer
 from pinlane.loader.delivery.policy import LendingPolicy
 from pinlane.loader.delivery.unpacking import SlotBatch, SlotRegion
 from pinlane.loader.stats import Recorder
@@ -66,6 +67,7 @@ class Delivery:
             current_stream=policy.fences_one_stream,
         )
         self._closer = self.pool.closer()
+        self._pacer = Pacer()
         self._warned_of_refusal = False
 
     @property
@@ -88,6 +90,10 @@ class Delivery:
             self._waits.run(pool.wait_for_slot)
         if pool.pinned is not None and pool.pinned.unused:
             self._waits.run(pool.unregister_some)
+
+    def keep_pace(self, stream: Recordable) -> None:
+        """With `device=`: wait until the stream that uses the batches is only a few behind."""
+        self._waits.run(self._pacer.step, stream)
 
     def grant(self) -> Grant:
         """A slot for a worker to fill. Never waits."""
