@@ -1,6 +1,7 @@
 """Ctrl-C at each point in turn where Python could run a signal handler."""
 
 import contextvars
+import inspect
 import itertools
 import os
 import sys
@@ -27,7 +28,7 @@ def at_every_call(prepare, check, stride=1):
 def _is_exempt(frame, event):
     # Closing an unfinished generator shows as a call, but runs no handler. And multiprocessing
     # closes its own descriptors one by one.
-    closes = event == "call" and frame.f_code.co_name == "<genexpr>"
+    closes = event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR
     return closes or frame.f_globals.get("__name__") == "multiprocessing.util"
 
 

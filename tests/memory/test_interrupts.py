@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pinlane
+from pinlane.memory import pools
 from pinlane.system import mappings
 from pinlane.system.sizes import MIB
 from pinlane.testing import Sim
@@ -18,12 +19,12 @@ class SyncOnly(Sim):
 
 
 def allocate_and_drop(sim, copies):
-    with pinlane.use_mem_pool(pinlane.MemPool(limit=3 * MIB)):
-        for tag, nbytes in enumerate((100, 100, MIB, 2 * MIB), 1):
-            array = pinlane.empty(nbytes, np.uint8)
-            array[:] = tag
-            copies.append((sim.read_later(address(array), 100), tag))
-            del array
+    pools.active.set(pinlane.MemPool(limit=3 * MIB))
+    for tag, nbytes in enumerate((100, 100, MIB, 2 * MIB), 1):
+        array = pinlane.empty(nbytes, np.uint8)
+        array[:] = tag
+        copies.append((sim.read_later(address(array), 100), tag))
+        del array
     pinlane.empty_cache()
 
 

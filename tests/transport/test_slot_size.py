@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -19,4 +20,4 @@ def test_the_size_fits_every_batch_and_settles(sizes):
         size.observe(used := SIZES[sizes](rng, step))
         assert size.nbytes >= used
         seen.append(size.nbytes)
-    assert sum(a != b for a, b in zip(seen[500:], seen[501:], strict=False)) <= 11
+    assert sum(a != b for a, b in itertools.pairwise(seen[500:])) <= 11

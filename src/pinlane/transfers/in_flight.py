@@ -148,7 +148,8 @@ def sweep(block: bool = False, *, copying: bool = False) -> None:
     if not _queues:
         return
     with _lock:
-        queues = [list(queue) for queue in _queues.values()]
+        # Ctrl-C can leave a queue empty.
+        queues = [list(queue) for queue in _queues.values() if queue]
     for queue in queues:
         waits = fencing(queue[0].copy.hooks)
         if waits.is_capturing() or not (block or copying or waits.thread_may_wait()):

@@ -92,6 +92,37 @@ def traced(x):
     return function(x + 1), function(x + 2), "aten::cat" in str(function.graph)
 
 
+def padded(x):
+    return pad_sequence([x, x[1:]], True)
+
+
+def traced_padding(x):
+    with warnings.catch_warnings(action="ignore"):
+        function = torch.jit.trace(padded, x, check_trace=False)
+    return function(x + 1), function(x + 2), [node.kind() for node in function.graph.nodes()]
+
+
+def in_inference_mode(x):
+    with torch.inference_mode():
+        joined = doubled(x), padded(x)
+    return [each.clone() for each in joined], [each.is_inference() for each in joined]
+
+
+def with_gradients(x):
+    (doubled(x.requires_grad_()).square().sum() + padded(x).sum()).backward()
+    return x.grad
+
+
+def with_lazy_signs(x):
+    z = torch.complex(x, x + 1).conj()
+    return doubled(z), padded(z), doubled(z.imag)
+
+
+def moved_to_shared_memory(x):
+    y = doubled(x).share_memory_()
+    return y, y.is_shared()
+
+
 def as_graph(x):
     graph = make_fx(lambda t: pad_sequence([doubled(t), t], True))(x)
     return graph(x + 1), graph(x + 2), graph.code
@@ -133,6 +164,11 @@ def differentiated(x):
     "program",
     [
         traced,
+        traced_padding,
+        in_inference_mode,
+        with_gradients,
+        with_lazy_signs,
+        moved_to_shared_memory,
         as_graph,
         with_tangents,
         through_a_transformer,

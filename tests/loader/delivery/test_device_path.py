@@ -152,10 +152,10 @@ def test_stats_say_whether_batches_are_lent_and_why_not(backend, sample, options
         sim.synchronize()
 
 
-@pytest.mark.parametrize("error", [MemoryError("invalid value"), OSError("not supported")])
+@pytest.mark.parametrize("error", [MemoryError, OSError])
 def test_lending_is_tried_again_after_a_refusal(error, monkeypatch):
     class RefusesAtFirst(Sim):
-        refusals = 2 if isinstance(error, MemoryError) else 1  # that gets a second try at once
+        refusals = 2 if error is MemoryError else 1  # that gets a second try at once
 
         def register(self, ptr, nbytes):
             if nbytes < 100_000 and self.refusals:

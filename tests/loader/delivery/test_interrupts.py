@@ -11,6 +11,9 @@ from tests.interrupts import at_every_call
 from tests.loader.datasets import Table, filled
 from tests.support import descriptors
 
+# An interrupt can leave a file that only its finalizer could close.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+
 LENGTH = 5
 OPTIONS = {
     "lent": {},
