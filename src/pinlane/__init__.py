@@ -32,9 +32,9 @@ from pinlane.errors import (
     WorkerError,
 )
 from pinlane.memory.budget import MemoryStats, empty_cache, memory_stats, set_memory_limit
-from pinlane.memory.dumps import dump_snapshot
-from pinlane.memory.history import record_history
 from pinlane.memory.pools import MemPool, snapshot, use_mem_pool
+from pinlane.memory.snapshots.dumps import dump_snapshot
+from pinlane.memory.snapshots.history import record_history
 from pinlane.pinning.dlpack import PinnedArray, from_dlpack
 from pinlane.pinning.in_place import pin_in_place, unpin
 from pinlane.pinning.owners import storage_use_count

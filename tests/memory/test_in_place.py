@@ -282,3 +282,17 @@ def test_exit_is_silent_with_pins_left():
         unused = imported.__dlpack__()
     """)
     assert result.stderr == ""
+
+
+def test_a_private_mapping_of_a_file_warns_that_it_is_copied(host, tmp_path):
+    path = tmp_path / "weights.pt"
+    torch.save({name: torch.ones(16_384) for name in "abcd"}, path)
+    weights, array = torch.load(path, mmap=True), np.memmap(path, mode="c", shape=1 << 17)
+    for private, size in ((weights, "256.0 KiB"), (array, "128.0 KiB")):
+        with pytest.warns(RuntimeWarning, match=f"copies {size}.*private mapping") as seen:
+            pin_in_place(private)
+        assert seen[0].filename == __file__
+        assert is_pinned(pin_in_place(private))  # with no second warning
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        assert is_pinned(pin_in_place(torch.load(path, mmap=True)))
+    assert is_pinned(pin_in_place(np.memmap(path, mode="r")))

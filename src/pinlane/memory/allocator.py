@@ -4,14 +4,14 @@ import time
 
 from pinlane.accelerator.fences import bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.errors import OutOfPinnedMemoryError, PinlaneError
-from pinlane.memory import history
-from pinlane.memory.block_info import AWAITING, FREE, LIVE, BlockInfo
+from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError, PinlaneError
 from pinlane.memory.budget import Account, budget
 from pinlane.memory.heap import Block, Heap, Segment
 from pinlane.memory.lease import Bytes, Lease
 from pinlane.memory.quarantine import Quarantine
 from pinlane.memory.regions import Handle, Region, RegionHolder
+from pinlane.memory.snapshots import history
+from pinlane.memory.snapshots.block_info import AWAITING, FREE, LIVE, BlockInfo
 from pinlane.system.locks import Guard
 from pinlane.system.mappings import PAGE_BYTES
 from pinlane.system.sizes import GIB, KIB, MIB, round_up
@@ -39,7 +39,6 @@ class Allocator(RegionHolder):
 
     def __init__(self, hooks: AcceleratorHooks, label: str, account: Account) -> None:
         super().__init__(label, account, hooks)
-        self._account = account
         self._is_spare = False
         self._raw = hooks.pinned_allocator()
         self._fencing = fencing(hooks)
@@ -48,13 +47,15 @@ class Allocator(RegionHolder):
         self._release_blocks = self._quarantine.released.extend
         self._lock = Guard()
         self._small, self._large = Heap(), Heap()
+        self.reserve_heap = Heap()
+        """The segments of `MemPool.reserve`. They serve any size, and stay until the pool dies."""
         self._requested = self._peak_requested = 0
         self._next_sweep = time.monotonic() + IDLE_SECONDS
 
     def allocate(self, nbytes: int) -> Bytes:
         """Pinned bytes, which return to the cache once their last view has died."""
         if self._lock.is_mine():  # a `__del__` or signal handler has interrupted a heap's change
-            spare = Allocator(self.hooks, self.label, self._account)
+            spare = Allocator(self.hooks, self.label, self.account)
             spare._is_spare = True
             return spare.allocate(nbytes)
         nbytes, quarantine = nbytes or 1, self._quarantine
@@ -72,6 +73,21 @@ class Allocator(RegionHolder):
         if history.on:
             lease.watch = history.lend(self, taken[0].address, nbytes)
         return lease.export(taken[0].address, nbytes)
+
+    def reserve(self, nbytes: int) -> None:
+        """Pin one more segment for `reserve_heap`."""
+        if not self._cached:
+            raise AcceleratorUnavailableError(
+                f"The {self.hooks.name} accelerator has no way to wait for its copies, so its "
+                "blocks are never reused and nothing can be reserved. Keep the arrays instead."
+            )
+        size = round_up(nbytes, PAGE_BYTES)
+        handle = self.pin(size, lambda: self._raw_allocate(size))
+        with self._lock:
+            self.reserve_heap.add(handle.region.address, size, handle)
+
+    def idle_bytes(self) -> int:
+        return sum([heap.free_bytes() for heap in (self._small, self._large, self.reserve_heap)])
 
     def is_behind(self) -> bool:
         """Whether blocks are piling up behind fences that the device has not reached."""
@@ -99,7 +115,7 @@ class Allocator(RegionHolder):
         if self._lock.is_mine():
             return
         fencing = self._fencing
-        if self._cached and not (self._is_spare or self._account.closed):
+        if self._cached and not (self._is_spare or self.account.closed):
             self._quarantine.poll()
             self._give_passed()
         elif fencing.may_wait():
@@ -134,30 +150,34 @@ class Allocator(RegionHolder):
         return sum([block.nbytes for block in self._quarantine.waiting()])
 
     def _segments(self) -> list[Segment]:
-        return [*self._small.segments.values(), *self._large.segments.values()]
+        heaps = self._small, self._large, self.reserve_heap
+        return [segment for heap in heaps for segment in heap.segments.values()]
 
-    def _heap(self, nbytes: int) -> Heap:
-        return self._small if nbytes <= SMALL_BYTES else self._large
+    def _trimmable(self) -> list[Heap]:
+        """The heaps whose idle segments may go back to the driver."""
+        return [self._large, self._small] + [self.reserve_heap] * self.account.closed
 
     def _take(self, nbytes: int, taken: list[Block], fresh: Handle | None = None) -> bool:
         """Put a block in `taken`, from the cache or from a `fresh` segment, if there is one."""
         passed = self._quarantine.passed
         with self._lock:
             # A lone block of this very size, as a loop frees, is reused without merging it first.
-            if len(passed) == 1 and passed[0].requested == nbytes and not (history.on or fresh):
+            lone = len(passed) == 1 and passed[0].requested == nbytes
+            if lone and self._cached and not (history.on or fresh):
                 passed[0].segment.used = True
                 taken += passed[:1]
                 del passed[0]
                 return True
             if passed:
                 self._give_passed()
-            heap, block = self._heap(nbytes), None
+            heap, block = self._small if nbytes <= SMALL_BYTES else self._large, None
             if fresh is not None:
                 segment = heap.add(fresh.region.address, fresh.region.nbytes, fresh)
                 if not self._cached:
                     block = heap.take_whole(segment)
             if self._cached:
-                block = heap.take(round_up(nbytes, ALIGNMENT_BYTES))
+                size = round_up(nbytes, ALIGNMENT_BYTES)
+                block = self.reserve_heap.take(size) or heap.take(size)
             if block is None:
                 return False
             taken += [block]
@@ -175,7 +195,7 @@ class Allocator(RegionHolder):
                 block = passed[0]
                 if history.on:
                     history.note("free_completed", self, block.address, block.requested)
-                self._heap(block.requested).give(block)
+                block.segment.heap.give(block)
                 self._requested -= block.requested
                 del passed[0]
 
@@ -196,7 +216,8 @@ class Allocator(RegionHolder):
             size = round_up(nbytes + nbytes // 4, PAGE_BYTES)
         peak = max(self._peak_requested, self._requested + nbytes)
         factor = LOADER_CACHE_FACTOR if in_loader else CACHE_FACTOR
-        self._trim(keep=int(peak * factor) + SMALL_SEGMENT_BYTES - size)
+        spare = SMALL_SEGMENT_BYTES + self.reserve_heap.free_bytes()
+        self._trim(keep=int(peak * factor) + spare - size)
         try:
             self._grow(nbytes, taken, size)
             return
@@ -210,6 +231,8 @@ class Allocator(RegionHolder):
         """Whether so much awaits the device that waiting is better than growing."""
         if not self._fencing.thread_may_wait():
             enough = UNSAFE_THREAD_BYTES
+        elif self.reserve_heap.segments:  # it was reserved to spare the driver's calls
+            return True
         else:
             enough = FENCED_BYTES if self._fencing.record else SMALL_SEGMENT_BYTES // 2
         return self._awaiting() >= max(enough, 4 * nbytes)
@@ -241,7 +264,7 @@ class Allocator(RegionHolder):
     def _trim(self, keep: int = 0, *, only_unused: bool = False) -> None:
         """Free idle segments down to `keep` bytes, if this is a good moment."""
         self._give_passed()
-        any_idle = self.reserved_bytes > keep and (self._large.idle() or self._small.idle())
+        any_idle = self.reserved_bytes > keep and any(map(Heap.idle, self._trimmable()))
         if any_idle and self._fencing.may_free():
             self._remove_idle(keep, only_unused=only_unused)
             self.release_unused(wait=True)
@@ -249,7 +272,7 @@ class Allocator(RegionHolder):
     def _remove_idle(self, keep: int = 0, *, only_unused: bool = False) -> None:
         with self._lock:
             excess = self.reserved_bytes - keep
-            for heap in (self._large, self._small):
+            for heap in self._trimmable():
                 for segment in heap.idle():
                     if excess > 0 and not (only_unused and segment.used):
                         heap.remove(segment)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import OutOfPinnedMemoryError
-from pinlane.memory import history
-from pinlane.memory.block_info import BlockInfo
+from pinlane.memory.snapshots import history
+from pinlane.memory.snapshots.block_info import LIVE, BlockInfo
 from pinlane.system import forks, limits
 from pinlane.system.sizes import GIB, format_size, parse_limit
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """Pinned memory in this process, over all accelerators, pools and loaders."""
+    """Pinned memory in this process, over all accelerators and loaders, or in one pool."""
 
     requested_bytes: int
     """Bytes that live arrays and batches asked for."""
@@ -44,6 +44,9 @@ class Account:
     pool_id: int = 0
     pool_name: str = ""
     reserved: int = 0
+    peak: int = 0
+    allocations: int = 0
+    frees: int = 0
     closed: bool = False
     """Set when its pool has died: from then on nothing is cached for it."""
     holders: dict[Hashable, Any] = field(default_factory=dict)
@@ -52,6 +55,11 @@ class Account:
         """The one holder of this account for `key`, made on first use."""
         found: T = self.holders.get(key) or self.holders.setdefault(key, make())
         return found
+
+    def reset(self) -> None:
+        """Start from nothing, as a forked child does."""
+        self.reserved = self.peak = self.allocations = self.frees = 0
+        self.holders.clear()
 
     def has_room(self, nbytes: int) -> bool:
         return self.limit is None or self.reserved + nbytes <= self.limit
@@ -62,21 +70,25 @@ class Holder(ABC):
 
     label: str
     kind: str
-    account: Account | None = None
-    """A second, narrower limit."""
+    account: Account
+    """The pool that pays for it, within the overall limit."""
     reserved_bytes = 0
 
     @property
     def pool_id(self) -> int:
-        return 0 if self.account is None else self.account.pool_id
+        return self.account.pool_id
 
     @abstractmethod
     def segments(self) -> list[list[BlockInfo]]:
         """What it reserves, for a snapshot."""
 
-    @abstractmethod
     def requested_bytes(self) -> int:
         """How much of what it reserves is in use."""
+        return sum([b.requested for blocks in self.segments() for b in blocks if b.state == LIVE])
+
+    def idle_bytes(self) -> int:
+        """How much of what it reserves lies in free blocks of an allocator."""
+        return 0
 
     @abstractmethod
     def collect(self) -> None:
@@ -116,7 +128,6 @@ class Budget:
         """Whatever keeps arrays alive for pending copies. Each is told to drop those of finished
         copies, after waiting for the rest if its argument is true."""
         self._limit_known = False
-        self._peak = self._allocations = self._frees = 0
 
     @property
     def limit(self) -> int | None:
@@ -135,25 +146,26 @@ class Budget:
         if not self._total.has_room(0):
             self.reclaim()
 
-    def holders(self) -> list[Holder]:
+    def holders(self, account: Account | None = None) -> list[Holder]:
+        """All holders, or those that one account pays for."""
         with self._lock:
-            return list(self._holders)
+            return [h for h in list(self._holders) if account in (None, self._total, h.account)]
 
     def last_try(self, holder: Holder, nbytes: int, attempt: Callable[[], T]) -> T:
         """After a refusal: make room, at a pool's own cost if only its limit is in the way."""
         account = holder.account
-        if account is not None and not account.has_room(nbytes):
+        if not account.has_room(nbytes):
             self.reclaim(account)
             with contextlib.suppress(OutOfPinnedMemoryError):
                 return attempt()
-        if account is None or account.has_room(nbytes):
+        if account.has_room(nbytes):
             self.reclaim()
         try:
             return attempt()
         except OutOfPinnedMemoryError:
             if history.on:
-                rooms = [a.limit - a.reserved for a in (account, self._total) if a and a.limit]
-                limit = account.limit if account and not account.has_room(nbytes) else None
+                rooms = [a.limit - a.reserved for a in (account, self._total) if a.limit]
+                limit = None if account.has_room(nbytes) else account.limit
                 history.note("oom", holder, 0, nbytes, max(min(rooms, default=0), 0), limit)
             raise
 
@@ -162,21 +174,23 @@ class Budget:
         if isinstance(error, MemoryError) and not isinstance(error, OutOfPinnedMemoryError):
             raise OutOfPinnedMemoryError(
                 f"The driver refused to pin {format_size(nbytes)} ({error}). "
-                f"Largest holders: {self._largest(self._total)}. Drop some pinned arrays."
+                f"{self._describe(self._total)} Drop some pinned arrays."
             ) from error
 
     def count_allocation(self, charge: Charge) -> None:
         """Call once the driver has pinned bytes that were charged."""
         with self._lock:
-            self._allocations += 1
             charge.tentative = False
             self._tentative.pop(charge, None)
-            unconfirmed = sum([other.nbytes for other in list(self._tentative)])
-            self._peak = max(self._peak, self._total.reserved - unconfirmed)
+            for account in self._accounts(charge.holder):
+                others = [c for c in list(self._tentative) if account in self._accounts(c.holder)]
+                account.allocations += 1
+                account.peak = max(account.peak, account.reserved - sum([c.nbytes for c in others]))
 
-    def count_free(self) -> None:
+    def count_free(self, holder: Holder) -> None:
         """Call once the driver has let go of some bytes."""
-        self._frees += 1
+        self._total.frees += 1
+        holder.account.frees += 1
 
     def collect(self) -> None:
         """Let every holder do what its finalizers could not."""
@@ -190,20 +204,21 @@ class Budget:
         for drop_finished in self.collect_hooks:
             drop_finished(True)
         self.collect()  # first, since one holder may keep another's memory alive
-        for holder in self.holders():
-            if account is None or holder.account is account:
-                holder.reclaim()
+        for holder in self.holders(account):
+            holder.reclaim()
 
-    def stats(self) -> MemoryStats:
+    def stats(self, account: Account | None = None) -> MemoryStats:
+        """The figures of everything, or of one pool's account."""
         self.collect()
-        requested, limit = sum([h.requested_bytes() for h in self.holders()]), self.limit
+        books, limit = (account, account.limit) if account else (self._total, self.limit)
+        requested = sum([holder.requested_bytes() for holder in self.holders(account)])
         with self._lock:
-            counts = (self._total.reserved, self._peak, self._allocations, self._frees)
+            counts = books.reserved, books.peak, books.allocations, books.frees
         return MemoryStats(requested, *counts, limit)
 
     def has_room(self, holder: Holder, nbytes: int) -> bool:
         """Whether the limits allow `holder` that many more bytes."""
-        return all([a.has_room(nbytes) for a in (holder.account, self._total) if a])  # noqa: C419
+        return holder.account.has_room(nbytes) and self._total.has_room(nbytes)
 
     def charge(self, charge: Charge, nbytes: int) -> None:
         """Raise a charge by `nbytes`, or raise an error if a limit forbids it."""
@@ -211,7 +226,7 @@ class Budget:
         with self._lock:
             # First, so that a re-entrant call cannot take the same room.
             self.correct(charge, charge.nbytes + nbytes)
-            full = [a for a in (charge.holder.account, self._total) if a and not a.has_room(0)]
+            full = [a for a in self._accounts(charge.holder) if not a.has_room(0)]
             if not full:
                 return
             self.correct(charge, charge.nbytes - nbytes)
@@ -219,7 +234,7 @@ class Budget:
         raise OutOfPinnedMemoryError(
             f"Cannot pin {format_size(nbytes)} more: {account.name} is "
             f"{format_size(account.limit or 0)} and {format_size(account.reserved)} is pinned. "
-            f"Largest holders: {self._largest(account)}. Drop some, or {account.remedy}."
+            f"{self._describe(account)} Drop some, or {account.remedy}."
         )
 
     def correct(self, charge: Charge, nbytes: int) -> None:
@@ -229,8 +244,7 @@ class Budget:
             change, charge.nbytes = nbytes - charge.nbytes, nbytes
             self._total.reserved += change
             holder.reserved_bytes += change
-            if holder.account is not None:
-                holder.account.reserved += change
+            holder.account.reserved += change
             if holder.reserved_bytes:
                 self._holders[holder] = None
             elif holder in self._holders:
@@ -240,23 +254,28 @@ class Budget:
             elif charge in self._tentative:
                 del self._tentative[charge]
 
-    def _largest(self, account: Account) -> str:
-        holders = [h for h in self.holders() if account in (self._total, h.account)]
-        holders.sort(key=lambda holder: -holder.reserved_bytes)
-        return (
-            ", ".join(f"{h.label} {format_size(h.reserved_bytes)}" for h in holders[:3]) or "none"
-        )
+    def _accounts(self, holder: Holder) -> tuple[Account, Account]:
+        return holder.account, self._total
+
+    def _describe(self, account: Account) -> str:
+        """For a refusal: what is idle, and who holds most."""
+        holders = sorted(self.holders(account), key=lambda holder: -holder.reserved_bytes)
+        largest = ", ".join(f"{h.label} {format_size(h.reserved_bytes)}" for h in holders[:3])
+        text = f"Largest holders: {largest or 'none'}."
+        if idle := sum([holder.idle_bytes() for holder in holders]):
+            text += (
+                f" {format_size(idle)} is idle fragments, which stay pinned beside live blocks or "
+                "in a pool's reserve."
+            )
+        return text
 
     def _abandon(self) -> None:
         """A forked child inherits no locks on pages, and must not call its parent's driver."""
         self._lock = threading.RLock()
         _inherited.extend(self._holders)
-        for holder in self._holders:
-            if holder.account is not None:
-                holder.account.reserved = 0
-                holder.account.holders.clear()
+        for account in (self._total, *(holder.account for holder in self._holders)):
+            account.reset()
         self._holders, self._tentative = {}, {}
-        self._total.reserved = self._peak = self._allocations = self._frees = 0
 
 
 @cache
@@ -272,18 +291,40 @@ forks.in_child(budget._abandon)
 
 
 def memory_stats() -> MemoryStats:
-    """How much memory is pinned, and how much of it is in use."""
+    """Return how much memory is pinned in this process, and how much of it is in use.
+
+    Example:
+        >>> pinlane.memory_stats().reserved_bytes
+        0
+    """
     return budget.stats()
 
 
 def empty_cache() -> None:
-    """Give idle pinned memory back to the system, after waiting for copies that still use it."""
+    """Give idle pinned memory back to the system, after waiting for copies that still use it.
+
+    That includes the idle slots of loaders, but not what `MemPool.reserve` has set aside.
+
+    Example:
+        >>> del batch
+        >>> pinlane.empty_cache()
+    """
     budget.reclaim()
 
 
 def set_memory_limit(limit: int | str | None) -> None:
-    """Cap all pinned memory: bytes, a text such as "4GiB" or "unlimited", or None for the default.
+    """Cap all the memory that pinlane pins in this process.
 
     Arrays that are alive stay valid when the limit drops below them.
+
+    Args:
+        limit: Bytes, a text such as "4GiB" or "unlimited", or None for the default.
+
+    Raises:
+        TypeError: `limit` is neither an integer nor a string.
+        ValueError: `limit` is negative, or a text that is not a size.
+
+    Example:
+        >>> pinlane.set_memory_limit("4GiB")
     """
     budget.set_limit(limit)

@@ -4,10 +4,11 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from pinlane.memory import history, pools
-from pinlane.memory.block_info import BlockInfo, one_block
+from pinlane.memory import pools
 from pinlane.memory.budget import Account
 from pinlane.memory.regions import Region, RegionHolder
+from pinlane.memory.snapshots import history
+from pinlane.memory.snapshots.block_info import BlockInfo, one_block
 
 
 class _Storage(Protocol):
@@ -38,9 +39,6 @@ class TorchBlocks(RegionHolder):
         watch = history.lend(self, handle.region.address, nbytes) if history.on else None
         self._until_death[weakref.ref(made[0], self._until_death.pop)] = handle, watch
         return made[0]
-
-    def requested_bytes(self) -> int:
-        return self.reserved_bytes
 
     def segments(self) -> list[list[BlockInfo]]:
         return [one_block(r.address, r.nbytes, r.nbytes) for r in list(self.regions) if r.pinned]

@@ -18,6 +18,7 @@ class Segment:
     first: "Block" = field(init=False, repr=False)
     handle: object = None
     """Keeps the memory pinned while the segment is in a heap."""
+    heap: "Heap" = field(init=False, repr=False)
     used: bool = True
     """Whether a block of it was taken or given since the last sweep for idle segments."""
 
@@ -54,7 +55,7 @@ class Heap:
     def add(self, address: int, nbytes: int, handle: object = None) -> Segment:
         """Add a segment that is all free."""
         segment = Segment(address, nbytes, handle)
-        segment.first = Block(segment, address, nbytes)
+        segment.first, segment.heap = Block(segment, address, nbytes), self
         at = self._position(nbytes, address)
         self._free[at:at] = [(nbytes, address, segment.first)]
         self.segments[address] = segment
@@ -106,6 +107,9 @@ class Heap:
         if last.after is not None:
             last.after.before = first
         block.free = block.segment.used = True
+
+    def free_bytes(self) -> int:
+        return sum([size for size, _, _ in self._free])
 
     def idle(self) -> list[Segment]:
         """Segments with no block in use, smallest first."""

@@ -10,15 +10,20 @@ from collections.abc import Iterable, Sequence
 from pinlane.accelerator.fences import bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
 from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError, PinlaneError
-from pinlane.memory import history, pools
-from pinlane.memory.block_info import LIVE, BlockInfo
+from pinlane.memory import pools
 from pinlane.memory.bounds import bounds
 from pinlane.memory.budget import Account, budget
 from pinlane.memory.registrations import Memory, Payer, Pin, Range, Registration, cluster
+from pinlane.memory.snapshots import history
+from pinlane.memory.snapshots.block_info import BlockInfo
 from pinlane.system import forks
 from pinlane.system.locks import Guard
-from pinlane.system.mappings import shared_ranges
+from pinlane.system.mappings import private_file_ranges, shared_ranges
 from pinlane.system.ranges import Ranges
+from pinlane.system.sizes import KIB, format_size
+from pinlane.system.warn import warn
+
+_WARN_BYTES = 64 * KIB  # a smaller copy is not worth reading the list of mappings
 
 Claim = tuple[Memory, Range]
 """An array: all the memory that it is a view of, and its own bytes."""
@@ -37,9 +42,6 @@ class InPlace(Payer):
 
     def segments(self) -> list[list[BlockInfo]]:
         return [r.blocks() for r in self._table.registrations if r.holder is self]
-
-    def requested_bytes(self) -> int:
-        return sum(s.requested for blocks in self.segments() for s in blocks if s.state == LIVE)
 
     def collect(self) -> None:
         self._table.collect()
@@ -67,7 +69,7 @@ class Table:
         return known[first : bisect.bisect_left(known, end, key=lambda r: r.first_page)]
 
     def pin(self, claims: Sequence[Claim]) -> None:
-        """All or nothing."""
+        """Pin all of these arrays, or none of them."""
         if self._lock.is_mine():
             raise PinlaneError(
                 "pin_in_place() was called from a __del__ or signal handler that interrupted "
@@ -76,6 +78,7 @@ class Table:
         account = pools.account()
         holder = account.holder(self, lambda: InPlace(self, account))
         self.collect()
+        _warn_of_copies({m for m, _ in claims if not verdict(self.hooks, m.start, m.end)})
         try:
             return self._try_pin(claims, holder)
         except OutOfPinnedMemoryError:
@@ -194,7 +197,7 @@ class Table:
         for gone in [r for r in old if r in now]:
             if (gone.start, gone.end) not in same:
                 self._tell_driver(now, gone, pinned=False)
-                budget.count_free()
+                budget.count_free(gone.holder)
             now.discard(gone)
             if history.on:
                 for run in gone.runs():
@@ -241,7 +244,7 @@ forks.in_child(tables.clear)
 
 
 def pin(hooks: AcceleratorHooks, claims: Sequence[Claim]) -> None:
-    """Memory that something else has pinned is left to it."""
+    """Pin arrays where they lie. Memory that something else has pinned is left to it."""
     if isinstance(hooks, SupportsRegister):
         (tables.get(hooks) or tables.setdefault(hooks, Table(hooks, hooks))).pin(claims)
     elif not all(_is_pinned(hooks, memory) for memory, _ in claims):
@@ -260,7 +263,7 @@ def unpin(ranges: Sequence[Range]) -> None:
 def verdict(hooks: AcceleratorHooks, start: int, end: int) -> bool | None:
     """Whether these bytes are pinned in place; None if they share no page with a pin.
 
-    The driver cannot tell: it also says yes to a stranger that lies between two pins.
+    The driver cannot tell: it reports unrelated bytes between two pins as pinned.
     """
     table = tables.get(hooks)
     if table is None or not (near := table.near(start, end)):
@@ -269,6 +272,22 @@ def verdict(hooks: AcceleratorHooks, start: int, end: int) -> bool | None:
         if pin.claims and pin.memory.start <= start < pin.memory.end:
             start = pin.memory.end
     return start >= end
+
+
+def _warn_of_copies(memories: set[Memory]) -> None:
+    """Pinning asks for write access, which gives a private mapping its own copy of each page."""
+    if sum([memory.end - memory.start for memory in memories]) < _WARN_BYTES:
+        return
+    private = private_file_ranges()
+    nbytes = sum([memory.end - memory.start for memory in memories if private.find(memory.start)])
+    if nbytes >= _WARN_BYTES:
+        warn(
+            f"pin_in_place() copies {format_size(nbytes)} into RAM, because it is a private "
+            "mapping of a file, as from torch.load(mmap=True). To use the file's own pages, map it "
+            "shared, as after torch.serialization.set_default_mmap_options(mmap.MAP_SHARED); "
+            "writes then change the file.",
+            RuntimeWarning,
+        )
 
 
 def private_bytes() -> int:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.memory import snapshots
 from pinlane.memory.allocator import Allocator
-from pinlane.memory.budget import Account
+from pinlane.memory.budget import Account, MemoryStats, budget
+from pinlane.memory.snapshots import build
 from pinlane.system import forks
 from pinlane.system.finalizers import Finalizer
 from pinlane.system.sizes import parse_limit
@@ -21,6 +22,19 @@ class MemPool:
     """A cache of pinned memory apart from the default one. Use it through `use_mem_pool`.
 
     Blocks may outlive their pool, whose memory goes back with the last of them.
+
+    Args:
+        name: What errors and snapshots call it.
+        limit: The most that it may pin, as for `set_memory_limit`. None leaves only that limit.
+
+    Raises:
+        TypeError: `name` is not a string, or `limit` neither an integer nor a string.
+        ValueError: `limit` is not a size.
+
+    Example:
+        >>> pool = pinlane.MemPool("kv cache", limit="2GiB")
+        >>> with pinlane.use_mem_pool(pool):
+        ...     page = pinlane.empty((256, 1024), torch.float16)
     """
 
     def __init__(self, name: str | None = None, limit: int | str | None = None) -> None:
@@ -41,9 +55,36 @@ class MemPool:
         """The most that may be pinned through this pool, in bytes."""
         return self._account.limit
 
-    def snapshot(self) -> snapshots.Snapshot:
+    def reserve(self, size: int | str) -> None:
+        """Pin `size` more bytes now, for the current accelerator, and keep them for this pool.
+
+        Blocks of any size are cut from them first. They stay pinned through `empty_cache` and at
+        the limit, until the pool has died.
+
+        Args:
+            size: Bytes, or a text such as "2GiB". It is rounded up to a page.
+
+        Raises:
+            OutOfPinnedMemoryError: A limit or the driver does not allow that much.
+            AcceleratorUnavailableError: The accelerator can never reuse a block.
+            TypeError: `size` is neither an integer nor a string.
+            ValueError: `size` is negative, or a text that is not a size.
+
+        Example:
+            >>> pool.reserve("2GiB")
+        """
+        if (nbytes := parse_limit(size, "The size of MemPool.reserve()")) is None:
+            raise ValueError("MemPool.reserve() needs a size such as '2GiB'; got 'unlimited'")
+        if nbytes:
+            self._allocator(current_accelerator()).reserve(nbytes)
+
+    def stats(self) -> MemoryStats:
+        """Return `memory_stats()` of this pool alone. Its `limit_bytes` is the pool's own."""
+        return budget.stats(self._account)
+
+    def snapshot(self) -> build.Snapshot:
         """As `pinlane.snapshot()` inside `use_mem_pool(self)`."""
-        return snapshots.take(self._account)
+        return build.take(self._account)
 
     def use_count(self) -> int:
         """One for this object, plus one for each open `use_mem_pool`."""
@@ -66,7 +107,21 @@ active: ContextVar[MemPool] = ContextVar("pinlane_pool", default=DEFAULT)
 
 @contextmanager
 def use_mem_pool(pool: MemPool) -> Iterator[MemPool]:
-    """Allocate from `pool`, in this thread or task. Scopes nest."""
+    """Allocate from a pool inside a `with` block, in this thread or task. Scopes nest.
+
+    Args:
+        pool: The pool. It also pays for loaders and in-place pins that begin in the block.
+
+    Returns:
+        A context manager that yields `pool`.
+
+    Raises:
+        TypeError: `pool` is not a `MemPool`.
+
+    Example:
+        >>> with pinlane.use_mem_pool(pinlane.MemPool()) as pool:
+        ...     weights = pinlane.pin_memory(model.state_dict())
+    """
     if not isinstance(pool, MemPool):
         raise TypeError(f"use_mem_pool() takes a pinlane.MemPool; got {pool!r}")
     token = active.set(pool)
@@ -78,20 +133,27 @@ def use_mem_pool(pool: MemPool) -> Iterator[MemPool]:
         active.reset(token)
 
 
-def snapshot() -> snapshots.Snapshot:
-    """Every pinned segment and its blocks, with the trace that `record_history` has kept.
+def snapshot() -> build.Snapshot:
+    """Describe all pinned memory or, inside `use_mem_pool`, that pool's.
 
-    Inside `use_mem_pool`, only that pool's.
+    Returns:
+        Plain data in torch's shape: "segments" with their blocks, and under "device_traces" the
+        events that `record_history` has kept.
+
+    Example:
+        >>> sizes = [segment["total_size"] for segment in pinlane.snapshot()["segments"]]
     """
     pool = active.get()
-    return snapshots.take(None if pool is DEFAULT else pool._account)
+    return build.take(None if pool is DEFAULT else pool._account)
 
 
 def allocator_for(hooks: AcceleratorHooks) -> Allocator:
+    """The active pool's allocator for an accelerator."""
     return active.get()._allocator(hooks)
 
 
 def account() -> Account:
+    """The active pool's account."""
     return active.get()._account
 
 
@@ -99,4 +161,4 @@ def account() -> Account:
 def _abandon() -> None:
     for pool in _pools:
         pool._allocators.clear()
-        pool._account.holders.clear()
+        pool._account.reset()

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import OutOfPinnedMemoryError
-from pinlane.memory import history
 from pinlane.memory.bounds import bounds
 from pinlane.memory.budget import Account, Charge, Holder, budget
+from pinlane.memory.snapshots import history
 from pinlane.system.finalizers import Finalizer
 from pinlane.system.locks import Guard
 
@@ -38,7 +38,7 @@ class Handle(Finalizer):
 class RegionHolder(Holder):
     """A holder whose memory is a set of regions, each owned by a `Handle`."""
 
-    def __init__(self, label: str, account: Account | None, hooks: AcceleratorHooks | None) -> None:
+    def __init__(self, label: str, account: Account, hooks: AcceleratorHooks | None) -> None:
         self.label, self.account, self.hooks = label, account, hooks
         self.regions: dict[Region, None] = {}
         self.unused: list[Region] = []
@@ -63,7 +63,10 @@ class RegionHolder(Holder):
                 raise MemoryError("more than an address space")
             region.address = pin()
             region.pinned = True
-            self.note_pinned(region.address, nbytes)
+            if self.hooks is not None:
+                bounds(self.hooks).add(region.address, nbytes)
+            if history.on:
+                history.note("segment_alloc", self, region.address, nbytes)
             budget.count_allocation(region.charge)
         except BaseException as error:
             if address and not isinstance(error, MemoryError):
@@ -85,12 +88,6 @@ class RegionHolder(Holder):
         except OutOfPinnedMemoryError:
             pass
         return budget.last_try(self, nbytes, lambda: self.try_pin(nbytes, pin, address, mapping))
-
-    def note_pinned(self, address: int, nbytes: int) -> None:
-        if self.hooks is not None:
-            bounds(self.hooks).add(address, nbytes)
-        if history.on:
-            history.note("segment_alloc", self, address, nbytes)
 
     def release_unused(self, most: int = sys.maxsize, *, wait: bool = False) -> None:
         """Unpin unused regions. If another thread is doing so, leave it to that, or `wait`."""
@@ -115,7 +112,7 @@ class RegionHolder(Holder):
                 if region.pinned and isinstance(error, Exception):
                     del self.unused[0]  # the driver refuses: it stays mapped, and on the books
                 raise
-            budget.count_free()
+            budget.count_free(self)
             if history.on:
                 history.note("segment_free", self, region.address, region.nbytes)
         self._forget(region)

@@ -1,8 +1,8 @@
 """Which registrations a set of in-place pins needs. No driver and no lock.
 
-A copy may not block two registrations, and a page may not be in two. So pins that share a page
+A copy may not span two registrations, and a page may not be in two. So pins that share a page
 share a registration. It runs from the first byte of its pins to the last and no further: rounding
-it up would leave strangers partly registered, and a driver refuses to copy those.
+it up would leave unrelated arrays partly registered, and a driver refuses to copy those.
 """
 
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pinlane.accelerator.hooks import Fence
-from pinlane.memory.block_info import AWAITING, LIVE, BlockInfo
 from pinlane.memory.budget import Charge, Holder
+from pinlane.memory.snapshots.block_info import AWAITING, LIVE, BlockInfo
 from pinlane.system.mappings import PAGE_BYTES
 from pinlane.system.sizes import round_up
 

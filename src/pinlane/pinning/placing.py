@@ -36,7 +36,10 @@ def pinning_accelerator() -> AcceleratorHooks | None:
 
 def uses_torch_pool(hooks: AcceleratorHooks) -> bool:
     """Without a cheap fence of our own, only torch knows when its copies of a tensor end."""
-    return hooks.torch_device_type is not None and not fencing(hooks).can_fence()
+    if hooks.torch_device_type is None or fencing(hooks).can_fence():
+        return False
+    # A reserve is worth more: its blocks are reused after a wait for the whole device.
+    return not pools.allocator_for(hooks).reserve_heap.segments
 
 
 def covers(hooks: AcceleratorHooks, start: int, nbytes: int) -> bool:

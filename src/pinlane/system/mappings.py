@@ -12,6 +12,7 @@ import mmap
 import os
 import tempfile
 import types
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,13 +97,22 @@ def shared_file() -> int:
 
 def shared_ranges() -> Ranges:
     """The addresses that a forked child shares with this process. Only Linux tells them."""
-    shared = Ranges()
+    return _ranges(lambda permissions, is_file: permissions.endswith(b"s"))
+
+
+def private_file_ranges() -> Ranges:
+    """The addresses at which a write copies a page of a file. Only Linux tells them."""
+    return _ranges(lambda permissions, is_file: is_file and permissions[1::2] == b"wp")
+
+
+def _ranges(is_wanted: Callable[[bytes, bool], bool]) -> Ranges:
+    found = Ranges()
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
-        for addresses, permissions, *_ in map(bytes.split, maps):
-            if permissions.endswith(b"s"):
+        for addresses, permissions, _, _, inode, *_ in map(bytes.split, maps):
+            if is_wanted(permissions, inode != b"0"):
                 start, end = (int(part, 16) for part in addresses.split(b"-"))
-                shared.add(start, end - start)
-    return shared
+                found.add(start, end - start)
+    return found
 
 
 def grow_file(descriptor: int, nbytes: int) -> None:

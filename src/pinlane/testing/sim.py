@@ -6,7 +6,6 @@ early as an error.
 
 import os
 import threading
-import weakref
 from typing import Any
 
 import numpy as np
@@ -41,8 +40,8 @@ class Sim(MappedMemory, StreamOwner[SimStream]):
         self.lock = threading.RLock()
         self.copies = 0
         """How many copies have been queued."""
-        self.device_memory: weakref.WeakValueDictionary[int, NDArray[np.uint8]]
-        self.device_memory = weakref.WeakValueDictionary()
+        self.device_memory: dict[int, tuple[int, object]] = {}
+        """The size of each live array on the device, and a weak reference that strikes it out."""
 
     def register(self, ptr: int, nbytes: int) -> None:
         if nbytes <= 0 or self._pinned.find(ptr, nbytes):
@@ -97,4 +96,4 @@ class Sim(MappedMemory, StreamOwner[SimStream]):
 
     def _used_bytes(self) -> int:
         with self.lock:
-            return sum(memory.nbytes for memory in self.device_memory.values())
+            return sum(nbytes for nbytes, _ in list(self.device_memory.values()))

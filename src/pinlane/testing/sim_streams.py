@@ -1,6 +1,7 @@
 """The streams and arrays of the `sim` accelerator."""
 
 import ctypes
+import functools
 import threading
 import weakref
 from collections import deque
@@ -22,7 +23,7 @@ class Device(Protocol):
 
     lock: "threading.RLock"
     copies: int
-    device_memory: weakref.WeakValueDictionary[int, Memory]
+    device_memory: dict[int, tuple[int, object]]
 
     def check_copy(self, ptr: int, nbytes: int) -> None: ...
     def current_stream(self) -> "SimStream": ...
@@ -68,7 +69,8 @@ class SimStream:
     def read_later(self, ptr: int, nbytes: int) -> Memory:
         memory = np.zeros(nbytes, np.uint8)
         with self._sim.lock:
-            self._sim.device_memory[id(memory)] = memory
+            strike_out = functools.partial(self._sim.device_memory.pop, id(memory))
+            self._sim.device_memory[id(memory)] = nbytes, weakref.ref(memory, strike_out)
         self._add(_Work(lambda: ctypes.memmove(memory.ctypes.data, ptr, nbytes), ptr, nbytes))
         return memory
 

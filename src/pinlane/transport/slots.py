@@ -7,44 +7,35 @@ A slot changes lists in statements with no call between them, so Ctrl-C cannot l
 """
 
 import itertools
-from threading import get_ident
 
-from pinlane.accelerator.fences import AllOf, Fencing, Recordable, fencing
-from pinlane.accelerator.hooks import AcceleratorHooks, Fence
-from pinlane.memory import history, pools
-from pinlane.memory.allocator import UNSAFE_THREAD_BYTES
+from pinlane.accelerator.fences import fencing
+from pinlane.accelerator.hooks import AcceleratorHooks
+from pinlane.memory import pools
 from pinlane.memory.budget import Account, budget
 from pinlane.memory.lease import Bytes, Lease
 from pinlane.memory.quarantine import Quarantine
+from pinlane.memory.snapshots import history
 from pinlane.system import forks
 from pinlane.system.finalizers import Finalizer
 from pinlane.system.locks import Guard
 from pinlane.system.mappings import Mapping, grow_file
 from pinlane.system.sizes import GIB
 from pinlane.system.weak_set import ThreadSafeWeakSet
-from pinlane.transport.slot import Grant, PinnedSlots, Slot, SlotFile, State, all_pinned
+from pinlane.transport.pinned_slots import PinnedSlots, all_pinned
+from pinlane.transport.slot import Grant, Slot, SlotFile, State
 from pinlane.transport.slot_size import SlotSize, is_oversized
+from pinlane.transport.stream_fences import StreamFences
 
 MAX_FENCED = 2  # with more slots behind fences, the device counts as behind
 MAX_REUSABLE_LEASES = 64  # a slot lent beyond this gives up its descriptor, and is never reused
 CACHE_SLOTS, CACHE_BYTES = 48, GIB  # what all idle loaders together may keep
-WARM_UP_BATCHES = 32  # during these, unused registrations end at once
-BATCHES_PER_UNREGISTER = 256  # afterwards one ends this often, and the rest with the epoch
-UNUSED_FACTOR = 4  # unless they have grown to this many times the slots in use
 
 _lock = Guard()  # covers the lists of all pools, and no wait or driver call
 _clock = itertools.count(1)
 
 
-class _UnknownStream:
-    """Stands for the current stream of a backend that cannot name it, during one epoch."""
-
-    def __init__(self, fencing: Fencing) -> None:
-        self.record = fencing.device_fence
-
-
 class SlotPool:
-    """One loader's slots."""
+    """One loader's slots. It grants them to workers, lends them to the user and reuses them."""
 
     def __init__(
         self,
@@ -71,13 +62,12 @@ class SlotPool:
         self._returned: list[Slot] = []  # by grants, and by leases that need no fence
         self._size, self._batches, self._last_used = SlotSize(), 0, 0
         self._quarantine: Quarantine[Slot] | None = None
-        self._stream: Recordable | None = None  # of the latest `next()`
-        self._thread_in_next: int | None = None
-        self._current_stream = current_stream and fenced
+        self._streams: StreamFences | None = None
         if hooks is not None:
             self._fencing, self._fences_unpinned = fencing(hooks), hooks.reads_pageable_late
             if fenced:
-                record = self._fence_streams if current_stream else None
+                self._streams = StreamFences(self._fencing) if current_stream else None
+                record = self._streams.record if self._streams else None
                 self._quarantine = Quarantine(self._fencing, record)
             if pin:
                 payer = account or pools.account()
@@ -95,8 +85,8 @@ class SlotPool:
         """A slot for a worker to fill. Never waits, neither for the user nor for the device."""
         if self._returned:
             self._recycle(self._returned)
-        if self._current_stream and self._is_idle():  # an epoch may be beginning
-            self._forget_unknown_stream()
+        if self._streams and self._is_idle():  # an epoch may be beginning
+            self._streams.end_epoch()
         if not self._free:
             self._add_slot()
         taken: list[Slot] = []
@@ -136,7 +126,8 @@ class SlotPool:
         taken: list[Slot] = []
         lease = Lease(released.extend, taken)
         lease.keep = slot.mapping
-        slot.forks_when_lent, slot.stream, slot.state = forks.children, self._stream, State.LENT
+        slot.stream = self._streams.latest if self._streams else None
+        slot.forks_when_lent, slot.state = forks.children, State.LENT
         taken += [slot]
         del grant.__del__
         if len(self.reusable) > busy + MAX_REUSABLE_LEASES:
@@ -151,24 +142,12 @@ class SlotPool:
         """In `next()`: fence dropped batches. Returns whether the device is behind."""
         if (quarantine := self._quarantine) is None:
             return False
-        if not self._current_stream:
+        if self._streams is None:
             self._poll()
-            return bool(quarantine.fenced) and self.is_behind()
-        if current := self._fencing.current_stream:
-            self._stream = current()
-        elif self._stream is None:
-            self._stream = _UnknownStream(self._fencing)
-        try:
-            self._thread_in_next = get_ident()
-            self._poll()
-        finally:
-            self._thread_in_next = None
-        return self.is_behind()
-
-    def is_behind(self) -> bool:
-        """Whether more than a few slots wait for fences."""
-        groups = self._quarantine.fenced[: MAX_FENCED + 1] if self._quarantine else []
-        return sum([len(group.items) for group in groups]) > MAX_FENCED
+        else:
+            self._streams.in_next(self._poll)
+        groups = quarantine.fenced[: MAX_FENCED + 1]
+        return bool(groups) and sum([len(group.items) for group in groups]) > MAX_FENCED
 
     def wait_for_slot(self) -> None:
         """Wait for the oldest fence, unless a slot is free."""
@@ -178,34 +157,18 @@ class SlotPool:
 
     def unregister_some(self) -> None:
         """In the middle of an epoch: keep unused registrations few, and seldom drain the device."""
-        if (pinned := self.pinned) is None or not pinned.unused:
-            return
-        unused = pinned.unused_bytes()
-        if unused > UNUSED_FACTOR * (pinned.reserved_bytes - unused):
-            self.unregister_all()
-        elif self._batches <= WARM_UP_BATCHES:
-            _unregister_if_idle(pinned)
-        elif (
-            self._batches % BATCHES_PER_UNREGISTER == 0
-            and pinned.fencing.thread_may_wait()
-            and pinned.fencing.prepare_to_free()
-        ):
-            pinned.release_unused(1)
-
-    def unregister_all(self) -> None:
-        """End unused registrations. Where that could break a capture, only once they are many."""
-        if (pinned := self.pinned) is not None and (
-            pinned.fencing.thread_may_wait() or pinned.unused_bytes() >= UNSAFE_THREAD_BYTES
-        ):
-            pinned.reclaim()
+        if self.pinned is not None:
+            self.pinned.unregister_some(self._batches)
 
     def end_epoch(self, keep: bool) -> None:
         """Leave the free slots to the process's cache, or `keep` them."""
         self.keeps_slots, self._last_used = keep, next(_clock)
-        self._forget_unknown_stream()
+        if self._streams:
+            self._streams.end_epoch()
         self.collect()
         _trim_cache()
-        self.unregister_all()
+        if self.pinned is not None:
+            self.pinned.unregister_all()
 
     def close(self) -> None:
         """Give back all that no batch uses. Lent slots follow in later calls of pinlane."""
@@ -219,7 +182,7 @@ class SlotPool:
     def collect(self) -> None:
         """Take back what grants and leases have let go of. Never waits."""
         # Outside `next()`, the stream to fence could be capturing without our seeing it.
-        if not self._current_stream or self._fencing.may_wait():
+        if not self._streams or self._fencing.may_wait():
             self._poll()
         self._recycle(self._returned)
         if self.closed:
@@ -236,28 +199,12 @@ class SlotPool:
         self._retire_all(self._free)
 
     def _poll(self) -> None:
+        """Fence the slots of dropped batches, and free those whose fences have passed."""
         if (quarantine := self._quarantine) is not None:
             if quarantine.released or quarantine.fenced:
                 quarantine.poll()
             if quarantine.passed:
                 self._recycle(quarantine.passed)
-
-    def _fence_streams(self, slots: list[Slot]) -> Fence:
-        """Fence the streams that `next()` saw when it lent these slots, and the latest it saw."""
-        streams, record_current = [self._stream], self._fencing.record_stream
-        for slot in slots:
-            if slot.stream not in streams:
-                streams.append(slot.stream)
-        fences = []
-        for stream in filter(None, streams):
-            is_current = self._thread_in_next == get_ident() and stream is self._stream
-            fences.append(record_current() if is_current and record_current else stream.record())
-        return fences[0] if len(fences) == 1 else AllOf(fences)
-
-    def _forget_unknown_stream(self) -> None:
-        """The next epoch may run on another stream, which this backend could not tell."""
-        if isinstance(self._stream, _UnknownStream):
-            self._stream = None
 
     def _add_slot(self) -> None:
         """Find a free slot: one whose fence has passed, one from the cache, or a new one."""
@@ -274,6 +221,7 @@ class SlotPool:
             self._free += [file.slot]
 
     def _take_from_cache(self) -> bool:
+        """Move a free slot here from an idle pool that pins in the same way, if there is one."""
         for pool in _pools:
             if pool.pinned is self.pinned and pool._free and pool._is_cache():
                 slot = pool._free[-1]
@@ -286,9 +234,11 @@ class SlotPool:
         return False
 
     def _is_idle(self) -> bool:
+        """Whether no worker has a slot of this pool to fill."""
         return State.GRANTED not in [file.slot.state for file in list(self.reusable.values())]
 
     def _is_cache(self) -> bool:
+        """Whether other pools may take its free slots."""
         if self._returned:
             self._recycle(self._returned)
         return bool(self.reusable) and not self.keeps_slots and self._is_idle()
@@ -303,8 +253,8 @@ class SlotPool:
                     slot.retiring |= slot.forks_when_lent not in (None, forks.children)
                     if history.on and slot.registration is not None and self.pinned is not None:
                         history.note("free_completed", self.pinned, slot.address, slot.used)
-                elif slot.used < 0:  # granted and never filled, as after a `break`
-                    self._forget_unknown_stream()
+                elif slot.used < 0 and self._streams:  # never filled, as after a `break`
+                    self._streams.end_epoch()
                 slot.state, slot.stream, slot.used = State.FREE, None, 0
                 if slot.discarded or slot.retiring or slot.id not in self.reusable:
                     self._retire(slot)
@@ -350,10 +300,11 @@ def before_fork() -> None:
             if slot.forks_when_lent == forks.children:
                 slot.forks_when_lent = None
         if pool.pinned is not None and pool._is_idle():
-            _unregister_if_idle(pool.pinned)
+            pool.pinned.unregister_if_idle()
 
 
 def _lent() -> dict[Slot, bool]:
+    """All lent slots, and for each whether its batch is alive."""
     lent: dict[Slot, bool] = {}
     for pool in _pools:
         dropped = set(pool._dropped())
@@ -378,13 +329,6 @@ def _trim_cache(but: SlotPool | None = None) -> None:
                 pool._forget(slot)
 
 
-def _unregister_if_idle(pinned: PinnedSlots) -> None:
-    """End unused registrations, if the device is known to have no work to wait for."""
-    fencing = pinned.fencing
-    if pinned.unused and fencing.may_free() and (fencing.record is None or fencing.is_idle()):
-        pinned.release_unused()
-
-
 def _collect(reclaim: bool) -> None:
     """The budget's hook. With `reclaim`, it waits for fences and empties the cache."""
     if _lock.is_mine():
@@ -395,7 +339,7 @@ def _collect(reclaim: bool) -> None:
     busy = {pool.pinned for pool in _pools if not pool._is_idle()}
     for pinned in all_pinned:
         if pinned not in busy:
-            _unregister_if_idle(pinned)
+            pinned.unregister_if_idle()
 
 
 budget.collect_hooks.append(_collect)

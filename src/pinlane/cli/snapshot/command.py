@@ -17,7 +17,7 @@ from pinlane.cli.snapshot.page import (
     render,
 )
 from pinlane.cli.snapshot.summary import Summary, read
-from pinlane.memory import dumps
+from pinlane.memory.snapshots import dumps
 from pinlane.system.sizes import format_size, parse_limit
 
 SITES_SHOWN = 10

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from pinlane.cli.snapshot.summary import Holding, Moment, SegmentRecord, Summary, printable
-from pinlane.memory.block_info import AWAITING, FREE, LIVE
 from pinlane.memory.pools import DEFAULT
+from pinlane.memory.snapshots.block_info import AWAITING, FREE, LIVE
 from pinlane.system.sizes import format_size
 
 HOLDER_COLUMNS = ("holder", "segments", "pinned", "in use", "awaiting", "idle")

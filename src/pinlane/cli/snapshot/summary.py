@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pinlane.memory import dumps
-from pinlane.memory.block_info import AWAITING, FREE, LIVE
-from pinlane.memory.history import MAX_FRAMES
+from pinlane.memory.snapshots import dumps
+from pinlane.memory.snapshots.block_info import AWAITING, FREE, LIVE
+from pinlane.memory.snapshots.history import MAX_FRAMES
 
 MAX_TEXT = 300
 MAX_RECORDS = 5_000_000  # a pickle can repeat a list for a few bytes each time

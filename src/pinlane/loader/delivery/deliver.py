@@ -19,7 +19,8 @@ from pinlane.pinning import placing
 from pinlane.system.sizes import format_size
 from pinlane.system.warn import warn
 from pinlane.transport import codec, slots
-from pinlane.transport.slot import Grant, PinnedSlots, Slot
+from pinlane.transport.pinned_slots import PinnedSlots
+from pinlane.transport.slot import Grant, Slot
 
 _warned_of_fork = False
 

@@ -55,6 +55,17 @@ def record_history(enabled: bool = True, *, max_entries: int = 100_000) -> None:
     """Record a stack for each block, and the last `max_entries` events, for snapshots.
 
     Switching it on starts a new trace. Switching it off discards the trace, so dump it first.
+
+    Args:
+        enabled: Whether to record.
+        max_entries: How many events to keep.
+
+    Raises:
+        TypeError: `enabled` is not a bool.
+        ValueError: `max_entries` is not a positive integer.
+
+    Example:
+        >>> pinlane.record_history(max_entries=10_000)
     """
     global on, trace
     if not isinstance(enabled, bool):

@@ -10,7 +10,7 @@ from typing import Any
 from pinlane.errors import PinlaneError
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
-from pinlane.memory.snapshots import Snapshot
+from pinlane.memory.snapshots.build import Snapshot
 from pinlane.system.sizes import MIB, format_size
 
 FORMAT_VERSION = 1
@@ -18,14 +18,24 @@ MAX_FILE_BYTES = 64 * MIB
 
 
 def dump_snapshot(path: str | os.PathLike[str]) -> None:
-    """Write `snapshot()` to a file, for `pinlane snapshot` or torch's memory viewers."""
+    """Write `snapshot()` to a file, for `pinlane snapshot` or torch's memory viewers.
+
+    Args:
+        path: The file. An older one is replaced only once the new one is whole.
+
+    Raises:
+        OSError: The file cannot be written.
+
+    Example:
+        >>> pinlane.dump_snapshot("pinned.pickle")
+    """
     data = pools.snapshot()
     header = {"version": FORMAT_VERSION, "limit_bytes": budget.limit}
     write_whole(Path(path), pickle.dumps({"pinlane": header, **data}, protocol=4))
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A failure leaves an older file as it was."""
+    """Write a file, so that a failure leaves an older one as it was."""
     if path.exists() and not path.is_file():  # a pipe or device must not be replaced
         path.write_bytes(content)
         return
@@ -70,6 +80,7 @@ def load(path: Path, max_bytes: int | None = MAX_FILE_BYTES) -> Snapshot:
 
 
 def damaged(path: Path, why: str) -> PinlaneError:
+    """The error for a file that cannot be understood."""
     return PinlaneError(
         f"{path} is damaged, or is not a snapshot: {why[:200]}. "
         "Copy it again as a binary file, or write a new one with pinlane.dump_snapshot()."

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from pinlane.memory import history
 from pinlane.memory.allocator import SMALL_SEGMENT_BYTES
-from pinlane.memory.block_info import AWAITING, FREE, LIVE, BlockInfo
 from pinlane.memory.budget import Account, Holder, budget
-from pinlane.memory.history import Event, Stack
+from pinlane.memory.snapshots import history
+from pinlane.memory.snapshots.block_info import AWAITING, FREE, LIVE, BlockInfo
+from pinlane.memory.snapshots.history import Event, Stack
 
 Snapshot = dict[str, Any]
 _Frames = Callable[[Stack], list[dict[str, Any]]]
@@ -19,7 +19,7 @@ def take(account: Account | None) -> Snapshot:
     """Everything, or what is charged to one pool's account."""
     budget.collect()
     frames: _Frames = cache(_frames)  # equal stacks share a list, which a pickle stores once
-    holders = [h for h in budget.holders() if account is None or h.account is account]
+    holders = budget.holders(account)
     segments = [_segment(h, blocks, frames) for h in holders for blocks in h.segments()]
     segments.sort(key=lambda segment: segment["address"])
     pool_id = 0 if account is None else account.pool_id
@@ -53,7 +53,7 @@ def _segment(holder: Holder, blocks: list[BlockInfo], frames: _Frames) -> dict[s
         "blocks": [_block(block, frames) for block in blocks],
         "kind": holder.kind,
         "owner": holder.label,
-        "pool_name": "" if holder.account is None else holder.account.pool_name,
+        "pool_name": holder.account.pool_name,
     }
 
 

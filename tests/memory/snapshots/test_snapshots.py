@@ -7,7 +7,8 @@ import torch
 from torch.cuda import _memory_viz
 
 import pinlane
-from pinlane.memory import dumps, foreign, history
+from pinlane.memory import foreign
+from pinlane.memory.snapshots import dumps, history
 from pinlane.system.sizes import MIB
 from tests.memory.fakes import address, reserved
 from tests.support import locks_much
