@@ -1,3 +1,5 @@
+"""What the hardware tests share: a dataset whose batches can be told apart, and a long kernel."""
+
 import math
 import os
 import time
@@ -7,6 +9,7 @@ import torch
 import pinlane
 
 NAMED = os.environ.get("PINLANE_ACCELERATOR")  # read now: every test starts without it
+VENDORS = ("cuda", "rocm", "xpu", "mps")
 BATCHES = 24
 
 

@@ -49,15 +49,15 @@ def run(loader, device):
     return BATCHES / min(seconds), [total.cpu().item() for total in sums]
 
 
-def test_the_loader_against_stock(device):
+def test_the_loader_against_torchs(device):
     data = Images()
     options = {"batch_size": BATCH_SIZE, "num_workers": 2, "persistent_workers": True}
-    stock = torch.utils.data.DataLoader(data, pin_memory=device.type != "mps", **options)
-    stock_speed, expected = run(stock, device)
-    del stock  # ends its workers
-    print(f"\nstock: {stock_speed:.0f} batches/s")
+    theirs = torch.utils.data.DataLoader(data, pin_memory=device.type != "mps", **options)
+    torch_speed, expected = run(theirs, device)
+    del theirs  # ends its workers
+    print(f"\ntorch: {torch_speed:.0f} batches/s")
     for name, extra in {"pin_memory=True": {}, "device=": {"device": device}}.items():
         with pinlane.DataLoader(data, pin_memory=True, **options, **extra) as loader:
             speed, sums = run(loader, device)
-        print(f"pinlane, {name}: {speed:.0f} batches/s, {speed / stock_speed:.1f}x")
+        print(f"pinlane, {name}: {speed:.0f} batches/s, {speed / torch_speed:.1f}x")
         assert sums == expected
