@@ -1,26 +1,39 @@
-# Every target sets up what it needs in $(VENV).
+# Every target but the two for a GPU sets up what it needs, in $(VENV) or $(VISION_VENV).
 PYTHON ?= python3
 VENV ?= .venv
+VISION_VENV ?= .venv-vision
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(PY) -m pytest -q -n 2 --dist worksteal
+FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo test test-all test-gpu lint bench soak wheel
+.PHONY: demo test test-all test-vision test-gpu lint bench bench-gpu bench-gpu-tiny soak wheel
 
 demo: $(VENV)/.dev
 	$(PY) examples/demo.py $(FOLDER)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not full and not gpu"
+	$(PYTEST) -m "not full and not gpu and not vision"
 
 # Everything that runs without a GPU. Needs gcc, g++ and Chromium, and about 6 GB of packages.
 test-all: $(VENV)/.all
 	$(PIP) ./examples/plugin
-	$(PYTEST) -m "not gpu" --no-skips
+	$(PYTEST) -m "not gpu and not vision" --no-skips
 
-# Installs nothing: it runs offline, with the Python and the torch that the GPU's machine has.
+# The tests that need torchvision or timm, which are in tests/vision. About 6 GB of packages.
+test-vision: $(VISION_VENV)/.vision
+	$(FROM_SOURCE) $(VISION_VENV)/bin/python -m pytest -q -m vision --no-skips tests/vision
+
+# These two install nothing: they run offline, with the Python and the torch that the GPU's machine has.
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -s -rs -m gpu tests/gpu tests/compute
+	$(FROM_SOURCE) $(PYTHON) -m pytest -s -rs -m gpu --timeout 120 --require-gpu tests/gpu tests/compute
+
+bench-gpu:
+	$(FROM_SOURCE) $(PYTHON) -m benchmarks.gpu $(BENCH_GPU)
+
+# The same code at a tiny size, on fakes. Needs gcc.
+bench-gpu-tiny: $(VISION_VENV)/.vision
+	$(FROM_SOURCE) $(VISION_VENV)/bin/python -m benchmarks.gpu --tiny -o build/bench-gpu-tiny.md
 
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .
@@ -48,4 +61,11 @@ $(VENV)/.bench: $(VENV)/.dev requirements/bench.txt
 $(VENV)/.all: $(VENV)/.bench requirements/all.txt requirements/apart.txt
 	$(PIP) -r requirements/all.txt
 	$(PIP) --no-deps --upgrade --target $(VENV)/apart -r requirements/apart.txt
+	touch $@
+
+# It gets pinlane's dependencies but not pinlane, so that several checkouts can share it.
+$(VISION_VENV)/.vision: pyproject.toml requirements/vision.txt
+	test -x $(VISION_VENV)/bin/python || $(PYTHON) -m venv $(VISION_VENV)
+	$(VISION_VENV)/bin/python -m pip install --quiet --disable-pip-version-check . -r requirements/vision.txt
+	$(VISION_VENV)/bin/python -m pip uninstall --quiet --yes pinlane
 	touch $@
