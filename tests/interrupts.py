@@ -1,6 +1,7 @@
 """Ctrl-C at each point in turn where Python could run a signal handler."""
 
 import contextvars
+import gc
 import inspect
 import itertools
 import os
@@ -44,6 +45,8 @@ def _interrupt(action, position):
             raise KeyboardInterrupt
 
     context = contextvars.copy_context()  # an interrupt can skip the exit of any `with` block
+    # Hypothesis times collections in a callback, which would swallow the interrupt.
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
     try:
         sys.setprofile(profile)
         context.run(action)
@@ -54,6 +57,7 @@ def _interrupt(action, position):
         return places[0]
     finally:
         sys.setprofile(None)
+        gc.callbacks[:] = callbacks
     if places:
         pytest.fail(f"The interrupt at {places[0]} was lost")
     return None

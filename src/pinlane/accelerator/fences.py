@@ -25,7 +25,9 @@ PATIENCE_SECONDS = 0.5  # how long a loader waits for a fence before it goes on 
 T = TypeVar("T")
 
 
-class _Passed:
+class _Complete:
+    """A fence that is complete from the start."""
+
     def done(self) -> bool:
         return True
 
@@ -33,7 +35,7 @@ class _Passed:
         return None
 
 
-PASSED: Fence = _Passed()
+PASSED: Fence = _Complete()
 """The fence of a device that has no work."""
 
 
@@ -103,6 +105,8 @@ capture on another thread, so even its small blocks must cause no device-wide fe
 
 
 class _Clock(Protocol):
+    """Where a loader adds up the seconds that it has waited for the device."""
+
     device_wait: float
 
 
@@ -241,6 +245,7 @@ class Fencing:
         return (scope := bounded_waits.get()) is None or not scope.prefers_torch_pool
 
     def can_synchronize(self) -> bool:
+        """Whether there is any way to wait for the device."""
         return bool(self.record or self._synchronize or _torch_accelerator())
 
     def device_fence(self) -> Fence:

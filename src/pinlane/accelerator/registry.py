@@ -74,15 +74,15 @@ def get(name: str) -> AcceleratorHooks:
 
 
 def _make(name: str) -> AcceleratorHooks:
-    source = BUILT_IN.get(name) or _registered.get(name) or _entry_points().get(name)
-    if source is None:
+    entry = BUILT_IN.get(name) or _registered.get(name) or _entry_points().get(name)
+    if entry is None:
         raise AcceleratorUnavailableError(
             f"There is no accelerator called {name!r}. Choose from: {', '.join(names())}."
         )
     if name in _lost_in_fork:
         raise forked_error(name)
     try:
-        factory = pkgutil.resolve_name(source) if isinstance(source, str) else source
+        factory = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
         if forks.is_worker and forks.generation and not getattr(factory, "fork_safe", False):
             raise forked_error(name)
         hooks = factory()

@@ -5,18 +5,17 @@ import time
 from pinlane.accelerator.fences import bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError, PinlaneError
+from pinlane.memory.allocations import Allocation, AllocationHolder, Handle
 from pinlane.memory.budget import Account, budget
 from pinlane.memory.heap import Block, Heap, Segment
 from pinlane.memory.lease import Bytes, Lease
 from pinlane.memory.quarantine import Quarantine
-from pinlane.memory.regions import Handle, Region, RegionHolder
 from pinlane.memory.snapshots import history
 from pinlane.memory.snapshots.block_info import AWAITING, FREE, LIVE, BlockInfo
 from pinlane.system.locks import Guard
 from pinlane.system.mappings import PAGE_BYTES
-from pinlane.system.sizes import GIB, KIB, MIB, round_up
+from pinlane.system.sizes import ALIGNMENT_BYTES, GIB, KIB, MIB, round_up
 
-ALIGNMENT_BYTES = 64
 SMALL_BYTES = 256 * KIB  # smaller blocks have their own heap, or they would hold large segments
 SMALL_SEGMENT_BYTES = MIB
 CACHE_FACTOR = 1.2  # idle segments go back before the cache grows past this times the live peak
@@ -27,7 +26,7 @@ UNSAFE_THREAD_BYTES = GIB  # the same for a thread that could break a graph capt
 BEHIND_FENCES, BEHIND_BYTES = 3, 8 * MIB  # beyond both, a loader prefers torch's pool
 
 
-class Allocator(RegionHolder):
+class Allocator(AllocationHolder):
     """One accelerator's cache in one pool.
 
     `_lock` covers the heaps and no driver call. A block that leaves a heap goes straight into the
@@ -84,7 +83,7 @@ class Allocator(RegionHolder):
         size = round_up(nbytes, PAGE_BYTES)
         handle = self.pin(size, lambda: self._raw_allocate(size))
         with self._lock:
-            self.reserve_heap.add(handle.region.address, size, handle)
+            self.reserve_heap.add(handle.allocation.address, size, handle)
 
     def idle_bytes(self) -> int:
         return sum([heap.free_bytes() for heap in (self._small, self._large, self.reserve_heap)])
@@ -172,7 +171,7 @@ class Allocator(RegionHolder):
                 self._give_passed()
             heap, block = self._small if nbytes <= SMALL_BYTES else self._large, None
             if fresh is not None:
-                segment = heap.add(fresh.region.address, fresh.region.nbytes, fresh)
+                segment = heap.add(fresh.allocation.address, fresh.allocation.nbytes, fresh)
                 if not self._cached:
                     block = heap.take_whole(segment)
             if self._cached:
@@ -250,8 +249,8 @@ class Allocator(RegionHolder):
             )
         return address
 
-    def _unpin(self, region: Region) -> None:
-        self._raw.free(region.address, region.nbytes)
+    def _unpin(self, allocation: Allocation) -> None:
+        self._raw.free(allocation.address, allocation.nbytes)
 
     def _sweep(self) -> None:
         """Give back the segments that nobody has used since the last sweep."""

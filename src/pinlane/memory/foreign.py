@@ -5,20 +5,22 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from pinlane.memory import pools
+from pinlane.memory.allocations import Allocation, AllocationHolder
 from pinlane.memory.budget import Account
-from pinlane.memory.regions import Region, RegionHolder
 from pinlane.memory.snapshots import history
 from pinlane.memory.snapshots.block_info import BlockInfo, one_block
 
 
 class _Storage(Protocol):
+    """A storage of torch's, which this layer must not import."""
+
     def data_ptr(self) -> int: ...
 
 
 T = TypeVar("T", bound=_Storage)
 
 
-class TorchBlocks(RegionHolder):
+class TorchBlocks(AllocationHolder):
     """The live blocks from torch's pool that one of our pools pays for."""
 
     kind = "torch"
@@ -28,6 +30,7 @@ class TorchBlocks(RegionHolder):
         self._until_death: dict[weakref.ref[_Storage], object] = {}
 
     def adopt(self, nbytes: int, allocate: Callable[[], T]) -> T:
+        """As the function `adopt`, for this holder's pool."""
         self.collect()
         made: list[T] = []
 
@@ -36,12 +39,12 @@ class TorchBlocks(RegionHolder):
             return made[0].data_ptr()
 
         handle = self.pin(nbytes, pin)
-        watch = history.lend(self, handle.region.address, nbytes) if history.on else None
+        watch = history.lend(self, handle.allocation.address, nbytes) if history.on else None
         self._until_death[weakref.ref(made[0], self._until_death.pop)] = handle, watch
         return made[0]
 
     def segments(self) -> list[list[BlockInfo]]:
-        return [one_block(r.address, r.nbytes, r.nbytes) for r in list(self.regions) if r.pinned]
+        return [one_block(a.address, a.nbytes, a.nbytes) for a in self.pinned_allocations()]
 
     def collect(self) -> None:
         if self.unused:
@@ -50,9 +53,9 @@ class TorchBlocks(RegionHolder):
     def reclaim(self) -> None:
         self.release_unused(wait=True)
 
-    def _unpin(self, region: Region) -> None:
+    def _unpin(self, allocation: Allocation) -> None:
         if history.on:  # torch has taken the block back already
-            history.note("free_completed", self, region.address, region.nbytes)
+            history.note("free_completed", self, allocation.address, allocation.nbytes)
 
 
 def adopt(nbytes: int, allocate: Callable[[], T]) -> T:

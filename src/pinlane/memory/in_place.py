@@ -87,6 +87,7 @@ class Table:
         budget.last_try(holder, nbytes, lambda: self._try_pin(claims, holder))
 
     def unpin(self, ranges: Iterable[Range]) -> None:
+        """Drop the claims within `ranges`, and unregister what nobody wants any more."""
         interrupted = self._lock.is_mine()
         with self._lock:
             touched: dict[Registration, None] = {}
@@ -146,13 +147,14 @@ class Table:
         return not self.near(memory.start, memory.end) and _is_pinned(self.hooks, memory)
 
     def _shrink(self, registrations: Iterable[Registration]) -> None:
+        """Cut these registrations down to the pins that are still wanted."""
         old, new = [], []
         for registration in registrations:
             if len(wanted := registration.wanted()) < len(registration.pins):
                 old.append(registration)
-                for part in cluster(wanted):
-                    part.holder = registration.holder  # so that no limit can refuse it
-                    new.append(part)
+                for smaller in cluster(wanted):
+                    smaller.holder = registration.holder  # so that no limit can refuse it
+                    new.append(smaller)
         self._change(old, new)
 
     def _change(self, old: list[Registration], new: list[Registration]) -> None:
@@ -166,7 +168,7 @@ class Table:
         self._replace(old, new)
 
     def _replace(self, old: list[Registration], new: list[Registration]) -> None:
-        """The room for both outcomes is held throughout, so `old` can always be put back."""
+        """Register `new` in place of `old`. Room for both is held, so `old` can be put back."""
         held, needed, now = _sizes(old), _sizes(new), set(old)
         try:
             for holder, nbytes in (needed - held).items():
@@ -275,7 +277,7 @@ def verdict(hooks: AcceleratorHooks, start: int, end: int) -> bool | None:
 
 
 def _warn_of_copies(memories: set[Memory]) -> None:
-    """Pinning asks for write access, which gives a private mapping its own copy of each page."""
+    """Warn of private file mappings: pinning asks for write access, which copies each page."""
     if sum([memory.end - memory.start for memory in memories]) < _WARN_BYTES:
         return
     private = private_file_ranges()

@@ -11,9 +11,10 @@ Bytes = NDArray[np.uint8]
 
 
 class Lease(Finalizer):
-    """Exports the bytes, so it lives until the last view of any framework has died.
+    """The owner of a block or slot, whose death releases it.
 
-    A finalizer on a tensor would not do: it fires while `.detach()` and `.numpy()` aliases live.
+    It exports the bytes, so it lives until the last view of any framework has died. A finalizer on
+    a tensor would not do: that fires while `.detach()` and `.numpy()` aliases live.
     """
 
     __slots__ = ("__array_interface__", "__weakref__", "keep", "watch")

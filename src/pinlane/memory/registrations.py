@@ -49,6 +49,7 @@ class Pin:
     """The views that the user has pinned and not unpinned."""
 
     def wanted(self) -> bool:
+        """Whether the user has not unpinned it, and still has the memory."""
         return bool(self.claims) and self.memory.in_use()
 
 
@@ -69,6 +70,7 @@ class Registration:
 
     @property
     def nbytes(self) -> int:
+        """The size of its pages, which is what it costs."""
         return round_up(self.end, PAGE_BYTES) - self.first_page
 
     def wanted(self) -> list[Pin]:
@@ -87,6 +89,7 @@ class Registration:
         return runs
 
     def blocks(self) -> list[BlockInfo]:
+        """Its pages for a snapshot: the runs, and the gaps around them."""
         blocks, at = [], self.first_page
         for run in self.runs():
             blocks += [BlockInfo(at, run.address - at), run]

@@ -8,6 +8,7 @@ from typing import Any
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+ALIGNMENT_BYTES = 64  # of every block and array that pinlane places, as of torch's own
 
 _SIZE = re.compile(r"(\d[\d_]*\.?\d*|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?")
 

@@ -15,10 +15,13 @@ _EXTRA_REDUCERS = vars(ForkingPickler)["_extra_reducers"]
 
 
 class Encoder(pickle.Pickler):
-    """An out-of-band buffer is pickle's own way to leave a gap that the reader fills."""
+    """Pickles a batch, and leaves a gap for each array.
+
+    A gap is an out-of-band buffer, which is pickle's own way to let the reader fill something in.
+    """
 
     def __init__(self, classify: Callable[[Any], Any]) -> None:
-        """`classify` gives DIVERT, a recipe as `__reduce__` does, or NotImplemented."""
+        """`classify` gives DIVERT, a reduction as `__reduce__` does, or NotImplemented."""
         self._file = io.BytesIO()
         self._classify = classify
         self._gaps: dict[int, tuple[pickle.PickleBuffer, Any]] = {}
@@ -33,11 +36,12 @@ class Encoder(pickle.Pickler):
         return gap
 
     def reducer_override(self, obj: Any) -> Any:
-        recipe = self._classify(obj)
-        return (_same, (self.gap(obj),)) if recipe is DIVERT else recipe
+        reduction = self._classify(obj)
+        return (_same, (self.gap(obj),)) if reduction is DIVERT else reduction
 
     def encode(self, batch: Any) -> tuple[bytes, list[Any]]:
-        # copyreg's and multiprocessing's reducers, which stock applies too. Imports add to them.
+        """The batch's pickle, and what belongs in its gaps, in their order."""
+        # copyreg's and multiprocessing's reducers, as under torch's loader. Imports add to them.
         if (reducers := len(copyreg.dispatch_table) + len(_EXTRA_REDUCERS)) != self._reducers:
             self._reducers = reducers
             self.dispatch_table = ForkingPickler(io.BytesIO()).dispatch_table
@@ -51,6 +55,7 @@ class Encoder(pickle.Pickler):
             self._file.truncate()
 
     def clear(self) -> None:
+        """Let go of the last batch's arrays."""
         self._gaps.clear()
 
     def _is_data(self, buffer: pickle.PickleBuffer) -> bool:
@@ -60,6 +65,7 @@ class Encoder(pickle.Pickler):
 
 
 def decode(payload: bytes, arrays: Sequence[Any]) -> Any:
+    """The batch of `Encoder.encode`, with `arrays` in its gaps."""
     return pickle.loads(payload, buffers=arrays)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
+from pinlane.memory.allocations import Allocation, AllocationHolder
 from pinlane.memory.allocator import UNSAFE_THREAD_BYTES
 from pinlane.memory.budget import Account
-from pinlane.memory.regions import Region, RegionHolder
 from pinlane.memory.snapshots.block_info import AWAITING, LIVE, BlockInfo, one_block
 from pinlane.system.weak_set import ThreadSafeWeakSet
 from pinlane.transport.slot import Slot
@@ -16,7 +16,7 @@ BATCHES_PER_UNREGISTER = 256  # afterwards one ends this often, and the rest wit
 UNUSED_FACTOR = 4  # unless they have grown to this many times the slots in use
 
 
-class PinnedSlots(RegionHolder):
+class PinnedSlots(AllocationHolder):
     """The registered slots of all loaders that share an accelerator and a `MemPool`.
 
     A slot that is retired or has grown leaves an unused registration. Unregistering drains a
@@ -74,7 +74,7 @@ class PinnedSlots(RegionHolder):
             self.release_unused()
 
     def _unused_bytes(self) -> int:
-        return sum([region.nbytes for region in self.unused])
+        return sum([allocation.nbytes for allocation in self.unused])
 
     def segments(self) -> list[list[BlockInfo]]:
         lent = {
@@ -83,8 +83,8 @@ class PinnedSlots(RegionHolder):
             )
             for slot, is_alive in self._lent().items()
         }
-        regions = [region for region in list(self.regions) if region.pinned]
-        return [lent.get(r.address) or one_block(r.address, r.nbytes, 0) for r in regions]
+        pinned = self.pinned_allocations()
+        return [lent.get(a.address) or one_block(a.address, a.nbytes, 0) for a in pinned]
 
     def collect(self) -> None:
         """Nothing: the slot pools have a hook in the budget, since not all of them pin."""
@@ -93,8 +93,8 @@ class PinnedSlots(RegionHolder):
         if self.unused and self._fencing.prepare_to_free():
             self.release_unused(wait=True)
 
-    def _unpin(self, region: Region) -> None:
-        self._driver.unregister(region.address, region.nbytes)
+    def _unpin(self, allocation: Allocation) -> None:
+        self._driver.unregister(allocation.address, allocation.nbytes)
 
 
 all_pinned = ThreadSafeWeakSet[PinnedSlots]()

@@ -5,14 +5,14 @@ import os
 from enum import Enum, auto
 
 from pinlane.accelerator.fences import Recordable
-from pinlane.memory.regions import Handle
+from pinlane.memory.allocations import Handle
 from pinlane.system.finalizers import Finalizer
 from pinlane.system.mappings import Mapping, shared_file
 
 _ids = itertools.count()
 
 
-class State(Enum):
+class SlotState(Enum):
     """What a slot is being used for. `LENT` lasts until the slot's fence has passed."""
 
     FREE = auto()
@@ -26,7 +26,7 @@ class Slot:
     def __init__(self) -> None:
         self.id = next(_ids)
         self.descriptor = shared_file()
-        self.state = State.FREE
+        self.state = SlotState.FREE
         self.mapping: Mapping | None = None
         self.address = self.nbytes = self.used = 0
         self.registration: Handle | None = None

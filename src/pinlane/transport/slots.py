@@ -22,7 +22,7 @@ from pinlane.system.mappings import Mapping, grow_file
 from pinlane.system.sizes import GIB
 from pinlane.system.weak_set import ThreadSafeWeakSet
 from pinlane.transport.pinned_slots import PinnedSlots, all_pinned
-from pinlane.transport.slot import Grant, Slot, SlotFile, State
+from pinlane.transport.slot import Grant, Slot, SlotFile, SlotState
 from pinlane.transport.slot_size import SlotSize, is_oversized
 from pinlane.transport.stream_fences import StreamFences
 
@@ -96,7 +96,7 @@ class SlotPool:
                 self._add_slot()
             slot = self._free[-1]
             taken += [slot]
-            grant.slot, slot.state, slot.used = slot, State.GRANTED, -1
+            grant.slot, slot.state, slot.used = slot, SlotState.GRANTED, -1
             del self._free[-1]
         return grant
 
@@ -127,7 +127,7 @@ class SlotPool:
         lease = Lease(released.extend, taken)
         lease.keep = slot.mapping
         slot.stream = self._streams.latest if self._streams else None
-        slot.forks_when_lent, slot.state = forks.children, State.LENT
+        slot.forks_when_lent, slot.state = forks.children, SlotState.LENT
         taken += [slot]
         del grant.__del__
         if len(self.reusable) > busy + MAX_REUSABLE_LEASES:
@@ -235,7 +235,7 @@ class SlotPool:
 
     def _is_idle(self) -> bool:
         """Whether no worker has a slot of this pool to fill."""
-        return State.GRANTED not in [file.slot.state for file in list(self.reusable.values())]
+        return SlotState.GRANTED not in [file.slot.state for file in list(self.reusable.values())]
 
     def _is_cache(self) -> bool:
         """Whether other pools may take its free slots."""
@@ -248,14 +248,14 @@ class SlotPool:
         with _lock:
             while slots:
                 slot = slots[0]
-                if slot.state is State.LENT:
+                if slot.state is SlotState.LENT:
                     # A child forked meanwhile has the batch too, and would see the next one in it.
                     slot.retiring |= slot.forks_when_lent not in (None, forks.children)
                     if history.on and slot.registration is not None and self.pinned is not None:
                         history.note("free_completed", self.pinned, slot.address, slot.used)
                 elif slot.used < 0 and self._streams:  # never filled, as after a `break`
                     self._streams.end_epoch()
-                slot.state, slot.stream, slot.used = State.FREE, None, 0
+                slot.state, slot.stream, slot.used = SlotState.FREE, None, 0
                 if slot.discarded or slot.retiring or slot.id not in self.reusable:
                     self._retire(slot)
                 else:
@@ -307,8 +307,8 @@ def _lent() -> dict[Slot, bool]:
     """All lent slots, and for each whether its batch is alive."""
     lent: dict[Slot, bool] = {}
     for pool in _pools:
-        dropped = set(pool._dropped())
-        lent |= {s: s not in dropped for s in list(pool._slots.values()) if s.state is State.LENT}
+        dropped, slots = set(pool._dropped()), list(pool._slots.values())
+        lent |= {slot: slot not in dropped for slot in slots if slot.state is SlotState.LENT}
     return lent
 
 
@@ -359,7 +359,7 @@ def _abandon() -> None:
         _inherited.append(pool._quarantine)
         pool._quarantine = pool.pinned = None
     for pinned in all_pinned:
-        for region in pinned.regions:
-            region.mapping = None
+        for allocation in pinned.allocations:
+            allocation.mapping = None
     _pools.clear()
     all_pinned.clear()

@@ -9,18 +9,17 @@ import numpy as np
 
 from pinlane.memory.lease import Bytes
 from pinlane.system.mappings import PAGE_BYTES, Mapping, grow_file, libc
-from pinlane.system.sizes import KIB, round_up
-
-ALIGNMENT_BYTES = 64
+from pinlane.system.sizes import ALIGNMENT_BYTES, KIB, round_up
 
 _MAP_FIXED = 0x10
 _NO_BYTES: Bytes = np.empty(0, np.uint8)
 
 
 class SlotWriter:
-    """What does not fit spills past the part that the parent has pinned, in the same file.
+    """A worker's bump allocator in the slot of its current batch, between `begin` and `end`.
 
-    So nothing is fetched or copied twice: the parent maps and pins the larger slot on receipt.
+    What does not fit makes the file longer, so nothing is fetched or copied twice: the trainer maps
+    and pins the larger slot when it arrives.
     """
 
     def __init__(self) -> None:
@@ -33,14 +32,17 @@ class SlotWriter:
         self._exports: list[tuple[Mapping, weakref.ref[Bytes]]] = []  # more after a growth
 
     def learn(self, slot: int, descriptor: int) -> None:
+        """Take over the descriptor of a slot that is new to this worker."""
         self._descriptors[slot] = descriptor
 
     def keep_only(self, slots: Collection[int]) -> None:
+        """Close and unmap all other slots."""
         for slot in [slot for slot in self._descriptors if slot not in slots]:
             os.close(self._descriptors.pop(slot))
             self._mappings.pop(slot, None)
 
     def begin(self, slot: int, nbytes: int) -> None:
+        """Open a slot for a batch. `nbytes` is how much of it the trainer has mapped."""
         self._slot, self.used, self.is_open = slot, 0, True
         mapping = self._mappings.get(slot)
         if nbytes and (mapping is None or mapping.nbytes < nbytes):
@@ -51,13 +53,14 @@ class SlotWriter:
     def reserve(self, nbytes: int) -> tuple[Bytes, int, int]:
         """The slot's bytes, and the offset and address of `nbytes` that nothing else uses."""
         offset = self.used
-        end = offset - (-(nbytes or 1) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        end = offset + round_up(nbytes or 1, ALIGNMENT_BYTES)
         if end > len(self._buffer):
             self._grow(end)
         self.used = end
         return self._buffer, offset, self._address + offset
 
     def offset_of(self, address: int) -> int | None:
+        """Where an address lies in the open slot; None if it lies outside."""
         for mapping, _ in self._exports:
             if 0 <= address - mapping.address < mapping.nbytes:
                 return address - mapping.address

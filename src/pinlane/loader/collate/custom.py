@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from pinlane.arrays import tensors
 from pinlane.loader.collate.default import Collator, on_heap
-from pinlane.loader.collate.redirect import Redirect
+from pinlane.loader.collate.redirect import JoinRedirect
 from pinlane.memory.lease import Bytes
 from pinlane.pinning.placing import slot_bytes
 from pinlane.system.sizes import KIB
@@ -36,7 +36,7 @@ class CustomCollate:
         self._redirect_bytes = 0
         """How far joins may fill the slot. A loop of them must not grow it without bound."""
         # Now, since changing torch's kernels is not safe once the dataset has started threads.
-        self._redirect = Redirect(self._room_for_join) if self._may_redirect else None
+        self._redirect = JoinRedirect(self._room_for_join) if self._may_redirect else None
         Collator(self._allocate, None, in_worker=True).serve_default_collate()
         slot_bytes.set(self._bytes)
 

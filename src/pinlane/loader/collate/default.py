@@ -45,9 +45,10 @@ _TYPE_DTYPE_GRAD = attrgetter("__class__", "dtype", "requires_grad")
 
 
 class Collator:
-    """Gives what `default_collate` gives with no workers, where it promotes mixed dtypes.
+    """Joins samples into a batch as `default_collate` does, but in memory of the caller's choice.
 
-    It has short cuts for the commonest types. All else, and every error, is left to torch.
+    It has short cuts for the commonest types. All else, and every error, is left to torch. Mixed
+    dtypes are promoted, as torch's loader does without workers.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Collator:
         )
 
     def collate(self, samples: Any) -> Any:
+        """The batch of these samples."""
         self.all_sunk = self.is_usual()
         if self.all_sunk:
             return self._collate(samples)
@@ -169,6 +171,7 @@ class Collator:
         ]
 
     def _sink_tensors(self, samples: Any, sink: Sink) -> Any:
+        """Stack tensors in the sink. None leaves them to torch."""
         first = samples[0]
         if first.layout is not torch.strided or first.is_nested:
             return None
@@ -192,6 +195,7 @@ class Collator:
         return batch.contiguous() if self._in_worker else batch
 
     def _sink_arrays(self, samples: Any, sink: Sink) -> Any:
+        """Stack NumPy arrays in the sink. None leaves them to torch."""
         first, count = samples[0], len(samples)
         if not (first.size and self._arrays_alike(samples)):
             return None
@@ -241,6 +245,7 @@ class Collator:
         return batch
 
     def _stacked(self, samples: Sequence[Any]) -> torch.Tensor | None:
+        """The batch that these samples are the rows of, if `rows.store` has made one."""
         rows, batch = self.stacked.get(id(samples[0]), ((), None))
         if batch is None or len(rows) != len(samples) or not all(map(is_, rows, samples)):
             return None
@@ -284,6 +289,7 @@ def all_alike(samples: Sequence[Any]) -> bool:
 
 
 def on_heap(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised tensor in ordinary memory, whatever the default device."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 

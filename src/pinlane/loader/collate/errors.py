@@ -13,6 +13,7 @@ _short.maxstring = _short.maxother = 200
 
 
 def short(value: object) -> str:
+    """A repr that is short enough for an error message."""
     return _short.repr(value)
 
 

@@ -20,7 +20,7 @@ from pinlane.system import torch_private
 AllocateJoin = Callable[[tuple[int, ...], torch.dtype], torch.Tensor | None]
 
 
-class Redirect:
+class JoinRedirect:
     """The replacement kernels. Anything unusual in a call, errors included, goes to torch's own."""
 
     def __init__(self, allocator: Callable[[], AllocateJoin | None]) -> None:

@@ -135,16 +135,16 @@ class Delivery:
         payload, copying = slot_batch.payload(), None
         arrays: list[Any] = [None] * layout.arrays
         if self._policy.lends(slot, layout.nbytes, bool(layout.large)) and self._pin(slot):
-            lent = layout.parts if self.options.uploads else layout.large
+            lent = layout.regions if self.options.uploads else layout.large
             if layout.small and not self.options.uploads:
                 unpacking.copy_out(slot_batch.grant, self._place(layout.small, arrays))
             buffer = self.pool.lend(slot_batch.grant, busy)
-            for part in lent:
-                part.view(buffer, part.offset, arrays)
+            for region in lent:
+                region.view(buffer, region.offset, arrays)
         elif copier is None:
-            unpacking.copy_out(slot_batch.grant, self._place(layout.parts, arrays))
+            unpacking.copy_out(slot_batch.grant, self._place(layout.regions, arrays))
         else:
-            copies = self._place(layout.parts, arrays)
+            copies = self._place(layout.regions, arrays)
             try:
                 copying = copier.submit(
                     unpacking.copy_out_on_thread, slot_batch.grant, copies, arrays
@@ -183,20 +183,20 @@ class Delivery:
             )
         return False
 
-    def _place(self, parts: list[SlotRegion], arrays: list[Any]) -> list[tuple[int, SlotRegion]]:
-        """Put views of fresh memory in `arrays`. Returns the address that each part goes to."""
+    def _place(self, regions: list[SlotRegion], arrays: list[Any]) -> list[tuple[int, SlotRegion]]:
+        """Put views of fresh memory in `arrays`. Returns the address that each region goes to."""
         host_buffers, copies = self.host_buffers, []
         if not host_buffers.has_arena:
-            requests = [part.contents() for part in parts]
+            requests = [region.contents() for region in regions]
             if placed := host_buffers.attempt(placing.place, host_buffers.hooks, requests):
-                for part, (address, views) in zip(parts, placed, strict=True):
-                    part.put(views, arrays)
-                    copies.append((address, part))
+                for region, (address, views) in zip(regions, placed, strict=True):
+                    region.put(views, arrays)
+                    copies.append((address, region))
                 return copies
-        for part in parts:
-            buffer, offset, address = host_buffers.reserve(part.nbytes)
-            part.view(buffer, offset, arrays)
-            copies.append((address, part))
+        for region in regions:
+            buffer, offset, address = host_buffers.reserve(region.nbytes)
+            region.view(buffer, offset, arrays)
+            copies.append((address, region))
         return copies
 
 

@@ -21,11 +21,13 @@ from pinlane.transport.codec import DIVERT, Encoder
 from pinlane.transport.writer import SlotWriter
 
 _INLINE_BYTES = 32 * KIB  # a larger pickle goes in the slot, so that the pipe never fills
-# Stock's NumPy arrays arrive in native byte order, unless pickle's default protocol is 5.
+# Under torch's loader NumPy arrays arrive in native byte order, unless pickle uses protocol 5.
 _PICKLE_SWAPS_BYTES = pickle.DEFAULT_PROTOCOL < 5
 
 
 class Packer:
+    """Puts the arrays of a worker's batches into their slots, and pickles the rest."""
+
     def __init__(self, writer: SlotWriter) -> None:
         self.copied_bytes = self.placed_bytes = 0
         """Of the last batch: bytes that had to be copied, and those that were in the slot."""
@@ -37,10 +39,12 @@ class Packer:
         self._pins_itself = self._has_arrays = False
 
     def sink(self, shape: Any, dtype: torch.dtype, nbytes: int) -> tuple[Any, Bytes, int, int]:
+        """A collator's `Sink`: room in the slot, and a gap that stands for the leaf."""
         buffer, offset, address = self._writer.reserve(nbytes)
         return self._encoder.gap((offset, nbytes, shape, dtype)), buffer, offset, address
 
     def pack(self, batch: Any) -> PackedBatch:
+        """Copy into the open slot what does not lie there yet, and describe the batch."""
         self._pins_itself = self._has_arrays = False
         try:
             payload, items = self._encoder.encode(batch)
@@ -51,21 +55,22 @@ class Packer:
                 f"({error}). Leave it out of the batch, or use num_workers=0."
             ) from error
         # Most batches have the last one's layout, which then need not be worked out or sent.
-        news = None
+        changed = None
         if self._has_arrays or items != self._sunk:
             layout, self._sunk = self._place(items), None if self._has_arrays else items
-            news, self._layout = (None if layout == self._layout else layout), layout
+            changed, self._layout = (None if layout == self._layout else layout), layout
         used, large = self._writer.used, len(payload) > _INLINE_BYTES
         body = (self._writer.append(payload), len(payload)) if large else payload
-        return PackedBatch(used, body, news, self._pins_itself)
+        return PackedBatch(used, body, changed, self._pins_itself)
 
     def clear(self, *, sent: bool) -> None:
-        """Let go of the batch."""
+        """Let go of the batch. If it was not `sent`, the next one must bring its own layout."""
         self._encoder.clear()
         if not sent:
             self._layout = self._sunk = None
 
     def _classify(self, obj: Any) -> Any:
+        """How the encoder should send an object."""
         kind: Any = type(obj)
         if isinstance(obj, torch.Tensor):
             if tensors.is_dense(obj):
@@ -79,13 +84,14 @@ class Packer:
         if isinstance(obj, np.ndarray) and not _pickles_itself(kind):
             return ndarrays.open_array(obj) or NotImplemented
         if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
-            recipe = tensor_parts.open_storage(obj)
-            return recipe if recipe[1][0].is_cpu else NotImplemented
+            reduction = tensor_parts.open_storage(obj)
+            return reduction if reduction[1][0].is_cpu else NotImplemented
         if hasattr(kind, "pin_memory"):
             self._pins_itself = True
         return NotImplemented
 
     def _place(self, arrays: list[Any]) -> list[PackedRegion]:
+        """Give each array its bytes in the slot. A `place` is an index of the pickle's gaps."""
         self.copied_bytes = self.placed_bytes = 0
         self._taken.clear()
         layout: list[PackedRegion] = []
@@ -112,6 +118,7 @@ class Packer:
         return layout
 
     def _place_bytes(self, start: int, nbytes: int, lead: int) -> int:
+        """The offset of these bytes in the slot, to which they are copied if need be."""
         offset = self._writer.offset_of(start) if nbytes else None
         if offset is not None and self._take(offset, offset + nbytes):
             self.placed_bytes += nbytes
@@ -122,7 +129,7 @@ class Packer:
         return offset
 
     def _take(self, start: int, end: int) -> bool:
-        """Bytes that lie in the slot already serve one region only, or the two would alias."""
+        """Claim bytes of the slot for a region. False if another has them: the two would alias."""
         taken = self._taken
         at = bisect.bisect(taken, (start, end))
         if (at and taken[at - 1][1] > start) or (at < len(taken) and taken[at][0] < end):
@@ -131,7 +138,7 @@ class Packer:
         return True
 
     def _place_array(self, array: Any, place: int) -> PackedRegion:
-        """As with stock, which pickles them, NumPy arrays arrive compact and unaliased."""
+        """Place a NumPy array. It arrives compact and unaliased, as torch's loader pickles it."""
         if _PICKLE_SWAPS_BYTES and not array.dtype.isnative and array.dtype.names is None:
             return self._place_array(array.astype(array.dtype.newbyteorder("=")), place)
         if array.flags.c_contiguous or array.flags.f_contiguous:
@@ -147,7 +154,10 @@ class Packer:
 
 
 def _regions(extents: list[Extent]) -> Iterator[Region]:
-    """As with stock, only views of one storage alias: not two `from_numpy` of one array."""
+    """Group the tensors that must still alias when they arrive.
+
+    Under torch's loader only views of one storage do, and not two `from_numpy` of one array.
+    """
     for region in leaves.regions(extents):
         groups: dict[object, list[int]] = {}
         if len(region.indices) > 1:
@@ -157,8 +167,8 @@ def _regions(extents: list[Extent]) -> Iterator[Region]:
             yield region
             continue
         for group in groups.values():
-            for part in leaves.regions([extents[index] for index in group]):
-                yield part._replace(indices=[group[index] for index in part.indices])
+            for apart in leaves.regions([extents[index] for index in group]):
+                yield apart._replace(indices=[group[index] for index in apart.indices])
 
 
 @cache

@@ -25,15 +25,17 @@ class SlotRegion:
 
     __slots__ = ("_members", "_plain", "nbytes", "offset", "places")
 
-    def __init__(self, piece: PackedRegion) -> None:
-        self.offset, self.nbytes, self._members, self.places = piece
+    def __init__(self, packed: PackedRegion) -> None:
+        self.offset, self.nbytes, self._members, self.places = packed
         (at, form), *others = self._members
         self._plain = None if at or others else tensors.as_numpy_arguments(form)
 
     def contents(self) -> Contents:
+        """Its size and its arrays, in the form that `placing.place` takes."""
         return Contents(self.nbytes, [Member(at, Form(*form)) for at, form in self._members])
 
     def view(self, buffer: Bytes, offset: int, arrays: list[Any]) -> None:
+        """Make its arrays over the bytes at `offset`, and `put` them in `arrays`."""
         if self._plain is None:
             self.put(leaves.views(buffer, offset, *self.contents()), arrays)
         else:
@@ -41,26 +43,27 @@ class SlotRegion:
             arrays[self.places[0]] = from_numpy(ndarray(shape, dtype, buffer, offset, strides))
 
     def put(self, views: list[Any], arrays: list[Any]) -> None:
+        """Store its arrays at their places in the list that fills the pickle's gaps."""
         for place, view in zip(self.places, views, strict=True):
             arrays[place] = view
 
 
 class Layout:
-    """The parts of a batch, split into those viewed in the slot and those copied out of it.
+    """The regions of a batch, split into those viewed in the slot and those copied out of it.
 
     A label that the user keeps must not hold an image's slot, and a tiny batch is not worth one.
     """
 
-    def __init__(self, pieces: list[PackedRegion]) -> None:
-        self.parts = list(map(SlotRegion, pieces))
-        self.arrays = sum(len(part.places) for part in self.parts)
-        self.nbytes = sum(part.nbytes for part in self.parts)
-        by_size = sorted(self.parts, key=lambda part: part.nbytes)
+    def __init__(self, packed: list[PackedRegion]) -> None:
+        self.regions = list(map(SlotRegion, packed))
+        self.arrays = sum(len(region.places) for region in self.regions)
+        self.nbytes = sum(region.nbytes for region in self.regions)
+        by_size = sorted(self.regions, key=lambda region: region.nbytes)
         count, allowance = 0, self.nbytes // 16
-        for part in by_size:
-            allowance -= part.nbytes
-            # Among many leaves of one size, none is a label.
-            if allowance < 0 or part.nbytes > min(_SMALL_LEAF_BYTES, by_size[-1].nbytes // 4):
+        for region in by_size:
+            allowance -= region.nbytes
+            # Copy out only regions that are much smaller than the largest.
+            if allowance < 0 or region.nbytes > min(_SMALL_LEAF_BYTES, by_size[-1].nbytes // 4):
                 break
             count += 1  # noqa: SIM113
         if self.nbytes <= _TINY_BATCH_BYTES:
@@ -79,6 +82,7 @@ class SlotBatch:
     pins_itself: bool
 
     def payload(self) -> bytes:
+        """The batch's pickle."""
         if isinstance(self.body, bytes):
             return self.body
         (offset, nbytes), chunks = self.body, []
@@ -89,9 +93,10 @@ class SlotBatch:
 
 
 def copy_out(grant: Grant, copies: list[tuple[int, SlotRegion]]) -> None:
+    """Copy each region from the slot to the address that it is paired with."""
     base = grant.slot.address
-    for address, part in copies:
-        ctypes.memmove(address, base + part.offset, part.nbytes)
+    for address, region in copies:
+        ctypes.memmove(address, base + region.offset, region.nbytes)
 
 
 _not_forking = threading.Lock()
@@ -103,6 +108,6 @@ os.register_at_fork(
 
 
 def copy_out_on_thread(grant: Grant, copies: list[tuple[int, SlotRegion]], targets: object) -> None:
-    """Its arguments keep both sides alive, so it may outlast the iterator that began it."""
+    """`copy_out` for another thread. It may outlast its iterator, so it keeps `targets` alive."""
     with _not_forking:
         copy_out(grant, copies)

@@ -17,62 +17,67 @@ _OTHER_THREAD_SECONDS = 10.0  # how long to wait for a thread that is giving mem
 
 
 @dataclass(eq=False, slots=True)
-class Region:
+class Allocation:
     """One allocation or registration with a driver."""
 
     charge: Charge
     address: int
     nbytes: int
     mapping: object
-    """Kept until the region has been unpinned, so that it is never unmapped before."""
+    """Kept until the allocation has been unpinned, so that it is never unmapped before."""
     pinned: bool = False
 
 
 class Handle(Finalizer):
-    """Keeps a region in use. When it dies, also by an exception, the region is due for release."""
+    """Keeps an allocation in use. Its death, also by an exception, makes that due for release."""
 
-    __slots__ = ("region",)
-    region: Region
+    __slots__ = ("allocation",)
+    allocation: Allocation
 
 
-class RegionHolder(Holder):
-    """A holder whose memory is a set of regions, each owned by a `Handle`."""
+class AllocationHolder(Holder):
+    """A holder whose memory is a set of allocations, each owned by a `Handle`."""
 
     def __init__(self, label: str, account: Account, hooks: AcceleratorHooks | None) -> None:
         self.label, self.account, self.hooks = label, account, hooks
-        self.regions: dict[Region, None] = {}
-        self.unused: list[Region] = []
+        self.allocations: dict[Allocation, None] = {}
+        self.unused: list[Allocation] = []
         """Those whose handles have died."""
         self._releasing = Guard()
 
     @abstractmethod
-    def _unpin(self, region: Region) -> None:
+    def _unpin(self, allocation: Allocation) -> None:
         """The driver's call that undoes a pin."""
+
+    def pinned_allocations(self) -> list[Allocation]:
+        """Those that the driver has pinned at this moment."""
+        return [allocation for allocation in list(self.allocations) if allocation.pinned]
 
     def try_pin(
         self, nbytes: int, pin: Callable[[], int], address: int = 0, mapping: object = None
     ) -> Handle:
         """Charge `nbytes` and call `pin`, which returns their address. Gives no cache back."""
-        region = Region(Charge(self, tentative=True), address, nbytes, mapping)
-        handle = Handle(self.unused.append, region)
-        handle.region = region
-        self.regions[region] = None
+        allocation = Allocation(Charge(self, tentative=True), address, nbytes, mapping)
+        handle = Handle(self.unused.append, allocation)
+        handle.allocation = allocation
+        self.allocations[allocation] = None
         try:
-            budget.charge(region.charge, nbytes)
+            budget.charge(allocation.charge, nbytes)
             if nbytes > sys.maxsize:  # which ctypes would cut down to a size that fits
                 raise MemoryError("more than an address space")
-            region.address = pin()
-            region.pinned = True
+            allocation.address = pin()
+            allocation.pinned = True
             if self.hooks is not None:
-                bounds(self.hooks).add(region.address, nbytes)
+                bounds(self.hooks).add(allocation.address, nbytes)
             if history.on:
-                history.note("segment_alloc", self, region.address, nbytes)
-            budget.count_allocation(region.charge)
+                history.note("segment_alloc", self, allocation.address, nbytes)
+            budget.count_allocation(allocation.charge)
         except BaseException as error:
             if address and not isinstance(error, MemoryError):
-                region.pinned = self._is_pinned(region)  # Ctrl-C may have come after the driver
-            if not region.pinned:
-                self._forget(region)
+                # Ctrl-C may have come after the driver's call.
+                allocation.pinned = self._is_pinned(allocation)
+            if not allocation.pinned:
+                self._forget(allocation)
                 del handle.__del__
             del handle
             budget.explain(error, nbytes)
@@ -90,7 +95,7 @@ class RegionHolder(Holder):
         return budget.last_try(self, nbytes, lambda: self.try_pin(nbytes, pin, address, mapping))
 
     def release_unused(self, most: int = sys.maxsize, *, wait: bool = False) -> None:
-        """Unpin unused regions. If another thread is doing so, leave it to that, or `wait`."""
+        """Unpin unused allocations. If another thread is doing so, leave it to that, or `wait`."""
 
         def release() -> None:
             for _ in range(min(most, len(self.unused))):
@@ -99,28 +104,28 @@ class RegionHolder(Holder):
 
         self._releasing.run_if_free(release, _OTHER_THREAD_SECONDS if wait else 0)
 
-    def _release(self, region: Region) -> None:
+    def _release(self, allocation: Allocation) -> None:
         """Can be repeated after an interrupt at any point."""
-        if region.pinned:
+        if allocation.pinned:
             if self.hooks is not None:
-                bounds(self.hooks).discard(region.address, region.nbytes)
+                bounds(self.hooks).discard(allocation.address, allocation.nbytes)
             try:
-                self._unpin(region)
-                region.pinned = False
+                self._unpin(allocation)
+                allocation.pinned = False
             except BaseException as error:
-                region.pinned = self._is_pinned(region)
-                if region.pinned and isinstance(error, Exception):
+                allocation.pinned = self._is_pinned(allocation)
+                if allocation.pinned and isinstance(error, Exception):
                     del self.unused[0]  # the driver refuses: it stays mapped, and on the books
                 raise
             budget.count_free(self)
             if history.on:
-                history.note("segment_free", self, region.address, region.nbytes)
-        self._forget(region)
+                history.note("segment_free", self, allocation.address, allocation.nbytes)
+        self._forget(allocation)
 
-    def _forget(self, region: Region) -> None:
-        budget.correct(region.charge, 0)
-        self.regions.pop(region, None)
-        region.mapping = None
+    def _forget(self, allocation: Allocation) -> None:
+        budget.correct(allocation.charge, 0)
+        self.allocations.pop(allocation, None)
+        allocation.mapping = None
 
-    def _is_pinned(self, region: Region) -> bool:
-        return self.hooks is not None and self.hooks.is_pinned_ptr(region.address)
+    def _is_pinned(self, allocation: Allocation) -> bool:
+        return self.hooks is not None and self.hooks.is_pinned_ptr(allocation.address)
