@@ -1,6 +1,7 @@
 """Intel's devices: torch's pool where torch drives them, and otherwise SYCL through dpctl.
 
-SYCL cannot register existing memory or fence a whole device, so the loader copies each batch once.
+Existing memory can be registered only through torch 2.16 or later: see `xpu_torch`. Otherwise the
+loader copies each batch once.
 """
 
 import ctypes
@@ -17,8 +18,9 @@ from pinlane.accelerator.fences import EventFence
 from pinlane.accelerator.hooks import AcceleratorHooks, DeviceView, Fence, RawAllocator
 from pinlane.accelerator.streams import StreamOwner
 from pinlane.backends import torch as torch_backend
+from pinlane.backends.xpu_torch import RegisteringXpu
 from pinlane.errors import AcceleratorUnavailableError
-from pinlane.system import limits
+from pinlane.system import limits, torch_private
 from pinlane.system.mappings import bytes_at
 
 _USM_HOST = 3  # DPCTL_USM_HOST in dpctl_sycl_enum_types.h
@@ -28,6 +30,8 @@ _ALIGNMENT_BYTES = 64
 def create() -> AcceleratorHooks:
     """Start the xpu backend, or raise AcceleratorUnavailableError."""
     if _torch_xpu() is not None:
+        if (registration := torch_private.xpu_registration()) is not None:
+            return RegisteringXpu(sys.modules["torch"], registration)
         return torch_backend.create()
     try:
         import dpctl

@@ -4,6 +4,7 @@
 whole table, so a torch release that moves a name fails there and is fixed here.
 """
 
+import importlib
 import pkgutil
 from typing import Any
 
@@ -95,6 +96,14 @@ def set_worker_info(**fields: Any) -> None:
     """Set what `get_worker_info()` returns, for which torch has no public way."""
     worker = pkgutil.resolve_name("torch.utils.data._utils:worker")
     worker._worker_info = worker.WorkerInfo(**fields)
+
+
+def xpu_registration() -> Any:
+    """The module that registers existing memory for Intel GPUs. None before torch 2.16."""
+    try:
+        return importlib.import_module("torch.xpu._pin_memory_utils")
+    except ModuleNotFoundError:
+        return None
 
 
 def set_autocast_block_enabled(block: Any, enabled: bool) -> None:

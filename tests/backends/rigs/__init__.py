@@ -5,6 +5,7 @@
 | cuda | the real cuda-bindings over a stand-in driver in C |
 | rocm | a stand-in HIP runtime in C |
 | mps | real torch, with fakes of `torch.mps` and IOKit |
+| xpu | real torch with the fake device of lazydev.cpp, under a fake of torch 2.16's `torch.xpu` |
 | torch | real torch with the out-of-tree accelerator of benchmarks/lockdev.py |
 """
 
@@ -85,6 +86,10 @@ def install(name):
         from tests.backends.rigs.fake_apple import FakeApple
 
         return FakeApple()
+    if name == "xpu":
+        from tests.backends.rigs.fake_xpu import FakeXpu
+
+        return FakeXpu()
     if name == "torch":
         from tests.backends.rigs.lockdev import Lockdev
 

@@ -247,6 +247,8 @@ extern "C" void lazydev_install() {
   c10::impl::DeviceGuardImplRegistrar(kType, new Guard);
 }
 
+extern "C" void lazydev_register(const char* ptr, size_t size) { Lock lock(mutex); pinned[ptr] = size; }
+extern "C" void lazydev_unregister(const char* ptr) { Lock lock(mutex); pinned.erase(ptr); }
 extern "C" int lazydev_uploads() { return uploads; }
 extern "C" int lazydev_take_contexts() { return std::exchange(contexts, 0); }
 extern "C" void lazydev_honour_record_stream(bool honour) { honour_record_stream = honour; }
