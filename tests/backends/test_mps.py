@@ -7,6 +7,8 @@ import pytest
 import pinlane
 from pinlane import DeviceInfo, ProcessInfo
 from tests.backends.rigs import under
+from tests.backends.rigs.fake_apple import FakeStreams
+from tests.backends.test_loading import BATCHES, OwnBatch, load, train
 
 
 @under("mps", PINLANE_ACCELERATOR="")
@@ -40,6 +42,37 @@ def test_reuse_is_safe_with_events_and_only_with_them(rig, fenced):
     for _ in range(20):
         pinlane.empty(64, torch.int64)
     assert rig.mps.events <= events + 1
+
+
+@under("mps")
+def test_fences_cover_the_streams_of_torch_2_15(rig):
+    import torch
+
+    streams = FakeStreams()
+    *_, side = (torch.mps.Stream() for _ in range(31))
+    assert train(streams, load(), side) == 0
+    with torch.mps.stream(side):
+        assert train(streams, load(fence="current_stream")) == 0
+    assert torch.mps.Stream().stream_id == 32, "the program's turn in the pool is kept"
+
+
+@pytest.mark.full
+@under("mps")
+def test_an_event_on_the_current_stream_alone_would_not(rig):
+    import torch
+
+    streams, hooks = FakeStreams(), pinlane.current_accelerator()
+    hooks.record_fence = hooks.record_stream_fence
+    hooks.unregister = hooks.free = lambda ptr, nbytes: None
+    assert train(streams, load(), torch.mps.Stream()) > BATCHES // 3
+
+
+@under("mps")
+def test_a_batchs_own_pin_memory_is_never_called(rig):
+    for workers in (0, 2):
+        batches = load(num_workers=workers, collate_fn=OwnBatch)
+        found = [(b.pinned_in, pinlane.is_pinned(b.images), int(b.images[0, 0])) for b in batches]
+        assert found == [(None, True, n) for n in range(1, BATCHES + 1)]
 
 
 def test_mps_is_refused_without_metal(monkeypatch):

@@ -8,15 +8,17 @@ import ctypes
 import os
 from contextlib import ExitStack
 from ctypes import c_bool, c_char_p, c_int64, c_long, c_uint32, c_void_p
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
-from pinlane.accelerator.fences import EventPool
+from pinlane.accelerator.fences import AllOf, EventPool
 from pinlane.accelerator.hooks import Fence
 from pinlane.backends.host import LockedMemory
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.system import limits
 
+_STREAM_DRAWS = 256  # whole turns of torch's pool of 32, so the program's next stream is the same
 _UTF8, _INT64 = 0x08000100, 4
 _SIGNATURES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result, then the arguments
     "IOKit": {
@@ -50,7 +52,7 @@ def create() -> "Mps":
             "torch finds no Metal device. The mps accelerator needs a Mac with Apple silicon "
             "and the macOS build of torch."
         )
-    return Mps(torch)
+    return (MpsWithStreams if hasattr(torch.mps, "Stream") else Mps)(torch)
 
 
 class Mps(LockedMemory):
@@ -69,13 +71,17 @@ class Mps(LockedMemory):
         return self._torch.mps
 
     def record_fence(self) -> Fence:
-        """torch has one Metal queue, so an event on it covers the device."""
-        fence = self._events.take(0, lambda spare: spare or self.runtime.Event())
-        fence.event.record()
-        return fence
+        """Before 2.15 torch has one Metal queue, so an event on it covers the device."""
+        return self._record(0)
 
     def record_stream_fence(self) -> Fence:
         return self.record_fence()
+
+    def _record(self, stream_id: int) -> Fence:
+        """Record an event on the current stream, which has this id."""
+        fence = self._events.take(stream_id, lambda spare: spare or self.runtime.Event())
+        fence.event.record()
+        return fence
 
     def synchronize(self, index: int | None = None) -> None:
         self.runtime.synchronize()
@@ -104,6 +110,39 @@ class Mps(LockedMemory):
             [(os.getpid(), self.runtime.driver_allocated_memory())],
             "Metal tells a process only of its own memory; see Activity Monitor for the others.",
         )
+
+
+class MpsWithStreams(Mps):
+    """The backend from torch 2.15 on, where an event covers only the current stream."""
+
+    def record_fence(self) -> Fence:
+        return AllOf([stream.record() for stream in self._streams.values()])
+
+    def current_streams(self) -> "_Stream":
+        return self._streams[self.runtime.current_stream().stream_id]
+
+    def record_stream_fence(self) -> Fence:
+        return self.current_streams().record()
+
+    def record_on(self, stream: Any) -> Fence:
+        with self.runtime.stream(stream):
+            return self._record(stream.stream_id)
+
+    @cached_property
+    def _streams(self) -> dict[int, "_Stream"]:
+        """Every stream, by id. torch hands out a fixed pool in turn, and cannot list it."""
+        drawn = [self.runtime.Stream() for _ in range(_STREAM_DRAWS)]
+        return {s.stream_id: _Stream(self, s) for s in [self.runtime.default_stream(), *drawn]}
+
+
+class _Stream(NamedTuple):
+    """One of torch's streams, which can be fenced while another is current."""
+
+    backend: MpsWithStreams
+    stream: Any
+
+    def record(self) -> Fence:
+        return self.backend.record_on(self.stream)
 
 
 def _framework(name: str) -> ctypes.CDLL:

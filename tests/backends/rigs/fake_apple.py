@@ -1,5 +1,6 @@
 """Strict fakes of what the mps backend calls. Nothing here has met a Mac."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -76,6 +77,43 @@ class FakeMps:
 
     def driver_allocated_memory(self):
         return 1 << 28
+
+
+class FakeStreams:
+    """What torch 2.15 adds to `torch.mps`: a pool of 32 streams, each with a queue of its own."""
+
+    def __init__(self):
+        self._streams = [types.SimpleNamespace(stream_id=n, queue=FakeMps()) for n in range(33)]
+        self._current = self._streams[0]
+        fake = self
+
+        class Event:
+            def record(self):
+                self._event = fake._current.queue.Event()
+                self._event.record()
+                self.query, self.synchronize = self._event.query, self._event.synchronize
+
+        vars(torch.mps).update(
+            Event=Event,
+            Stream=itertools.cycle(self._streams[1:]).__next__,
+            stream=self._use,
+            current_stream=lambda: self._current,
+            default_stream=lambda: self._streams[0],
+            synchronize=self.synchronize,
+        )
+
+    def read_later(self, array, stream=None):
+        return (stream or self._current).queue.read_later(array)
+
+    def synchronize(self):
+        for stream in self._streams:
+            stream.queue.synchronize()
+
+    @contextlib.contextmanager
+    def _use(self, stream):
+        before, self._current = self._current, stream
+        yield
+        self._current = before
 
 
 class FakeFrameworks:
@@ -163,6 +201,7 @@ class FakeApple:
         for name in ("Event", "synchronize", "recommended_max_memory", "driver_allocated_memory"):
             assert hasattr(torch.mps, name)
             setattr(torch.mps, name, getattr(self.mps, name))
+        vars(torch.mps).pop("Stream", None)  # as before torch 2.15; `FakeStreams` brings it back
         torch.backends.mps.is_available = torch.backends.mps.is_built = lambda: True
         torch.backends.mps.is_macos_or_newer = lambda major, minor: (major, minor) <= (15, 0)
         torch.accelerator.current_accelerator = lambda check_available=False: torch.device("mps")

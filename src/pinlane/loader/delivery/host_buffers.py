@@ -115,7 +115,8 @@ class HostBuffers:
 
     def let_pin_itself(self, batch: Any) -> Any:
         """Call a batch's own `pin_memory()`, as torch's loader does, if torch has the device."""
-        if self.hooks is None or self.hooks.torch_device_type is None:
+        # On MPS, most versions of torch raise there or return a tensor on the device.
+        if self.hooks is None or self.hooks.torch_device_type in (None, "mps"):
             return batch
         nest = nests.Nest(batch, _open_self_pinning)
         return nest.replace([obj.pin_memory() for obj in nest.leaves])
