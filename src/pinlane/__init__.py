@@ -7,6 +7,7 @@ Importing this package loads neither torch nor a driver.
 import importlib
 from typing import TYPE_CHECKING
 
+from pinlane.system import installed as _installed
 from pinlane.system import interpreter as _interpreter
 
 _interpreter.require_main()
@@ -109,16 +110,11 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
     def __getattr__(name: str) -> object:
         if name not in _NEED_TORCH:
             raise AttributeError(f"module 'pinlane' has no attribute {name!r}")
-        try:
-            module = importlib.import_module(_NEED_TORCH[name])
-        except ModuleNotFoundError as error:
-            if error.name != "torch":
-                raise
-            message = f"pinlane.{name} needs torch: pip install torch"
-            raise ModuleNotFoundError(message, name="torch") from error
-        value = globals()[name] = getattr(module, name)
+        _installed.require_torch(f"pinlane.{name}")
+        value = globals()[name] = getattr(importlib.import_module(_NEED_TORCH[name]), name)
         return value
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    # `help` reads every name that is listed here.
+    return sorted(name for name in __all__ if name not in _NEED_TORCH or _installed.has("torch"))

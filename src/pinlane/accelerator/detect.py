@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pinlane.accelerator import registry
 from pinlane.errors import AcceleratorUnavailableError
-from pinlane.system import forks
+from pinlane.system import forks, installed
 
 _DRIVERS = ("cuda", "rocm", "xpu")
 
@@ -52,7 +52,7 @@ def is_running(name: str) -> bool:
     """Whether the accelerator called `name` can be used without starting a driver."""
     if name not in (*_DRIVERS, "opencl", "torch") or registry.is_made(name):
         return True
-    if name != "cuda" or forks.generation:
+    if name != "cuda" or forks.generation or not installed.POSIX:
         return False
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)

@@ -192,7 +192,8 @@ def _smi_processes(bus_id: str) -> ProcessList:
         return ProcessList(
             (),
             f"Listing them needs amdsmi and its libamd_smi.so ({type(error).__name__}: {error}). "
-            "Install ROCm's amd-smi-lib, then: pip install amdsmi",
+            "Install ROCm's amd-smi-lib, then its own binding: pip install "
+            "/opt/rocm/share/amd_smi",
         )
     try:
         amdsmi.amdsmi_init()

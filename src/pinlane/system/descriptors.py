@@ -1,9 +1,13 @@
 """File descriptors: how many are left, and keeping ours off stdin, stdout and stderr."""
 
 import os
-import resource
 
 import psutil
+
+from pinlane.system import installed
+
+if installed.POSIX:
+    import resource
 
 
 def reserve_standard() -> None:

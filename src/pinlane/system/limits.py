@@ -1,12 +1,17 @@
 """How much memory the system lets this process use and lock."""
 
 import os
-import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from pinlane.system import installed
+
+if installed.POSIX:
+    import resource
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -16,8 +21,19 @@ _CAP_IPC_LOCK = 14
 
 def memlock_limit() -> int | None:
     """`ulimit -l` in bytes; None when unlimited. Root is exempt from it."""
+    if not installed.POSIX:
+        return None
     soft, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return None if soft == resource.RLIM_INFINITY else soft
+
+
+def how_to_lock_more() -> str:
+    """What to do when the system refuses to lock memory, as the end of a sentence."""
+    if sys.platform == "darwin" and memlock_limit() is None:
+        return "raise the kernel's limit with `sudo sysctl vm.user_wire_limit=BYTES`"
+    if not installed.POSIX:
+        return "close other programs"
+    return "run `ulimit -l unlimited`, or give Docker `--ulimit memlock=-1`"
 
 
 def is_memlock_exempt() -> bool:
@@ -36,7 +52,7 @@ def usable_cores() -> int:
 
 
 def is_wsl() -> bool:
-    return "microsoft" in os.uname().release.lower()
+    return installed.POSIX and "microsoft" in os.uname().release.lower()
 
 
 def cgroup_memory() -> tuple[int, int] | None:

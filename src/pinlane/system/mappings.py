@@ -1,7 +1,7 @@
 """Memory mappings and page locks, through libc.
 
 Python's `mmap` object keeps a duplicate of its descriptor, so a thousand kept batches would cost
-a thousand descriptors. These mappings keep none.
+a thousand descriptors. These mappings keep none, except on Windows, which has no such libc.
 """
 
 import atexit
@@ -13,12 +13,13 @@ import os
 import tempfile
 import types
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pinlane.errors import OutOfPinnedMemoryError
-from pinlane.system import descriptors, limits
+from pinlane.system import descriptors, installed, limits, windows
 from pinlane.system.finalizers import Finalizer
 from pinlane.system.ranges import Ranges
 from pinlane.system.sizes import MIB, format_size
@@ -27,12 +28,22 @@ from pinlane.system.weak_set import ThreadSafeWeakSet
 PAGE_BYTES = mmap.PAGESIZE
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-libc = ctypes.CDLL(None, use_errno=True)
-_RANGE = (ctypes.c_void_p, ctypes.c_size_t)
-libc.mmap.restype = ctypes.c_ssize_t
-libc.mmap.argtypes = (*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
-libc.munmap.argtypes = libc.mlock.argtypes = libc.munlock.argtypes = _RANGE
-libc.madvise.argtypes = (*_RANGE, ctypes.c_int)
+
+def _load_libc() -> Any:
+    """The C library, with the functions that we call declared. None on Windows."""
+    try:
+        libc = ctypes.CDLL(None, use_errno=True)
+    except (TypeError, OSError):
+        return None
+    pages = (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = (*pages, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    libc.munmap.argtypes = libc.mlock.argtypes = libc.munlock.argtypes = pages
+    libc.madvise.argtypes = (*pages, ctypes.c_int)
+    return libc
+
+
+libc = _load_libc()
 # From libc, since builds of Python for old systems, conda's among them, lack `os.memfd_create`.
 _memfd_create, _MFD_CLOEXEC = getattr(libc, "memfd_create", None), 1
 
@@ -41,24 +52,36 @@ class Mapping(Finalizer):
     """Mapped bytes, unmapped when this object dies. NumPy reads it as an array of uint8."""
 
     def __init__(self, nbytes: int, descriptor: int | None = None, populate: bool = True) -> None:
-        if descriptor is None:
-            flags, descriptor = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1
-        else:
-            flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
-        address = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-        if address == -1:
-            reason = os.strerror(ctypes.get_errno())
+        try:
+            if installed.POSIX:
+                address = _map(nbytes, descriptor, populate)
+                super().__init__(libc.munmap, address, nbytes)
+            else:
+                self._memory = mmap.mmap(-1 if descriptor is None else descriptor, nbytes)
+                address = np.frombuffer(self._memory, np.uint8).ctypes.data
+                super().__init__(self._memory.close)
+        except OSError as error:
             raise OutOfPinnedMemoryError(
-                f"The system refused to map {format_size(nbytes)} ({reason}). Keep fewer batches, "
-                "or raise `ulimit -v` or vm.max_map_count."
-            )
-        super().__init__(libc.munmap, address, nbytes)
+                f"The system refused to map {format_size(nbytes)} ({error.strerror}). Keep fewer "
+                f"batches{', or raise `ulimit -v` or vm.max_map_count' if installed.POSIX else ''}."
+            ) from None
         self.address: int = address
         self.nbytes = nbytes
         self.__array_interface__ = byte_interface(address, nbytes)
         live.add(self)
-        if descriptor == -1 and hasattr(mmap, "MADV_HUGEPAGE"):
+        if descriptor is None and hasattr(mmap, "MADV_HUGEPAGE"):
             libc.madvise(address, nbytes, mmap.MADV_HUGEPAGE)  # locks up to ten times faster
+
+
+def _map(nbytes: int, descriptor: int | None, populate: bool) -> int:
+    if descriptor is None:
+        flags, descriptor = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1
+    else:
+        flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
+    address: int = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if address == -1:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return address
 
 
 live = ThreadSafeWeakSet[Mapping]()
@@ -90,9 +113,8 @@ def shared_file() -> int:
             return int(descriptor)
         if (code := ctypes.get_errno()) not in (errno.EPERM, errno.ENOSYS):  # as sandboxes refuse
             raise OSError(code, f"Cannot make shared memory: {os.strerror(code)}")
-    descriptor, path = tempfile.mkstemp(prefix="pinlane-")
-    os.unlink(path)
-    return descriptor
+    with tempfile.TemporaryFile(prefix="pinlane-") as file:
+        return os.dup(file.fileno())
 
 
 def shared_ranges() -> Ranges:
@@ -123,21 +145,23 @@ def grow_file(descriptor: int, nbytes: int) -> None:
 
 def lock(address: int, nbytes: int) -> None:
     """Lock pages in RAM, or raise an error that names the limit."""
+    if libc is None:
+        return windows.lock(address, nbytes)
     if libc.mlock(address, nbytes) == 0:
         return
     code = ctypes.get_errno()
     if code not in (errno.ENOMEM, errno.EAGAIN, errno.EPERM):
         raise OSError(code, f"mlock of {format_size(nbytes)} failed: {os.strerror(code)}")
     limit = limits.memlock_limit()
+    allowed = "" if limit is None else f"; this process may lock {format_size(limit)} in all"
     raise OutOfPinnedMemoryError(
-        f"The system refused to lock {format_size(nbytes)} ({os.strerror(code)}); this process "
-        f"may lock {'any amount' if limit is None else format_size(limit)} in all. Raise the "
-        "limit with `ulimit -l unlimited`, or `--ulimit memlock=-1` for Docker."
+        f"The system refused to lock {format_size(nbytes)} ({os.strerror(code)}){allowed}. "
+        f"Keep less pinned, or {limits.how_to_lock_more()}."
     )
 
 
 def unlock(address: int, nbytes: int) -> None:
-    libc.munlock(address, nbytes)
+    (windows.unlock if libc is None else libc.munlock)(address, nbytes)
 
 
 def keep_freed_memory() -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from pinlane.cli.doctor.report import LoaderRoutes, Report
+from pinlane.system.limits import how_to_lock_more
 from pinlane.system.sizes import GIB, format_size
 
 DEVICE_FILES = {"cuda": "/dev/nvidiactl", "rocm": "/dev/kfd"}
@@ -41,10 +42,7 @@ def _on_limits(report: Report) -> Iterator[str]:
     limits = report.limits
     locks = report.accelerator in ("host", "mps") and not limits.memlock_exempt
     if locks and limits.memlock is not None and limits.memlock < ROOMY_BYTES:
-        yield (
-            f"Batches beyond {format_size(limits.memlock)} go unpinned: run `ulimit -l unlimited`, "
-            "or give Docker `--ulimit memlock=-1`."
-        )
+        yield f"Batches beyond {format_size(limits.memlock)} go unpinned: {how_to_lock_more()}."
     if limits.pinlane is not None and limits.pinlane < ROOMY_BYTES:
         yield (
             f"Batches beyond {format_size(limits.pinlane)} go unpinned: raise PINLANE_MEMORY_LIMIT."

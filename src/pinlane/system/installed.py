@@ -1,0 +1,24 @@
+"""What this Python has: torch is optional, and Windows lacks the POSIX modules."""
+
+import importlib.util
+import sys
+
+
+def has(module: str) -> bool:
+    """Whether a top-level module can be imported. It is not imported here."""
+    if module in sys.modules:
+        return sys.modules[module] is not None
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:  # an import hook forbids it
+        return False
+
+
+def require_torch(name: str) -> None:
+    """Raise an error that says what to install, if the public `name` is used without torch."""
+    if not has("torch"):
+        raise ModuleNotFoundError(f"{name} needs torch: pip install torch", name="torch")
+
+
+POSIX = sys.platform != "win32" and has("fcntl") and has("resource")
+"""False on Windows, where pinlane's workers cannot run."""
