@@ -45,6 +45,7 @@ from pinlane.transfers.api import synchronize, to_device, to_host, wait
 
 if TYPE_CHECKING:
     from pinlane.loader.dataloader import DataLoader
+    from pinlane.loader.fetch.seeding import sample_seed
     from pinlane.loader.shared_list import SharedList
     from pinlane.loader.stats import LoaderStats, SlowSample, WorkerStats
     from pinlane.pinning.patch import patch_torch
@@ -56,6 +57,7 @@ _NEED_TORCH = {
     "SlowSample": "pinlane.loader.stats",
     "WorkerStats": "pinlane.loader.stats",
     "patch_torch": "pinlane.pinning.patch",
+    "sample_seed": "pinlane.loader.fetch.seeding",
 }
 
 __all__ = [
@@ -92,6 +94,7 @@ __all__ = [
     "pin_memory",
     "record_history",
     "register_accelerator",
+    "sample_seed",
     "sanitize",
     "set_memory_limit",
     "snapshot",

@@ -8,14 +8,23 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from pinlane.loader.engine import Engine, engine_of
-from pinlane.loader.options import EXTRA_NAMES, ExtraOptions
-from pinlane.loader.resume import frameworks
+from pinlane.loader.options import (
+    EXTRA_NAMES,
+    AutoWorkers,
+    DrawnSeed,
+    ExtraOptions,
+    first_worker_count,
+)
+from pinlane.loader.resume import frameworks, randomness
 from pinlane.loader.stats import LoaderStats
 from pinlane.system.warn import deprecated
 
 T_co = TypeVar("T_co", covariant=True)
 
 _LOADED = "_DataLoader__loaded"  # where a pickled loader keeps a state that it has loaded
+_OWN = "_DataLoader__given"  # the newer options that a subclass passed on
+_MISSING: Any = object()
+_NEWER = ("seed", "concurrency", "max_skipped_samples", "snapshot_every_n_steps")
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -24,11 +33,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     It takes all of torch's arguments and gives the same batches. These are the extra ones:
 
     Args:
+        num_workers: As in torch, or "auto" to let the loader find the number. That implies a seed.
+        seed: Make every batch depend only on this and the epoch, whichever worker fetches it. The
+            workers then fill the oldest batch together, so one slow sample stalls nobody.
+        concurrency: How many samples each worker fetches at once, on threads or, for an
+            `async def __getitem__`, as tasks. Without workers the trainer's process does.
+        max_skipped_samples: How many samples whose `__getitem__` raised an epoch may leave out.
         device: Deliver batches on this device, each copied while the last is in use.
         fence: "current_stream" promises that batches are copied to the device only on the stream
             that is current in `next()`, which lets more backends skip a copy.
         max_worker_restarts: How many dead or timed-out workers an iterator may replace.
         track_rng: Keep random augmentation the same after a resume or a restart.
+        snapshot_every_n_steps: How often a dataset's own `state_dict()` is taken. None chooses
+            by what it costs.
 
     Raises:
         ValueError: If an option is out of range, or two exclude each other.
@@ -46,7 +63,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -63,6 +80,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         fence: Literal["all_streams", "current_stream"] = "all_streams",
         max_worker_restarts: int = 0,
         track_rng: bool = False,
+        seed: int | None = None,
+        concurrency: int = 1,
+        max_skipped_samples: int = 0,
+        snapshot_every_n_steps: int | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -70,7 +91,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             shuffle,
             sampler,
             batch_sampler,
-            num_workers,
+            _worker_count(num_workers, dataset),
             collate_fn,
             pin_memory,
             drop_last,
@@ -89,9 +110,39 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.fence = fence
         self.max_worker_restarts = max_worker_restarts
         self.track_rng = track_rng
-        _read_extra(self)  # checks them
+        if seed is None and isinstance(self.num_workers, AutoWorkers):
+            seed = DrawnSeed(randomness.draw_seed(generator))
+        given = (seed, concurrency, max_skipped_samples, snapshot_every_n_steps)
+        _set_newer_options(self, dict(zip(_NEWER, given, strict=True)))
+        _read_extra(self).check_dataset(dataset)
         if pin_memory_device:
             deprecated("pin_memory_device", "leave it out, or wrap the loop in use_accelerator().")
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers. With "auto", the number that the loader has come to."""
+        count: int = vars(self).get("num_workers", _MISSING)
+        if count is _MISSING:
+            raise AttributeError("num_workers")
+        if isinstance(count, AutoWorkers):
+            return AutoWorkers(_engine(self).worker_count() or count)
+        return count
+
+    @num_workers.setter
+    def num_workers(self, count: int | Literal["auto"]) -> None:
+        vars(self)["num_workers"] = _worker_count(count, getattr(self, "dataset", None))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch of the next `iter()`. Later ones count on from it.
+
+        It is passed on to the sampler and the dataset if they have this method, in persistent
+        workers too.
+
+        Raises:
+            ValueError: If `epoch` is not an integer from 0 up.
+        """
+        engine = _engine(self)
+        engine.tracker.set_epoch(engine.options(self), epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """Begin an epoch. Its batches are whatever `collate_fn` returns."""
@@ -156,8 +207,35 @@ def _engine(loader: DataLoader[Any]) -> Engine:
     return engine_of(loader, _read_extra)
 
 
+def _worker_count(count: int | str, dataset: Any) -> int:
+    if not isinstance(count, str):
+        return count
+    if count != "auto":
+        raise ValueError(f"num_workers must be an integer or 'auto'; got {count!r}")
+    return AutoWorkers(first_worker_count(dataset))
+
+
+def _set_newer_options(loader: DataLoader[Any], given: dict[str, Any]) -> None:
+    """A subclass may have a `seed` of its own, so there only what was passed is an option."""
+    own = vars(loader)[_OWN] = {}
+    for name, value in given.items():
+        if type(loader) is DataLoader:
+            setattr(loader, name, value)
+        else:
+            own[name] = value
+            if not hasattr(loader, name):
+                setattr(loader, name, value)
+
+
 def _read_extra(loader: DataLoader[Any]) -> ExtraOptions:
-    return ExtraOptions(**{name: getattr(loader, name) for name in EXTRA_NAMES})
+    own = vars(loader).get(_OWN)
+    names = [name for name in EXTRA_NAMES if name not in _NEWER or own is not None]
+    values = {name: getattr(loader, name) for name in names} | (own or {})
+    auto = isinstance(vars(loader).get("num_workers"), AutoWorkers)
+    if auto and values.get("seed") is None:  # "auto" was assigned later
+        values["seed"] = DrawnSeed(randomness.draw_seed(loader.generator))
+        _set_newer_options(loader, {n: values.get(n, getattr(ExtraOptions, n)) for n in _NEWER})
+    return ExtraOptions(**values, auto_workers=auto)
 
 
 def _remembering(loader: DataLoader[Any], iterator: Iterator[Any]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """The engine: what pinlane keeps for one loader, and how each of its epochs starts."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
@@ -54,6 +55,10 @@ class Engine:
         """Begin an epoch with new workers."""
         return LoaderIterator(self._begin_epoch, loader)
 
+    def worker_count(self) -> int:
+        """With "auto": the number of workers that the loader has come to; at first 0."""
+        return self._recorder.chosen_workers
+
     def has_failed(self) -> bool:
         """Whether the latest iterator's workers are gone, so that it is not worth keeping."""
         producer = self._latest()
@@ -91,6 +96,7 @@ class Engine:
             and producer.can_begin_again()
             and producer.delivery is delivery
             and options.num_workers
+            and _for_workers(producer.options) == _for_workers(options)
         ):
             producer.close("the loader has started new workers")
             producer = None
@@ -127,6 +133,11 @@ class Engine:
         """A forked child keeps the position, but the workers and slots are its parent's."""
         if self._generation != forks.generation:
             self._start_afresh()
+
+
+def _for_workers(options: Options) -> ExtraOptions:
+    """The extra options that persistent workers were started with."""
+    return dataclasses.replace(options.extra, device=None)
 
 
 def _accelerator(options: Options) -> AcceleratorHooks | None:

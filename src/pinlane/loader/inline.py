@@ -1,5 +1,6 @@
 """Batches made in the trainer's own process, for `num_workers=0`."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch.utils.data.graph_settings import apply_sharding
 from pinlane.errors import PinlaneError
 from pinlane.loader.collate.default import Collator
 from pinlane.loader.fetch.fetcher import END, Fetcher
+from pinlane.loader.fetch.seeding import PrivateGenerators, derive
 from pinlane.loader.iterator import INTERRUPTED, Producer, Result, profiled
 from pinlane.loader.resume.epoch import world
 from pinlane.loader.resume.order import Draw
-from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.resume.position import DatasetState, WorkerPosition
 from pinlane.system import forks
 
 
@@ -30,9 +32,14 @@ class InlineProducer(Producer):
         self._collator = Collator(buffers.allocate, buffers.sink if self._pins else None)
         self._fetcher = Fetcher(fetch, self._collator)
         position = self.position
-        self._fetcher.begin(position.delivered.workers[0] if position.resumed else WorkerPosition())
+        self._generators = PrivateGenerators() if fetch.seeded else contextlib.nullcontext()
+        with self._generators:
+            self._fetcher.begin(
+                position.delivered.workers[0] if position.resumed else WorkerPosition(),
+                derive(self.epochs.base_seed, position.epoch, 0),
+            )
         if self._fetcher.is_stateful():
-            position.ask_dataset = functools.partial(self._fetcher.dataset_state, rng=False)
+            position.ask_dataset = functools.partial(_state, self._fetcher, self._generators)
 
     def next(self) -> Result | None:
         if self.failure is not None or self.handing_out:
@@ -48,7 +55,8 @@ class InlineProducer(Producer):
             except Exception as error:
                 return self._result(draw, None, error)
             if batch is not END:
-                return self._result(draw, batch, None)
+                result, skipped = self._result(draw, batch, None), self._fetcher.skipped
+                return self._count_skipped(result, draw, skipped) if skipped else result
         self.position.finished = True
         self.delivery.end_epoch()
         return None
@@ -57,7 +65,8 @@ class InlineProducer(Producer):
         recorder, buffers = self.recorder, self.delivery.host_buffers
         counted = recorder.bytes
         buffers.next_batch()
-        batch = self._fetcher.batch(draw.indices)
+        with self._generators:
+            batch = self._fetcher.batch(draw.indices, draw.seeds)
         if batch is END:
             return END
         recorder.add_batch(self._fetcher.timing, self.options.fetch, draw.indices)
@@ -72,3 +81,8 @@ class InlineProducer(Producer):
         batches, _, start, now = delivered.workers[0]
         worker = WorkerPosition(batches + 1, False, start, now)
         return Result(batch, error, delivered.after(draw.sampler, 0, worker, error is None))
+
+
+def _state(fetcher: Fetcher, generators: contextlib.AbstractContextManager[None]) -> DatasetState:
+    with generators:
+        return fetcher.dataset_state(rng=isinstance(generators, PrivateGenerators))

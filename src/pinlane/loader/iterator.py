@@ -1,6 +1,7 @@
 """The iterator that the user holds, and the base of the producers that make its batches."""
 
 import contextlib
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from time import perf_counter
@@ -9,9 +10,12 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 
 from pinlane.accelerator.fences import own_streams_only
+from pinlane.loader.collate.errors import note, short
 from pinlane.loader.delivery.deliver import Delivery
+from pinlane.loader.fetch.fetcher import never_stop_iteration
 from pinlane.loader.options import Options
 from pinlane.loader.resume.epoch import Epochs
+from pinlane.loader.resume.order import Draw
 from pinlane.loader.resume.position import Delivered, Position
 from pinlane.loader.stats import Recorder
 from pinlane.system import forks, torch_private
@@ -87,6 +91,31 @@ class Producer(ABC):
         self.failure = self.failure or reason
         if self._uploader is not None and self._generation == forks.generation:
             self._uploader.close()
+
+    def _count_skipped(self, result: Result, draw: Draw, skipped: list[tuple[int, Any]]) -> Result:
+        """The result of a batch that left samples out; an error once there are too many."""
+        batch, error, delivered = result
+        allowed = self.options.extra.max_skipped_samples
+        if error is not None:
+            return result
+        if (left := max(allowed - delivered.skipped, 0)) < len(skipped):
+            error = skipped[left][1]
+            note(error, f"This epoch has used up max_skipped_samples={allowed}.")
+            delivered = delivered._replace(skipped=allowed, yielded=delivered.yielded - 1)
+            return Result(None, never_stop_iteration(error), delivered)
+        indices, is_first = list(draw.indices), not self.recorder.skipped
+        self.recorder.skipped += [indices[place] for place, _ in skipped]
+        if is_first:
+            cause = "".join(traceback.format_exception_only(skipped[0][1])).strip()
+            try:
+                warn(
+                    f"The DataLoader left index {short(self.recorder.skipped[0])} out of its "
+                    f"batch. stats().skipped lists this one and any more. {cause}",
+                    RuntimeWarning,
+                )
+            except Warning as raised:  # the user's filter makes it an error
+                return Result(None, raised, delivered._replace(yielded=delivered.yielded - 1))
+        return Result(batch, None, delivered._replace(skipped=delivered.skipped + len(skipped)))
 
     def _wait_for_device(self) -> None:
         """All waiting for the device is done here, where Ctrl-C loses nothing."""

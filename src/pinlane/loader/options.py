@@ -9,7 +9,16 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from pinlane.system import torch_private
+from pinlane.loader.resume.position import is_stateful
+from pinlane.system import limits, torch_private
+
+
+class AutoWorkers(int):
+    """What `num_workers="auto"` reads as. A loader that is given one is "auto" too."""
+
+
+class DrawnSeed(int):
+    """A seed that the user did not choose, so that the seed of a loaded state may replace it."""
 
 
 @dataclass(frozen=True)
@@ -20,19 +29,63 @@ class ExtraOptions:
     fence: str = "all_streams"
     max_worker_restarts: int = 0
     track_rng: bool = False
+    seed: int | None = None
+    concurrency: int = 1
+    max_skipped_samples: int = 0
+    snapshot_every_n_steps: int | None = None
+    auto_workers: bool = False
+    """Whether `num_workers` is "auto". Then there is a seed."""
 
     def __post_init__(self) -> None:
         if self.fence not in ("all_streams", "current_stream"):
             raise ValueError(f"fence must be 'all_streams' or 'current_stream'; got {self.fence!r}")
-        _check_integer("max_worker_restarts", self.max_worker_restarts, least=0)
+        check_integer("max_worker_restarts", self.max_worker_restarts, least=0)
+        check_integer("concurrency", self.concurrency, least=1)
+        check_integer("max_skipped_samples", self.max_skipped_samples, least=0)
+        if self.seed is not None:
+            check_integer("seed", self.seed, least=-(2**63))
+        if self.snapshot_every_n_steps is not None:
+            check_integer("snapshot_every_n_steps", self.snapshot_every_n_steps, least=1)
+
+    def check_dataset(self, dataset: Any) -> None:
+        """Raise ValueError for an option that cannot serve this dataset."""
+        if isinstance(dataset, IterableDataset):
+            if self.concurrency > 1:
+                raise ValueError(
+                    f"concurrency={self.concurrency} needs a map-style dataset: an iterable one "
+                    "gives its items one after another. Raise num_workers instead."
+                )
+            if self.max_skipped_samples:
+                raise ValueError(
+                    "max_skipped_samples needs a map-style dataset: a generator cannot go on "
+                    "after an error. Catch the error inside the dataset's __iter__ instead."
+                )
+        elif self.concurrency > 1 and is_stateful(dataset):
+            raise ValueError(
+                f"concurrency={self.concurrency} cannot serve a dataset with a state_dict(): with "
+                "fetches in flight, no state would match a batch. Raise num_workers instead."
+            )
 
 
-EXTRA_NAMES = tuple(field.name for field in dataclasses.fields(ExtraOptions))
+EXTRA_NAMES = tuple(f.name for f in dataclasses.fields(ExtraOptions) if f.name != "auto_workers")
+"""The extra arguments of `DataLoader`, which are its attributes too."""
 
 
-def _check_integer(name: str, value: Any, least: int) -> None:
+def check_integer(name: str, value: Any, least: int) -> None:
+    """Raise ValueError unless the option is an integer of at least `least`."""
     if not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ValueError(f"{name} must be an integer from {least} up; got {value!r}")
+        bound = f" from {least} up" if least >= 0 else ""
+        raise ValueError(f"{name} must be an integer{bound}; got {value!r}")
+
+
+def first_worker_count(dataset: Any) -> int:
+    """Where "auto" begins. It stays at one where each copy of the dataset has a position."""
+    return min(2, limits.usable_cores()) if can_share(dataset) else 1
+
+
+def can_share(dataset: Any) -> bool:
+    """Whether any worker's copy of the dataset can fetch any sample."""
+    return not (isinstance(dataset, IterableDataset) or is_stateful(dataset))
 
 
 @dataclass(frozen=True)
@@ -46,6 +99,10 @@ class FetchOptions:
     """False with `batch_size=None`, where one sample is a whole batch."""
     drop_last: bool
     batch_size: int | None
+    seeded: bool = False
+    concurrency: int = 1
+    skips: bool = False
+    """Whether a sample that fails is left out of its batch."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +117,7 @@ class Options:
     """Whichever of the two gives the indices of each batch."""
     generator: torch.Generator | None
     num_workers: int
+    """With "auto", the number to begin with."""
     prefetch_factor: int
     persistent_workers: bool
     in_order: bool
@@ -81,7 +139,11 @@ class Options:
             batched=torch_private.auto_collation(loader),
             drop_last=loader.drop_last,
             batch_size=loader.batch_size,
+            seeded=extra.seed is not None,
+            concurrency=int(extra.concurrency),
+            skips=bool(extra.max_skipped_samples),
         )
+        auto = extra.auto_workers
         return cls(
             fetch=fetch,
             extra=extra,
@@ -89,8 +151,8 @@ class Options:
             batch_sampler=loader.batch_sampler,
             index_sampler=torch_private.index_sampler(loader),
             generator=loader.generator,
-            num_workers=loader.num_workers,
-            prefetch_factor=loader.prefetch_factor or 0,
+            num_workers=first_worker_count(loader.dataset) if auto else loader.num_workers,
+            prefetch_factor=loader.prefetch_factor or (2 if auto else 0),
             persistent_workers=loader.persistent_workers,
             in_order=loader.in_order,
             timeout=loader.timeout,
@@ -101,9 +163,17 @@ class Options:
             reported_length=torch_private.reported_length(loader),
         )
 
+    @property
+    def shares_batches(self) -> bool:
+        """Whether workers fill each batch together, instead of taking turns as torch's do."""
+        fetch = self.fetch
+        free = fetch.seeded or fetch.concurrency > 1
+        return bool(self.num_workers) and free and can_share(fetch.dataset)
+
     def check(self) -> None:
         """Refuse what torch's loader refuses only in `iter()`, with its type of error."""
-        if self.num_workers == 0 and self.timeout != 0:
+        self.extra.check_dataset(self.fetch.dataset)
+        if self.num_workers == 0 and self.timeout != 0 and self.fetch.concurrency == 1:
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         if self.num_workers > 0 and not self.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")

@@ -13,6 +13,7 @@ from pinlane.loader.resume.epoch import world
 from pinlane.loader.resume.order import Draw
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker.main import WorkerJob
+from pinlane.loader.worker.messages import BeginEpoch
 from pinlane.loader.worker.pool import WorkerPool
 from pinlane.processes.schedule import Schedule
 from pinlane.system import forks
@@ -92,22 +93,27 @@ class ParallelProducer(Producer):
             raise
 
     def _job(self) -> WorkerJob:
-        assert self.epochs.base_seed is not None
         return WorkerJob(
             fetch=self.options.fetch,
             init_fn=self.options.worker_init_fn,
             num_workers=self.options.num_workers,
             world=world(),
             track_rng=self.options.extra.track_rng,
-            base_seed=self.epochs.base_seed,
-            datapipe_seed=self.epochs.datapipe_seed,
+            epoch=self._epoch(),
+        )
+
+    def _epoch(self) -> BeginEpoch:
+        epochs, position = self.epochs, self.position
+        assert epochs.base_seed is not None
+        return BeginEpoch(
+            position.epoch, position.epoch_was_set, epochs.base_seed, epochs.datapipe_seed
         )
 
     def _begin_again(self) -> None:
         """Like torch's, persistent workers first finish what an early `break` left queued."""
         pool = self._pool
         self._wait_until(pool.is_idle)
-        pool.begin_epoch(self.epochs.datapipe_seed)
+        pool.begin_epoch(self._epoch())
         self._wait_until(pool.is_idle)
         workers = tuple(worker.position for worker in pool.workers)
         self.position.delivered = self.position.delivered._replace(workers=workers)
@@ -148,7 +154,11 @@ class ParallelProducer(Producer):
         delivered = self.position.delivered.after(
             pending.draw.sampler, pending.worker, pending.position, not (error or reply.ended)
         )
-        return Result(batch, error, delivered), reply.ended
+        result = Result(batch, error, delivered)
+        if reply.skipped:
+            skipped = [(place, failure.exception()) for place, failure in reply.skipped]
+            result = self._count_skipped(result, pending.draw, skipped)
+        return result, reply.ended
 
     def _wait_until(self, done: Callable[[], object]) -> None:
         """Take in replies until `done()`. Looks at least once, so that a death is noticed soon."""

@@ -57,6 +57,10 @@ class LoaderStats:
     """Whether batches are lent in their slots or copied out of them, and why."""
     device_wait_seconds: float = 0.0
     """Time inside `next()` spent waiting for the device. It is no part of `wait_seconds`."""
+    fetch_cpu_seconds: float = 0.0
+    """The part of `fetch_seconds` for which the fetching threads ran on a core."""
+    skipped: tuple[Any, ...] = ()
+    """The indices of the samples that `max_skipped_samples` has left out, in order."""
 
 
 class Timing(NamedTuple):
@@ -67,6 +71,7 @@ class Timing(NamedTuple):
     slowest: float = 0.0
     slowest_at: int = 0
     """The slowest sample's place in the batch, or in an iterable dataset's stream."""
+    fetch_cpu: float = 0.0
 
 
 class Recorder:
@@ -75,6 +80,10 @@ class Recorder:
     def __init__(self) -> None:
         self.batches = self.bytes = self.spills = self.unpinned = self.restarts = 0
         self.wait = self.train = self.fetch = self.collate = self.device_wait = 0.0
+        self.fetch_cpu = 0.0
+        self.chosen_workers = 0
+        """The number that "auto" has come to, where the next epoch begins."""
+        self.skipped: list[Any] = []
         self.processes: list[Any] = []
         self._slowest: list[tuple[float, int, Any]] = [
             (0.0, -n, None) for n in range(_SLOWEST, 0, -1)
@@ -83,6 +92,7 @@ class Recorder:
     def add_batch(self, timing: Timing, options: FetchOptions, indices: Any) -> None:
         self.batches += 1
         self.fetch += timing.fetch
+        self.fetch_cpu += timing.fetch_cpu
         self.collate += timing.collate
         if timing.slowest > self._slowest[0][0]:
             index = timing.slowest_at if options.iterable else indices
@@ -114,6 +124,8 @@ class Recorder:
             advice=self._advice(num_workers, slowest, workers),
             route=route,
             device_wait_seconds=self.device_wait,
+            fetch_cpu_seconds=self.fetch_cpu,
+            skipped=tuple(self.skipped),
         )
 
     def _advice(

@@ -202,7 +202,7 @@ def test_foreign_newer_and_damaged_states_are_refused():
     state = loader.state_dict()
     for bad, message in [
         ({"_num_yielded": 3}, "not what pinlane"),
-        (state | {"version": 2}, "Upgrade pinlane"),
+        (state | {"version": 99}, "Upgrade pinlane"),
         (state | {"streams": None}, "damaged"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -12,6 +12,8 @@ from pinlane.errors import WorkerError
 from pinlane.loader.collate import rows
 from pinlane.loader.collate.default import Collator
 from pinlane.loader.collate.errors import mismatch, note, short
+from pinlane.loader.fetch.samples import Fetched, SampleReader
+from pinlane.loader.fetch.seeding import Seeds, seed_globals
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.resume import randomness
 from pinlane.loader.resume.frameworks import is_hugging_face_stream
@@ -28,17 +30,23 @@ class Fetcher:
     def __init__(self, options: FetchOptions, collator: Collator) -> None:
         self.timing = Timing()
         """Of the last batch."""
+        self.skipped: list[tuple[int, Any]] = []
+        """The place and the error of each sample that the last batch left out."""
         self._options = options
         self._dataset = options.dataset
         self._collator = collator
         self._by_default = options.collate_fn is default_collate
-        self._items: Any = None  # an iterable dataset's iterator
+        self._stream, self._stream_seeds = _Stream(options.dataset), Seeds()
+        self.reader = SampleReader(options, self._stream if options.iterable else options.dataset)
         self._count = 0  # items drawn from an iterable dataset
-        self._ended = self._may_be_spent = False
+        self._ended = False
         self._recheck_in = 0
 
-    def begin(self, position: WorkerPosition) -> None:
-        """Start an epoch, or go back to where `position` says that one had got to."""
+    def begin(self, position: WorkerPosition, stream_seed: int) -> None:
+        """Start an epoch, or go back to where `position` says that one had got to.
+
+        `stream_seed` is for this worker's pass over an iterable dataset.
+        """
         start, now = position.start or {}, position.now or {}
         saved = now if position.batches else start
         sticky = is_hugging_face_stream(self._dataset)  # its state says only where a pass stands
@@ -46,29 +54,33 @@ class Fetcher:
             self._dataset.load_state_dict(saved["dataset"])
         if "rng" in start:
             randomness.restore(start["rng"])
+        if self._options.seeded:
+            seed_globals(stream_seed)
         self._count, self._ended = 0, position.exhausted()
+        self._stream_seeds = Seeds(stream_seed)
         if self._options.iterable and not self._ended:
-            self._items = iter(self._dataset)
-            self._may_be_spent = "dataset" in start and not position.batches
+            self._stream.items = iter(self._dataset)
+            self._stream.may_be_spent = "dataset" in start and not position.batches
             if sticky and "dataset" in now:
-                self._items = _then_unloaded(self._dataset, self._items)
+                self._stream.items = _then_unloaded(self._dataset, self._stream.items)
             if "iterator" in now:
-                self._items.load_state_dict(now["iterator"])
+                self._stream.items.load_state_dict(now["iterator"])
             elif "dataset" not in now:
                 self._skip(position.batches)
+            self._count = position.batches * (self._options.batch_size or 1)
         if "rng" in now:
             randomness.restore(now["rng"])
 
     def close(self) -> None:
         """Drop the dataset's iterator, so that a generator's `finally` and `with` blocks end."""
-        self._items = None
+        self._stream.items = None
 
     def is_stateful(self) -> bool:
-        return is_stateful(self._dataset) or is_stateful(self._items)
+        return is_stateful(self._dataset) or is_stateful(self._stream.items)
 
     def dataset_state(self, rng: bool) -> DatasetState:
         """The state of the dataset and its iterator, and with `rng` of the global generators."""
-        parts = {"dataset": self._dataset, "iterator": self._items}
+        parts = {"dataset": self._dataset, "iterator": self._stream.items}
         try:
             state = {name: part.state_dict() for name, part in parts.items() if is_stateful(part)}
         except Exception as error:
@@ -77,95 +89,87 @@ class Fetcher:
             state["exhausted"] = True
         return state | {"rng": randomness.capture()} if rng else state
 
-    def batch(self, indices: Any) -> Any:
+    def batch(self, indices: Any, seeds: Seeds) -> Any:
         """The batch, or END. An exception leaves with a note of where it arose."""
         if self._ended:
             return END
-        began, first_item = perf_counter(), self._count
         try:
-            samples, worst, slowest = self._fetch(indices)
-            if samples is END:
-                self._ended = True
-                return END
-            fetched = perf_counter()
-            try:
-                batch = (
-                    self._collator.collate(samples)
-                    if self._by_default
-                    else self._options.collate_fn(samples)
-                )
-            except Exception as error:
-                self._explain(error, samples, indices, first_item)
-                raise
+            if self._options.iterable:
+                indices = range(self._count, self._count + (self._options.batch_size or 1))
+                fetched = self._read_items(indices, self._row_store(indices))
+                if fetched is None:
+                    return END
+                return self.collate(fetched, list(indices[: len(fetched.samples)]), seeds)
+            wanted = indices if self._options.batched else (indices,)
+            return self.collate(
+                self.reader.read(wanted, seeds, self._row_store(wanted)), wanted, seeds
+            )
         except StopIteration as error:
-            where = " ".join(getattr(error, "__notes__", ()))
-            raise WorkerError(
-                f"StopIteration was raised, and would have ended the epoch early. {where} "
-                "Look for a next() on an iterator that has run out."
-            ) from error
+            raise never_stop_iteration(error) from error
         finally:
             self._collator.stacked.clear()
-        self.timing = Timing(fetched - began, perf_counter() - fetched, worst, slowest)
+
+    def collate(self, fetched: Fetched, indices: Any, seeds: Seeds) -> Any:
+        """Make a batch of what was fetched for these indices, and set `timing` and `skipped`."""
+        options, self.skipped = self._options, fetched.failures
+        if fetched.failures:
+            left_out = dict(fetched.failures)
+            indices = [index for place, index in enumerate(indices) if place not in left_out]
+            if not indices:
+                self.skipped = []
+                note(error := fetched.failures[0][1], "No sample of its batch could be fetched.")
+                raise error
+        samples = fetched.samples if options.batched else fetched.samples[0]
+        began = perf_counter()
+        try:
+            if self._by_default:
+                batch = self._collator.collate(samples)
+            else:
+                if options.seeded and not options.iterable:
+                    seed_globals(seeds.of_collation())
+                batch = options.collate_fn(samples)
+        except Exception as error:
+            self._explain(error, samples, indices)
+            raise
+        self.timing = Timing(
+            fetched.seconds,
+            perf_counter() - began,
+            fetched.slowest,
+            fetched.slowest_at,
+            fetched.cpu_seconds,
+        )
         return batch
+
+    def _read_items(self, places: range, store: Callable[[Any], Any] | None) -> Fetched | None:
+        """An iterable dataset's next items, or None if they do not make a batch."""
+        fetched = self.reader.read(places, self._stream_seeds.from_place(self._count), store)
+        fetched.slowest_at += self._count
+        self._count += len(fetched.samples)
+        self._ended = len(fetched.samples) < len(places)
+        return None if not fetched.samples or (self._options.drop_last and self._ended) else fetched
 
     def _skip(self, batches: int) -> None:
         """Fetch and drop batches. A custom `collate_fn` runs too, since it may draw numbers."""
-        size = self._options.batch_size
+        options = self._options
         for _ in range(batches):
             with contextlib.suppress(Exception):  # it was reported when it first happened
-                samples = self._fetch(None if size is None else [None] * size, to_rows=False)[0]
-                if samples is not END and not self._by_default:
-                    self._options.collate_fn(samples)
+                places = range(self._count, self._count + (options.batch_size or 1))
+                if (fetched := self._read_items(places, None)) and not self._by_default:
+                    options.collate_fn(fetched.samples if options.batched else fetched.samples[0])
 
-    def _fetch(self, indices: Any, to_rows: bool = True) -> tuple[Any, float, int]:
-        """The samples or END, then the seconds and the place of the slowest."""
-        options = self._options
-        if options.batched and not options.iterable:
-            fetch_all = getattr(self._dataset, "__getitems__", None)
-            if fetch_all:
-                try:
-                    return fetch_all(indices), 0.0, 0
-                except Exception as error:
-                    note(error, f"While fetching the dataset's indices {short(indices)}.")
-                    raise
-        wanted = indices if options.batched else (indices,)
-        if options.iterable:
-            wanted = range(self._count, self._count + len(wanted))
-        samples, worst, slowest = self._fetch_each(wanted, to_rows)
-        if options.iterable:
-            slowest += self._count
-            self._count += len(samples)
-            if not samples or (options.drop_last and self._ended):
-                return END, worst, slowest
-        return (samples if options.batched else samples[0]), worst, slowest
+    def _row_store(self, indices: Any) -> Callable[[Any], Any] | None:
+        """What moves the large leaves of each sample to their rows, if that is worth trying."""
+        if not self._plans_rows(indices):
+            return None
+        trees: list[Any] = []
 
-    def _fetch_each(self, indices: Any, to_rows: bool) -> tuple[list[Any], float, int]:
-        dataset = _Items(self._next_item) if self._options.iterable else self._dataset
-        samples: list[Any] = []
-        tree, plan_rows = None, to_rows and self._plans_rows(indices)
-        index, slowest = None, 0
-        worst, last = 0.0, perf_counter()
-        try:
-            for index in indices:
-                sample = dataset[index]
-                now = perf_counter()
-                if now - last > worst:
-                    worst, slowest = now - last, len(samples)
-                last = now
-                if plan_rows:
-                    tree, plan_rows = rows.plan(sample, len(indices), self._collator), False
-                    self._recheck_in = 0 if tree else 64
-                if tree is not None:
-                    sample = rows.store(sample, tree)
-                    last = perf_counter()
-                samples.append(sample)
-        except Exception as error:
-            if self._options.iterable and isinstance(error, StopIteration):
-                self._ended = True
-            else:
-                note(error, f"While fetching the dataset's {self._name(index)}.")
-                raise
-        return samples, worst, slowest
+        def store(sample: Any) -> Any:
+            if not trees:
+                trees.append(rows.plan(sample, len(indices), self._collator))
+                self._recheck_in = 0 if trees[0] else 64
+            return sample if trees[0] is None else rows.store(sample, trees[0])
+
+        return store
 
     def _plans_rows(self, indices: Any) -> bool:
         """Looking for large leaves costs time, so after finding none it is done seldom."""
@@ -174,32 +178,33 @@ class Fetcher:
             self._recheck_in < 0
             and self._by_default
             and self._options.batched
+            and not self.reader.whole_batches
             and hasattr(indices, "__len__")
             and self._collator.allocate is not None
             and self._collator.is_usual()
         )
 
-    def _next_item(self) -> Any:
-        if self._may_be_spent:
-            # Its state from the end of the last epoch may mean "nothing left", once.
-            self._may_be_spent = False
-            with contextlib.suppress(StopIteration):
-                return next(self._items)
-            self._items = iter(self._dataset)
-        return next(self._items)
-
-    def _name(self, index: Any) -> str:
-        return f"item {index}" if self._options.iterable else f"index {short(index)}"
-
-    def _explain(self, error: Exception, samples: Any, indices: Any, first_item: int) -> None:
-        if self._options.iterable:
-            indices = list(range(first_item, self._count))
+    def _explain(self, error: Exception, samples: Any, indices: Any) -> None:
         kind = "items" if self._options.iterable else "indices"
-        note(error, f"While collating the dataset's {kind} {short(indices)}.")
+        shown = indices if self._options.batched or self._options.iterable else indices[0]
+        note(error, f"While collating the dataset's {kind} {short(shown)}.")
         if self._options.batched:
             with contextlib.suppress(Exception):  # a failed diagnosis must not hide the error
-                if found := mismatch(samples, list(map(self._name, indices))):
+                if found := mismatch(samples, list(map(self.reader.name, indices))):
                     note(error, found)
+
+
+def never_stop_iteration(error: BaseException) -> BaseException:
+    """The error to raise in place of this one, which must not look like the end of the epoch."""
+    if not isinstance(error, StopIteration):
+        return error
+    where = " ".join(getattr(error, "__notes__", ())) or error
+    wrapped = WorkerError(
+        f"StopIteration was raised, and would have ended the epoch early. {where} "
+        "Look for a next() on an iterator that has run out."
+    )
+    wrapped.__cause__ = error
+    return wrapped
 
 
 def _then_unloaded(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:
@@ -212,11 +217,19 @@ def _then_unloaded(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:
     yield from items
 
 
-class _Items:
-    """A stream that is fetched from like a map-style dataset."""
+class _Stream:
+    """An iterable dataset that is read like a map-style one. Any index gives the next item."""
 
-    def __init__(self, next_item: Callable[[], Any]) -> None:
-        self._next_item = next_item
+    def __init__(self, dataset: Any) -> None:
+        self.items: Any = None
+        self.may_be_spent = False
+        self._dataset = dataset
 
     def __getitem__(self, index: int) -> Any:
-        return self._next_item()
+        if self.may_be_spent:
+            # Its state from the end of the last epoch may mean "nothing left", once.
+            self.may_be_spent = False
+            with contextlib.suppress(StopIteration):
+                return next(self.items)
+            self.items = iter(self._dataset)
+        return next(self.items)

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
-from pinlane.loader.options import Options
+from pinlane.loader.fetch.seeding import derive
+from pinlane.loader.options import DrawnSeed, Options
 from pinlane.loader.resume import randomness
 from pinlane.loader.resume.frameworks import is_hugging_face_stream
-from pinlane.loader.resume.order import Order
+from pinlane.loader.resume.order import Order, set_epoch
 from pinlane.loader.resume.position import (
     DatasetState,
     Delivered,
@@ -49,17 +50,24 @@ class Epochs:
         self._workers = options.num_workers
         self._iterable = options.fetch.iterable
         self._group: Any = None
+        self._options = options
 
     @contextlib.contextmanager
     def begin(self, last: Position, saved: Position | None) -> Iterator[Position]:
         """The body runs with the generators as they were at the saved epoch's first pull."""
+        position = saved or self.upcoming(last)
+        if saved is not None:
+            self._warn_of_refetching(saved)
+        self._number(position, last.next_epoch)
+        if position.seed is not None:
+            self._begin_seeded(position)
+            yield position
+            return
         if saved is None:
-            position = self.upcoming(last)
             position.begun, position.sampler_epochs = True, self.order.epochs()
             self._draw(position, None)
             yield position
             return
-        self._warn_of_refetching(saved)
         ambient = randomness.capture()
         afterwards: RngState | None = ambient
         try:
@@ -74,17 +82,47 @@ class Epochs:
         if position.at_first_pull is None:
             position.at_first_pull = randomness.capture(self.order.generators)
 
+    def _number(self, position: Position, asked: int | None) -> None:
+        """Settle the epoch's number: the one asked for, else the sampler's if that was set."""
+        if not position.begun and asked is not None:
+            position.epoch, position.epoch_was_set = asked, True
+        elif position.resumed and position.epoch_was_set:
+            set_epoch(self._options, position.epoch)
+        self.order.set_epochs(position.sampler_epochs)
+        position.sampler_epochs = self.order.epochs()
+        for sampler_epoch in position.sampler_epochs[:1]:
+            if not (position.begun or position.epoch_was_set) and (
+                sampler_epoch != position.sampler_epoch
+            ):
+                position.epoch = sampler_epoch
+            position.sampler_epoch = sampler_epoch
+        if position.resumed and is_hugging_face_stream(self._dataset):
+            for worker in position.delivered.workers:
+                if worker.batches and worker.now:
+                    self._dataset.set_epoch(worker.now["dataset"]["epoch"])
+
+    def _begin_seeded(self, position: Position) -> None:
+        """With `seed=` nothing is drawn from the trainer's generators, and so nothing replayed."""
+        key, place = derive(position.seed, position.epoch), world()
+        if position.resumed and position.at_iter is not None and self.order.generators:
+            ambient = randomness.capture()
+            randomness.restore(position.at_iter, self.order.generators)  # for their initial seeds
+            randomness.restore(ambient)
+        self.base_seed = derive(key, "workers", place.rank) >> 1
+        if isinstance(self._dataset, IterDataPipe):
+            self.datapipe_seed = derive(key, "datapipe")
+            seed_datapipe(self._dataset, self.datapipe_seed)
+        self.order.key_samples(key, *place)
+        self.order.start_seeded(derive(key, "order"), position)
+        if position.rng is not None:
+            randomness.restore(position.rng)
+        position.begun, position.rng = True, None
+
     def _replay(self, saved: Position, ambient: RngState) -> RngState | None:
         """Returns what the global generators are to be afterwards; None to leave them be."""
         assert saved.at_iter is not None
         generators, when_saved = self.order.generators, saved.at_iter
         pulled = saved.begun and (self._workers > 0 or saved.at_first_pull is not None)
-        self.order.set_epochs(saved.sampler_epochs)
-        saved.sampler_epochs = self.order.epochs()
-        if is_hugging_face_stream(self._dataset):
-            for worker in saved.delivered.workers:
-                if worker.batches and worker.now:
-                    self._dataset.set_epoch(worker.now["dataset"]["epoch"])
         randomness.restore(saved.at_iter, generators)
         self.base_seed = saved.base_seed
         self._draw(saved, saved.delivered.sampler.state)
@@ -107,7 +145,8 @@ class Epochs:
 
     def upcoming(self, last: Position) -> Position:
         """An epoch that would begin now, after `last`."""
-        workers, sampler = (WorkerPosition(),) * max(self._workers, 1), SamplerPosition()
+        copies = max(self._workers, 1)
+        workers, sampler = (WorkerPosition(),) * copies, SamplerPosition()
         if last.finished:  # a state from the middle of an abandoned epoch would skip samples
             sampler = SamplerPosition(state=self.order.sampler_state())
             datasets_live_on = self.base_seed is not None or not self._workers
@@ -115,7 +154,18 @@ class Epochs:
                 ended = last.with_dataset_state().delivered.workers
                 workers = tuple(WorkerPosition(start=carried_over(worker)) for worker in ended)
         at_iter = randomness.capture(self.order.generators)
-        return Position(Delivered(workers, sampler), base_seed=self.base_seed, at_iter=at_iter)
+        seed = self._options.extra.seed
+        if isinstance(seed, DrawnSeed) and last.seed is not None:
+            seed = last.seed
+        return Position(
+            Delivered(workers, sampler),
+            epoch=last.epoch + 1 if last.next_epoch is None else last.next_epoch,
+            epoch_was_set=last.next_epoch is not None,
+            sampler_epoch=last.sampler_epoch,
+            seed=None if seed is None else int(seed),
+            base_seed=self.base_seed,
+            at_iter=at_iter,
+        )
 
     def _draw(self, position: Position, sampler_state: dict[str, Any] | None) -> None:
         """Make the calls and draws of torch's `iter()`, in its order."""
@@ -129,6 +179,7 @@ class Epochs:
             seed = self._seed_datapipe()
             # New workers get the first seed.
             self.datapipe_seed = seed if first_seed is None else first_seed
+        self.order.key_samples(derive(self.base_seed, position.epoch), *world())
         self.order.follow(position)
 
     def _seed_datapipe(self) -> int | None:

@@ -1,17 +1,28 @@
 """The batches of indices of one epoch, in torch's order, and how to find a place in them again."""
 
 import array
+import contextlib
 import copy
 import itertools
+import operator
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import data
 from torch.utils.data import BatchSampler
 
+from pinlane.loader.fetch.seeding import PrivateGenerators, Seeds, derive, seed_globals
 from pinlane.loader.options import Options
 from pinlane.loader.resume.position import Position, SamplerPosition, is_stateful, unsaved
+
+_DRAW_AT_ONCE = (
+    *(BatchSampler, data.SequentialSampler, data.RandomSampler, data.DistributedSampler),
+    *(data.SubsetRandomSampler, data.WeightedRandomSampler, list, tuple, range),
+)
+"""Samplers that use the global generators for their first index only, if at all."""
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class Draw(NamedTuple):
@@ -19,6 +30,7 @@ class Draw(NamedTuple):
 
     indices: Any
     sampler: SamplerPosition
+    seeds: Seeds
 
 
 class Order:
@@ -26,7 +38,10 @@ class Order:
 
     def __init__(self, options: Options) -> None:
         self._sampler = options.index_sampler
-        self._iterable = options.fetch.iterable
+        self._iterable, self._batched = options.fetch.iterable, options.fetch.batched
+        self._loader_generator = options.generator
+        self._private: contextlib.AbstractContextManager[None] = _AS_THEY_ARE
+        self._seeds = Seeds()
         self._chain = list(_chain(self._sampler))
         candidates = (
             options.generator,
@@ -53,6 +68,32 @@ class Order:
     def sampler_state(self) -> dict[str, Any] | None:
         """Between epochs, when there is no iterator to ask."""
         return _states(self._stateful_samplers()) or None
+
+    def key_samples(self, key: int, ranks: int, rank: int) -> None:
+        """Give this epoch's samples seeds from `key`. A sampler's own ranks come before these."""
+        for part in self._chain:
+            if all(type(getattr(part, name, None)) is int for name in ("num_replicas", "rank")):
+                ranks, rank = part.num_replicas, part.rank
+                break
+        self._seeds = Seeds(key, rank, ranks)
+
+    def start_seeded(self, seed: int, position: Position) -> None:
+        """Go to `position` in an order that depends only on `seed`. No generator is changed."""
+        self._private = PrivateGenerators(self.generators)
+        with self._private:
+            seed_globals(seed)
+            for generator in dict.fromkeys(self.generators):
+                # Ranks often differ only in the seed of their sampler's own generator.
+                own = generator not in (self._loader_generator, torch.default_generator)
+                generator.manual_seed(derive(seed, generator.initial_seed()) if own else seed)
+            private, self._private = self._private, _AS_THEY_ARE
+            self.start(position.delivered.sampler.state)
+            self.follow(position)
+            self.seek()
+        if self.generators or not (
+            self._iterable or all(type(part) in _DRAW_AT_ONCE for part in self._chain)
+        ):
+            self._private = private
 
     def start(self, saved: dict[str, Any] | None = None) -> None:
         """torch's `iter(index_sampler)`."""
@@ -113,7 +154,11 @@ class Order:
             # Without workers, a `set_epoch` that comes after `iter()` still counts.
             self._position.at_first_pull.setdefault("sampler_epochs", self.epochs())
         try:
-            indices = next(self._batches)
+            if self._private is _AS_THEY_ARE:
+                indices = next(self._batches)
+            else:
+                with self._private:
+                    indices = next(self._batches)
         except StopIteration:
             return None
         if self._stateful is None:
@@ -121,19 +166,22 @@ class Order:
             self._stateful = self._stateful_samplers() | {
                 name: part for name, part in iterators.items() if is_stateful(part)
             }
-        position, checksum, before = self._last
+        if self._batched and isinstance(indices, Iterator):
+            indices = list(indices)
+        position, checksum, before, samples = self._last
+        state = None
         if self._stateful and self._exhausted:
             # A short last batch has run the sampler to its end, where one sampler's state means
             # "all again" and another's "nothing left". The state before that batch is plain.
             before = before or self._position.delivered.sampler.state or {}
-            self._last = SamplerPosition(position + 1, checksum, before | {"exhausted": True})
+            state = before | {"exhausted": True}
         elif self._stateful:
-            self._last = SamplerPosition(position + 1, checksum, _states(self._stateful))
-        else:
-            self._last = SamplerPosition(
-                position + 1, 0 if self._iterable else _sum(indices, checksum)
-            )
-        return Draw(indices, self._last)
+            state = _states(self._stateful)
+        elif not self._iterable:
+            checksum = _sum(indices, checksum)
+        count = operator.length_hint(indices, 1) if self._batched else 1
+        self._last = SamplerPosition(position + 1, checksum, state, samples + count)
+        return Draw(indices, self._last, self._seeds.from_place(samples))
 
     def _batch(self, saved: Any) -> Iterator[list[Any]]:
         """What BatchSampler does, but it hides the iterator, which may have a state."""
@@ -157,6 +205,14 @@ class Order:
             for part in self._chain
             if hasattr(part, "set_epoch") and type(getattr(part, "epoch", None)) is int
         ]
+
+
+def set_epoch(options: Options, epoch: int) -> None:
+    """Tell the dataset and the samplers, where they have the method."""
+    parts = {id(part): part for part in (options.fetch.dataset, *_chain(options.index_sampler))}
+    for part in parts.values():
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)
 
 
 def _chain(sampler: Any, depth: int = 8) -> Iterator[Any]:

@@ -68,6 +68,8 @@ class SamplerPosition(NamedTuple):
     """Of all their indices, to prove that a replay repeats them."""
     state: dict[str, Any] | None = None
     """Where the sampler has a `state_dict`."""
+    samples: int = 0
+    """How many indices those batches held."""
 
 
 class Delivered(NamedTuple):
@@ -80,6 +82,8 @@ class Delivered(NamedTuple):
     """Later ones that `in_order=False` has delivered. None for those of a loaded state."""
     yielded: int = 0
     next_worker: int = 0
+    skipped: int = 0
+    """How many samples have been left out."""
 
     def after(
         self, sampler: SamplerPosition, worker: int, position: WorkerPosition, yielded: bool
@@ -87,7 +91,8 @@ class Delivered(NamedTuple):
         """With one more result, from this worker. `yielded` is false if it was no batch."""
         workers = (*self.workers[:worker], position, *self.workers[worker + 1 :])
         if not self.ahead and sampler.position == self.sampler.position + 1:
-            return Delivered(workers, sampler, self.ahead, self.yielded + yielded, worker + 1)
+            count = self.yielded + yielded
+            return Delivered(workers, sampler, self.ahead, count, worker + 1, self.skipped)
         return self.reaching(sampler)._replace(
             workers=workers, yielded=self.yielded + yielded, next_worker=worker + 1
         )
@@ -108,6 +113,14 @@ class Position:
     delivered: Delivered = Delivered()  # noqa: RUF009
     begun: bool = False
     finished: bool = False
+    epoch: int = -1
+    epoch_was_set: bool = False
+    """Whether `loader.set_epoch` chose the epoch, so that the dataset is told it too."""
+    sampler_epoch: int = 0
+    """The sampler's own epoch when this one began. A change means that the user has set it."""
+    seed: int | None = None
+    next_epoch: int | None = None
+    """What `loader.set_epoch` has asked for since this epoch began."""
     base_seed: int | None = None
     """Of persistent workers that an earlier epoch started."""
     sampler_epochs: list[int] = field(default_factory=list)

@@ -5,26 +5,32 @@ from collections.abc import Mapping
 from typing import Any
 
 from pinlane.errors import PinlaneError
-from pinlane.loader.options import Options
+from pinlane.loader.options import DrawnSeed, Options
 from pinlane.loader.resume.epoch import world
 from pinlane.loader.resume.position import Delivered, Position, SamplerPosition, WorkerPosition
 from pinlane.system.warn import warn
 
 FORMAT = "pinlane.DataLoader"
-VERSION = 1
+VERSION = 2
 
-_FIELDS = ("begun", "base_seed", "sampler_epochs", "at_iter", "at_first_pull", "rng")
+_FIELDS = (
+    *("begun", "base_seed", "sampler_epochs", "at_iter", "at_first_pull", "rng"),
+    *("epoch", "epoch_was_set", "sampler_epoch", "seed"),
+)
+_SINCE_2 = {"epoch": 0, "epoch_was_set": False, "sampler_epoch": 0, "seed": None, "skipped": 0}
+"""The keys that version 1 lacks, and what its states mean by that."""
 
 
 def encode(position: Position, options: Options, rank: int) -> dict[str, Any]:
     """A position as a state. It shares nothing with the loader, since callers edit it."""
-    workers, sampler, ahead, yielded, next_worker = position.delivered
+    workers, sampler, ahead, yielded, next_worker, skipped = position.delivered
     for error in ((sampler.state or {}).get("error"), *map(WorkerPosition.error, workers)):
         if error:
             raise PinlaneError(f"{error} Make it return plain data, or the loader cannot resume.")
     state = {"format": FORMAT, "version": VERSION, "config": _config(options), "rank": rank}
     state |= {name: getattr(position, name) for name in _FIELDS}
     state |= {"yielded": yielded, "next_worker": next_worker, "ahead": sorted(ahead)}
+    state["skipped"] = skipped
     state["sampler"] = sampler._asdict()
     state["streams"] = [worker._asdict() for worker in workers]
     return _copy(state)  # type: ignore[no-any-return]
@@ -37,20 +43,22 @@ def decode(state: Mapping[str, Any], options: Options) -> Position:
         raise ValueError(
             f"This is not what pinlane's DataLoader.state_dict() returns: got {found}."
         )
-    if state.get("version") != VERSION:
+    if state.get("version") not in (1, VERSION):
         raise ValueError(
             f"This loader state has format version {state.get('version')!r}, and this pinlane "
-            f"reads version {VERSION}. Upgrade pinlane."
+            f"reads up to version {VERSION}. Upgrade pinlane."
         )
     try:
         _check_config(state["config"], _config(options))
-        state = _copy(dict(state))
+        state = _copy((_SINCE_2 if state["version"] == 1 else {}) | dict(state))
+        _check_seed(state["seed"], options.extra.seed)
         delivered = Delivered(
             workers=tuple(WorkerPosition(**worker) for worker in state["streams"]),
             sampler=SamplerPosition(**state["sampler"]),
             ahead=dict.fromkeys(state["ahead"]),
             yielded=state["yielded"],
             next_worker=state["next_worker"],
+            skipped=state["skipped"],
         )
         position = Position(
             delivered,
@@ -63,6 +71,11 @@ def decode(state: Mapping[str, Any], options: Options) -> Position:
     if position.other_rank:
         _forget_generators(position)
     return position
+
+
+def _check_seed(saved: int | None, seed: int | None) -> None:
+    if saved != seed and not (saved is not None and isinstance(seed, DrawnSeed)):
+        _check_config({"seed": saved}, {"seed": seed})
 
 
 def _forget_generators(position: Position) -> None:

@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from pinlane.loader.options import Options
+from pinlane.loader.options import Options, check_integer
 from pinlane.loader.resume import frameworks, randomness, state_format
 from pinlane.loader.resume.epoch import Epochs, world
+from pinlane.loader.resume.order import set_epoch
 from pinlane.loader.resume.position import Position
 
 
@@ -34,6 +35,12 @@ class Tracker:
         self.position, self.loaded, self.one_back = position, None, None
         if options.persistent_workers:
             self._persistent = weakref.ref(epochs)
+
+    def set_epoch(self, options: Options, epoch: int) -> None:
+        """Choose the next epoch's number, and tell the sampler and the dataset."""
+        check_integer("epoch", epoch, least=0)
+        self.position.next_epoch = epoch = int(epoch)
+        set_epoch(options, epoch)
 
     def forget_workers(self) -> None:
         """The persistent workers have ended, so the next epoch draws a new seed for its own."""

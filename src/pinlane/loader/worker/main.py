@@ -16,6 +16,7 @@ from pinlane.loader.collate.errors import note, short
 from pinlane.loader.delivery.batch_format import PackedBatch
 from pinlane.loader.delivery.packing import Packer
 from pinlane.loader.fetch.fetcher import END, Fetcher
+from pinlane.loader.fetch.seeding import Seeds, derive
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.resume import randomness
 from pinlane.loader.resume.epoch import World, carried_over, seed_datapipe
@@ -45,8 +46,8 @@ class WorkerJob:
     num_workers: int
     world: World
     track_rng: bool
-    base_seed: int
-    datapipe_seed: int | None
+    epoch: BeginEpoch
+    """The epoch that a new worker joins."""
 
     def __call__(self, channel: WorkerEnd, start: WorkerStart) -> None:
         maker = BatchMaker(self, start)
@@ -86,22 +87,30 @@ class BatchMaker:
         job, dataset, number = self._job, self._job.fetch.dataset, self._id
         keep_freed_memory()
         torch.set_num_threads(1)
-        randomness.seed_worker(job.base_seed, number)
-        torch_private.set_worker_info(
-            id=number, num_workers=job.num_workers, seed=job.base_seed + number, dataset=dataset
-        )
+        randomness.seed_worker(job.epoch.base_seed, number)
         try:
-            if job.datapipe_seed is not None:
-                seed_datapipe(dataset, job.datapipe_seed)
+            stream_seed = self._enter(job.epoch)
             if isinstance(dataset, IterDataPipe | MapDataPipe):
                 size, rank = job.world
                 apply_sharding(dataset, job.num_workers * size, number * size + rank)
             if job.init_fn is not None:
                 job.init_fn(number)
-            self.fetcher.begin(position)
+            self.fetcher.begin(position, stream_seed)
         except Exception as error:
             note(error, "While starting the worker, before any index was fetched.")
             self._broken = Failure.of(error, number)
+
+    def _enter(self, epoch: BeginEpoch) -> int:
+        """Tell torch and the dataset of the epoch. Returns the seed of this worker's stream."""
+        job, dataset, number = self._job, self._job.fetch.dataset, self._id
+        torch_private.set_worker_info(
+            id=number, num_workers=job.num_workers, seed=epoch.base_seed + number, dataset=dataset
+        )
+        if epoch.epoch_was_set and callable(getattr(dataset, "set_epoch", None)):
+            dataset.set_epoch(epoch.epoch)
+        if epoch.datapipe_seed is not None:
+            seed_datapipe(dataset, epoch.datapipe_seed)
+        return derive(epoch.base_seed, epoch.epoch, number)
 
     def begin_epoch(self, request: BeginEpoch) -> Reply:
         """The reply has the state that the dataset takes into the new epoch."""
@@ -112,10 +121,8 @@ class BatchMaker:
             if self._job.fetch.iterable and not self._ended:
                 state.pop("dataset", None)  # from the middle of an abandoned epoch
             start = _pickled(carried_over(WorkerPosition(now=state)))
-            if request.datapipe_seed is not None:
-                seed_datapipe(self._job.fetch.dataset, request.datapipe_seed)
             self._ended = False
-            self.fetcher.begin(WorkerPosition())
+            self.fetcher.begin(WorkerPosition(), self._enter(request))
         except Exception as error:
             note(error, "While starting an epoch, before any index was fetched.")
             self._broken = Failure.of(error, self._id)
@@ -132,9 +139,14 @@ class BatchMaker:
         if self._broken is not None:
             return Reply(failure=self._broken)
         self._writer.begin(request.slot, request.slot_bytes)
-        packed = failure = None
+        packed = failure = skipped = None
         try:
-            packed = self._fill_slot(messages.unpack_indices(request.indices))
+            packed = self._fill_slot(
+                messages.unpack_indices(request.indices), Seeds(*request.seeds)
+            )
+            if self.fetcher.skipped:
+                skipped = [(at, Failure.of(error, self._id)) for at, error in self.fetcher.skipped]
+                self.fetcher.skipped = []
             self._ended = packed is None
         except Exception as error:
             failure = Failure.of(error, self._id)
@@ -144,12 +156,12 @@ class BatchMaker:
             self._custom.adapt(self._packer.copied_bytes, self._packer.placed_bytes, kept)
         ended, state = packed is None and failure is None, None
         if (rng := self._job.track_rng or ended) or self.fetcher.is_stateful():
-            state = _pickled(self.fetcher.dataset_state(rng))
-        return Reply(packed, failure, ended, state, self.fetcher.timing)
+            state = _pickled(self.fetcher.dataset_state(rng or self._job.fetch.seeded))
+        return Reply(packed, failure, ended, state, skipped, self.fetcher.timing)
 
-    def _fill_slot(self, indices: Any) -> PackedBatch | None:
+    def _fill_slot(self, indices: Any, seeds: Seeds) -> PackedBatch | None:
         """None when an iterable dataset has run out."""
-        batch = self.fetcher.batch(indices)
+        batch = self.fetcher.batch(indices, seeds)
         try:
             return None if batch is END else self._packer.pack(batch)
         except Exception as error:

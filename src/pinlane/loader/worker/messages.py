@@ -15,8 +15,12 @@ from pinlane.processes.exceptions import Failure
 
 
 class BeginEpoch(NamedTuple):
-    """A request to a persistent worker: begin another epoch."""
+    """What a worker must know of an epoch. As a request, it begins one in a persistent worker."""
 
+    epoch: int
+    epoch_was_set: bool
+    """Whether the dataset's `set_epoch` is to be called."""
+    base_seed: int
     datapipe_seed: int | None
 
 
@@ -25,6 +29,8 @@ class FetchBatch(NamedTuple):
 
     indices: list[int] | bytes
     """From `pack_indices`."""
+    seeds: tuple[int, ...]
+    """The fields of `Seeds`."""
     slot: int
     slot_bytes: int
     brings_descriptor: bool
@@ -44,6 +50,8 @@ class Reply(NamedTuple):
     ended: bool = False
     """Whether the worker's iterable dataset has run out."""
     dataset_state: bytes | None = None
+    skipped: list[tuple[int, Failure]] | None = None
+    """The place and the error of each sample that the batch left out."""
     timing: Timing = Timing()
 
 
@@ -58,12 +66,12 @@ def decode_request(message: bytearray) -> Request:
 
 
 def encode_reply(reply: Reply) -> bytes:
-    return pickle.dumps((reply.batch and tuple(reply.batch), tuple(reply.timing), *reply[1:4]), 5)
+    return pickle.dumps((reply.batch and tuple(reply.batch), tuple(reply.timing), *reply[1:5]), 5)
 
 
 def decode_reply(message: bytearray) -> Reply:
-    batch, timing, failure, ended, state = pickle.loads(message)
-    return Reply(batch and PackedBatch._make(batch), failure, ended, state, Timing._make(timing))
+    batch, timing, *rest = pickle.loads(message)
+    return Reply._make((batch and PackedBatch._make(batch), *rest, Timing._make(timing)))
 
 
 def pack_indices(indices: Any) -> list[int] | bytes:

@@ -11,6 +11,7 @@ from pinlane.errors import WorkerError
 from pinlane.loader.collate.errors import short
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.delivery.unpacking import Layout, SlotBatch
+from pinlane.loader.fetch.fetcher import never_stop_iteration
 from pinlane.loader.options import Options
 from pinlane.loader.pending import PendingBatch
 from pinlane.loader.resume.position import WorkerPosition, is_stateful
@@ -91,11 +92,11 @@ class WorkerPool:
         self._send_unsent()
         return False
 
-    def begin_epoch(self, datapipe_seed: int | None) -> None:
+    def begin_epoch(self, request: BeginEpoch) -> None:
         self._changing = True
         self._slots_left = _slot_allowance(self._options)
         for worker in self.workers:
-            worker.beginning = BeginEpoch(datapipe_seed)
+            worker.beginning = request
             self._send(worker, worker.beginning)
         self._changing = False
 
@@ -252,7 +253,7 @@ class WorkerPool:
             live = worker.slots = worker.slots & set(slots.reusable)
         is_new = slot.id not in worker.slots
         indices = messages.pack_indices(pending.draw.indices)
-        request = FetchBatch(indices, slot.id, slot.nbytes, is_new, live)
+        request = FetchBatch(indices, tuple(pending.draw.seeds), slot.id, slot.nbytes, is_new, live)
         self._send(worker, request, slot.descriptor if is_new else None)
         worker.slots_version = version
         worker.slots.add(slot.id)
@@ -267,9 +268,9 @@ class WorkerPool:
         """File a reply under its batch. None for the reply to `BeginEpoch`."""
         state = None if reply.dataset_state is None else pickle.loads(reply.dataset_state)
         if worker.beginning:
-            seed, worker.beginning = worker.beginning.datapipe_seed, None
+            epoch, worker.beginning = worker.beginning, None
             worker.position = WorkerPosition(start=state)
-            self._job = dataclasses.replace(self._job, datapipe_seed=seed)
+            self._job = dataclasses.replace(self._job, epoch=epoch)
             return None
         pending = worker.owed.popleft()
         batches, ended, start, now = worker.position
@@ -287,7 +288,7 @@ class WorkerPool:
                 grant, packed.used, packed.body, worker.layout, packed.pins_itself
             )
         elif reply.failure is not None:
-            pending.error = _never_stop_iteration(reply.failure.exception())
+            pending.error = never_stop_iteration(reply.failure.exception())
         return pending
 
 
@@ -295,11 +296,3 @@ def _slot_allowance(options: Options) -> int:
     """How many batches may have a slot at once. Most descriptors are left to the program."""
     depth = options.prefetch_factor * options.num_workers
     return depth if depth <= 32 else max(descriptors.spare() // 3, options.num_workers)
-
-
-def _never_stop_iteration(error: BaseException) -> BaseException:
-    if not isinstance(error, StopIteration):
-        return error
-    wrapped = WorkerError(f"StopIteration would have ended the epoch early. {error}")
-    wrapped.__cause__ = error
-    return wrapped

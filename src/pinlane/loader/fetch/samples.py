@@ -1,0 +1,169 @@
+"""Reading samples from a dataset one after another: seeding, timing and skipping them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter, thread_time
+from typing import Any
+
+from torch.utils.data import StackDataset, Subset, default_collate
+
+from pinlane.loader.collate.errors import note, short
+from pinlane.loader.fetch import event_loop
+from pinlane.loader.fetch.seeding import Seeds, current_seed, seed_globals
+from pinlane.loader.options import FetchOptions
+
+
+@dataclass(slots=True)
+class Fetched:
+    """The samples of a batch, or of consecutive places in one, before collation."""
+
+    samples: Any = field(default_factory=list)
+    """A list, or whatever the dataset's `__getitems__` returned."""
+    failures: list[tuple[int, Any]] = field(default_factory=list)
+    """The place and the error of each sample that is left out."""
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    slowest: float = 0.0
+    slowest_at: int = 0
+
+    def extend(self, later: "Fetched") -> None:
+        """Append the places that follow. Both must have been fetched sample by sample."""
+        count = len(self.samples) + len(self.failures)
+        self.samples += later.samples
+        self.failures += [(count + place, error) for place, error in later.failures]
+        self.seconds += later.seconds
+        self.cpu_seconds += later.cpu_seconds
+        if later.slowest > self.slowest:
+            self.slowest, self.slowest_at = later.slowest, count + later.slowest_at
+
+
+def fetches_whole_batches(options: FetchOptions) -> bool:
+    """Whether a batch is one call of `__getitems__`, which cannot be split."""
+    if not options.batched or options.iterable:
+        return False
+    if options.seeded or options.concurrency > 1 or options.skips:
+        return _has_own_getitems(options.dataset)
+    return bool(getattr(options.dataset, "__getitems__", None)) and not _is_async(options.dataset)
+
+
+def _has_own_getitems(dataset: Any) -> bool:
+    """torch's wrappers have the method too, but only loop unless what they wrap has it."""
+    return any(getattr(inner, "__getitems__", None) for inner in _unwrapped(dataset))
+
+
+def _is_async(dataset: Any) -> bool:
+    methods = (getattr(inner, "__getitem__", None) for inner in _unwrapped(dataset))
+    return any(map(inspect.iscoroutinefunction, methods))
+
+
+def _unwrapped(dataset: Any) -> list[Any]:
+    if type(dataset) is Subset:
+        return _unwrapped(dataset.dataset)
+    if type(dataset) is StackDataset:
+        parts = dataset.datasets
+        return [
+            d for p in (parts.values() if isinstance(parts, dict) else parts) for d in _unwrapped(p)
+        ]
+    return [dataset]
+
+
+class SampleReader:
+    """Reads a dataset by index. Any number of threads may use it at once."""
+
+    def __init__(self, options: FetchOptions, dataset: Any) -> None:
+        """For an iterable dataset, `dataset` gives the next item whatever the index."""
+        self.dataset = dataset
+        self.whole_batches = fetches_whole_batches(options)
+        # torch's loader hands coroutines to `collate_fn`, and one of the user's may await them.
+        self.awaits = options.concurrency > 1 or options.collate_fn is default_collate
+        self.is_async = self.awaits and not options.iterable and _is_async(dataset)
+        self._iterable, self._skips = options.iterable, options.skips
+        # Threads share the generators, so seeding those for each sample would make draws repeat.
+        self._seeds_globals = options.seeded and options.concurrency == 1 and not options.iterable
+
+    def read(
+        self, indices: Any, seeds: Seeds, store: Callable[[Any], Any] | None = None
+    ) -> Fetched:
+        """Fetch these indices. `store` may replace each sample as soon as it is there."""
+        fetched = Fetched()
+        samples, failures = fetched.samples, fetched.failures
+        began, cpu_began = perf_counter(), thread_time()
+        token = current_seed.set(lambda: seeds.of(len(samples) + len(failures)))
+        try:
+            if self.whole_batches:
+                self._read_whole(indices, seeds, fetched)
+            else:
+                self._read_each(indices, seeds, fetched, store)
+        finally:
+            current_seed.reset(token)
+        fetched.seconds, fetched.cpu_seconds = perf_counter() - began, thread_time() - cpu_began
+        return fetched
+
+    def name(self, index: Any) -> str:
+        return f"item {index}" if self._iterable else f"index {short(index)}"
+
+    def failed(self, error: Exception, index: Any, place: int, fetched: Fetched) -> bool:
+        """Say in the error where it arose. Returns whether the sample is left out."""
+        note(error, f"While fetching the dataset's {self.name(index)}.")
+        if self._skips:
+            fetched.failures.append((place, error))
+        return self._skips
+
+    def _read_each(
+        self, indices: Any, seeds: Seeds, fetched: Fetched, store: Callable[[Any], Any] | None
+    ) -> None:
+        dataset, samples, seeded = self.dataset, fetched.samples, self._seeds_globals
+        awaits, coroutine = self.awaits, event_loop.CoroutineType
+        worst, last = 0.0, perf_counter()
+        for place, index in enumerate(indices):
+            if seeded:
+                seed_globals(seeds.of(place))
+            try:
+                sample = dataset[index]
+                if type(sample) is coroutine and awaits:
+                    sample = event_loop.wait_for(sample)
+            except Exception as error:
+                if self._iterable and isinstance(error, StopIteration):
+                    break
+                if self.failed(error, index, place, fetched):
+                    continue
+                raise
+            now = perf_counter()
+            if now - last > worst:
+                worst = fetched.slowest = now - last
+                fetched.slowest_at = place
+            last = now
+            if store is not None:
+                sample = store(sample)
+                last = perf_counter()
+            samples.append(sample)
+
+    def _read_whole(self, indices: Any, seeds: Seeds, fetched: Fetched) -> None:
+        try:
+            fetched.samples = self._call_getitems(indices, seeds)
+            return
+        except Exception as error:
+            note(error, f"While fetching the dataset's indices {short(indices)}.")
+            if not self._skips:
+                raise
+        # The error does not say which sample is bad, so ask for each alone.
+        good = []
+        for place, index in enumerate(indices):
+            try:
+                self._call_getitems([index], seeds)
+                good.append(index)
+            except Exception as error:
+                self.failed(error, index, place, fetched)
+        if good:
+            fetched.samples = self._call_getitems(good, seeds)
+
+    def _call_getitems(self, indices: Sequence[Any], seeds: Seeds) -> Any:
+        if self._seeds_globals:
+            seed_globals(seeds.of(0))
+        samples = self.dataset.__getitems__(indices)
+        return (
+            event_loop.wait_for(samples)
+            if self.awaits and inspect.iscoroutine(samples)
+            else samples
+        )

@@ -1,0 +1,108 @@
+"""Each sample's seed, which depends on its place in the epoch and not on who fetches it."""
+
+import hashlib
+import random
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pinlane.errors import PinlaneError
+
+_MASK = 0xFFFFFFFF  # NumPy takes no larger seed, and torch's CPU generator ignores the rest
+
+current_seed: ContextVar[Callable[[], int] | None] = ContextVar("current_seed", default=None)
+"""Gives the seed of the sample that this thread or task is fetching."""
+
+
+def sample_seed() -> int:
+    """The seed of the sample that this thread or task is fetching, for use in `__getitem__`.
+
+    With `seed=` it depends only on that, the epoch and the sample's place in the epoch. Without,
+    it comes from the seed that torch's loader would draw for its workers. Unlike the global
+    generators, it is repeatable with `concurrency` above 1.
+
+    Returns:
+        An integer from 0 to 2**32 - 1. No two samples of an epoch get the same.
+
+    Raises:
+        PinlaneError: If pinlane's loader is not fetching a sample in this thread or task.
+
+    Example:
+        >>> class Noisy(torch.utils.data.Dataset):
+        ...     def __getitem__(self, index):
+        ...         return index + np.random.default_rng(sample_seed()).normal()
+    """
+    if (seed := current_seed.get()) is None:
+        raise PinlaneError(
+            "sample_seed() works only while pinlane's DataLoader is fetching a sample, in the "
+            "thread or task that runs __getitem__. To read the dataset directly, catch this error."
+        )
+    return seed()
+
+
+def derive(*parts: object) -> int:
+    """A 63-bit seed that depends on all the parts."""
+    digest = hashlib.blake2b(" ".join(map(format, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+class Seeds(NamedTuple):
+    """The seeds of consecutive samples of one rank."""
+
+    key: int = 0
+    """Made from the loader's seed and the epoch."""
+    first: int = 0
+    """The first sample's position in the epoch, counted over all ranks."""
+    step: int = 1
+    """The number of ranks."""
+
+    def of(self, place: int) -> int:
+        """The seed of the sample at this place. Each step of the mixing is one to one."""
+        key, first, step = self
+        bits = ((first + place * step) * 0x9E3779B1 + key) & _MASK
+        bits = ((bits ^ bits >> 16) * 0x85EBCA6B + (key >> 32)) & _MASK
+        bits = (bits ^ bits >> 13) * 0xC2B2AE35 & _MASK
+        return bits ^ bits >> 16
+
+    def of_collation(self) -> int:
+        """The seed for the `collate_fn` of the batch that begins with the first sample."""
+        return self.of(0) ^ 0x5BD1E995
+
+    def from_place(self, place: int) -> "Seeds":
+        """Those of the samples from this place on."""
+        return Seeds(self.key, self.first + place * self.step, self.step)
+
+
+def seed_globals(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's generators. Equal seeds would give them equal bits."""
+    random.seed(seed ^ 0x3C6EF372)
+    np.random.seed((seed ^ 0xA54FF53A) & _MASK)
+    torch.default_generator.manual_seed(seed ^ 0x510E527F)  # torch.manual_seed is ten times slower
+
+
+class PrivateGenerators:
+    """A context inside which the global generators, and any others, have states of their own."""
+
+    def __init__(self, others: Sequence[torch.Generator] = ()) -> None:
+        self._torch = (torch.default_generator, *dict.fromkeys(others))
+        self._other_side = self._states()
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *exception: object) -> None:
+        self._swap()
+
+    def _states(self) -> tuple[Any, Any, list[torch.Tensor]]:
+        of_torch = [generator.get_state() for generator in self._torch]
+        return random.getstate(), np.random.get_state(legacy=False), of_torch
+
+    def _swap(self) -> None:
+        (python, numpy, of_torch), self._other_side = self._other_side, self._states()
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(self._torch, of_torch, strict=True):
+            generator.set_state(state)
