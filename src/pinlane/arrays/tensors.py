@@ -18,6 +18,8 @@ CONJUGATE, NEGATIVE, REQUIRES_GRAD = 1, 2, 4
 _SHARED = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
 NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {getattr(torch, n): np.dtype(n) for n in _SHARED}
 TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
+TYPESTRS = {dtype: numpy_dtype.str for dtype, numpy_dtype in NUMPY_DTYPES.items()}
+from_numpy = torch.from_numpy
 # NumPy is the fastest way to a tensor over given bytes. For bfloat16 and the like it carries
 # integers of the same width.
 _CARRIERS = {

@@ -1,6 +1,10 @@
 """The caching allocator: heaps of segments above a vendor's raw allocator."""
 
 import time
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
 
 from pinlane.accelerator.fences import bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
@@ -8,7 +12,7 @@ from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError, 
 from pinlane.memory.allocations import Allocation, AllocationHolder, Handle
 from pinlane.memory.budget import Account, budget
 from pinlane.memory.heap import Block, Heap, Segment
-from pinlane.memory.lease import Bytes, Lease
+from pinlane.memory.lease import Lease
 from pinlane.memory.quarantine import Quarantine
 from pinlane.memory.snapshots import history
 from pinlane.memory.snapshots.block_info import AWAITING, FREE, LIVE, BlockInfo
@@ -51,15 +55,21 @@ class Allocator(AllocationHolder):
         self._requested = self._peak_requested = 0
         self._next_sweep = time.monotonic() + IDLE_SECONDS
 
-    def allocate(self, nbytes: int) -> Bytes:
-        """Pinned bytes, which return to the cache once their last view has died."""
+    def allocate(
+        self, nbytes: int, shape: tuple[int, ...] | None = None, typestr: str = "|u1"
+    ) -> NDArray[Any]:
+        """Pinned bytes, which return to the cache once their last view has died.
+
+        With a `shape` and NumPy's `typestr` of its items, they come as such an array.
+        """
         if self._lock.is_mine():  # a `__del__` or signal handler has interrupted a heap's change
             spare = Allocator(self.hooks, self.label, self.account)
             spare._is_spare = True
-            return spare.allocate(nbytes)
+            return spare.allocate(nbytes, shape, typestr)
         nbytes, quarantine = nbytes or 1, self._quarantine
         taken: list[Block] = []
-        lease = Lease(self._release_blocks, taken)
+        lease = Lease()
+        lease.__del__ = partial(self._release_blocks, taken)
         if time.monotonic() > self._next_sweep:
             budget.collect()  # sweeps this cache, and those that nobody allocates from any more
         elif quarantine.released or quarantine.fenced:
@@ -71,7 +81,7 @@ class Allocator(AllocationHolder):
             self._miss(nbytes, taken)
         if history.on:
             lease.watch = history.lend(self, taken[0].address, nbytes)
-        return lease.export(taken[0].address, nbytes)
+        return lease.export(taken[0].address, (nbytes,) if shape is None else shape, typestr)
 
     def reserve(self, nbytes: int) -> None:
         """Pin one more segment for `reserve_heap`."""
@@ -164,7 +174,7 @@ class Allocator(AllocationHolder):
             lone = len(passed) == 1 and passed[0].requested == nbytes
             if lone and self._cached and not (history.on or fresh):
                 passed[0].segment.used = True
-                taken += passed[:1]
+                taken += passed
                 del passed[0]
                 return True
             if passed:

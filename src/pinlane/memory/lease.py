@@ -23,12 +23,14 @@ class Lease(Finalizer):
     watch: object
     """Tells the history of this lease's death."""
 
-    def export(self, address: int, nbytes: int) -> Bytes:
+    __init__ = object.__init__  # the maker sets `__del__` itself, which is faster
+
+    def export(self, address: int, shape: tuple[int, ...], typestr: str = "|u1") -> NDArray[Any]:
         """The array through which all views keep this lease alive."""
         self.__array_interface__ = {
             "data": (address, False),
-            "shape": (nbytes,),
-            "typestr": "|u1",
+            "shape": shape,
+            "typestr": typestr,
             "version": 3,
         }
         return np.asarray(self)

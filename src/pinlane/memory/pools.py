@@ -91,10 +91,9 @@ class MemPool:
         return 1 + len(self._scopes)
 
     def _allocator(self, hooks: AcceleratorHooks) -> Allocator:
-        if (allocator := self._allocators.get(hooks)) is None:
-            made = Allocator(hooks, f"{self.name} ({hooks.name})", self._account)
-            allocator = self._allocators.setdefault(hooks, made)
-        return allocator
+        return self._allocators.get(hooks) or self._allocators.setdefault(
+            hooks, Allocator(hooks, f"{self.name} ({hooks.name})", self._account)
+        )
 
     def __repr__(self) -> str:
         return f"MemPool(name={self.name!r}, limit={self.limit!r})"
@@ -149,7 +148,8 @@ def snapshot() -> build.Snapshot:
 
 def allocator_for(hooks: AcceleratorHooks) -> Allocator:
     """The active pool's allocator for an accelerator."""
-    return active.get()._allocator(hooks)
+    pool = active.get()
+    return pool._allocators.get(hooks) or pool._allocator(hooks)
 
 
 def account() -> Account:

@@ -18,6 +18,7 @@ from pinlane.arrays.layout import ALIGNMENT_BYTES, Extent
 from pinlane.arrays.leaves import DEVICE, FAKE, HOST
 from pinlane.arrays.nests import Nest
 from pinlane.errors import AcceleratorUnavailableError
+from pinlane.memory import pools
 from pinlane.pinning import dlpack, placing
 from pinlane.system import forks, torch_private
 from pinlane.system.sizes import MIB
@@ -229,10 +230,18 @@ def empty_tensor(hooks: AcceleratorHooks | None, shape: tuple[int, ...], dtype: 
     if hooks is not None and placing.uses_torch_pool(hooks):
         storage = tensors.from_torch_pool(hooks, nbytes or ALIGNMENT_BYTES)
         return tensors.view_of_storage(storage, 0, tensors.contiguous_form(shape, dtype))
+    if hooks is not None and nbytes and (typestr := tensors.TYPESTRS.get(dtype)):
+        return tensors.from_numpy(pools.allocator_for(hooks).allocate(nbytes, shape, typestr))
     return tensors.contiguous(placing.allocate(hooks, nbytes), 0, shape, dtype)
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
+    if type(shape) is tuple:  # the usual case, at a third of the cost
+        for size in shape:
+            if type(size) is not int or size < 0:
+                break
+        else:
+            return shape
     try:
         sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
     except TypeError:

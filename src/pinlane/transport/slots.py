@@ -7,6 +7,7 @@ A slot changes lists in statements with no call between them, so Ctrl-C cannot l
 """
 
 import itertools
+from functools import partial
 
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
@@ -124,8 +125,8 @@ class SlotPool:
         if quarantine is not None and (pinned or self._fences_unpinned):
             released = quarantine.released
         taken: list[Slot] = []
-        lease = Lease(released.extend, taken)
-        lease.keep = slot.mapping
+        lease = Lease()
+        lease.__del__, lease.keep = partial(released.extend, taken), slot.mapping
         slot.stream = self._streams.latest if self._streams else None
         slot.forks_when_lent, slot.state = forks.children, SlotState.LENT
         taken += [slot]
@@ -136,7 +137,7 @@ class SlotPool:
                 del self._slots[slot.id], lease.__del__
         if history.on and pinned and self.pinned is not None:
             lease.watch = history.lend(self.pinned, slot.address, slot.used)
-        return lease.export(slot.address, slot.used)
+        return lease.export(slot.address, (slot.used,))
 
     def begin_step(self) -> bool:
         """In `next()`: fence dropped batches. Returns whether the device is behind."""
