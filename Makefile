@@ -7,7 +7,7 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check -c constraints.t
 PYTEST := $(PY) -m pytest -q -n 2 --dist worksteal
 FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo test test-all test-vision test-gpu lint bench bench-gpu bench-gpu-tiny soak wheel
+.PHONY: demo test test-all test-vision test-gpu lint bench bench-docs bench-gpu bench-gpu-tiny soak wheel
 
 demo: $(VENV)/.dev
 	$(PY) examples/demo.py $(FOLDER)
@@ -40,8 +40,13 @@ lint: $(VENV)/.dev
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 
-bench: $(VENV)/.bench
-	$(PY) -m benchmarks
+# BENCH="waiting -r 9" runs one part, or more rounds. The results stay in build/bench.
+bench: $(VENV)/.bench $(VISION_VENV)/.vision
+	$(FROM_SOURCE) $(PY) -m benchmarks --vision-python $(VISION_VENV)/bin/python $(BENCH)
+
+# Rewrites the tables and the chart of the README and docs/benchmarks.md from those results.
+bench-docs: $(VENV)/.bench
+	$(PY) -m benchmarks.publish
 
 soak: $(VENV)/.dev
 	$(PY) -m benchmarks.soak $(SOAK)

@@ -1,16 +1,37 @@
-"""`python -m benchmarks`: the loader's tables, then the allocator's."""
+"""Run the benchmarks one after another, and keep their results for `make bench-docs`."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import click
 
-from benchmarks import loader, memory
+PARTS = ("pipelines", "waiting", "options", "loader", "memory")
+ON_REQUEST = ("scale",)
 
 
-@click.command(help="Run benchmarks.loader and benchmarks.memory with their defaults.")
-@click.option("--chart", type=click.Path(dir_okay=False), help="Draw the speeds into this file.")
-@click.pass_context
-def main(context, chart):
-    context.invoke(loader.main, chart=chart)
-    context.invoke(memory.main)
+@click.command(help=f"{__doc__} The default is: {' '.join(PARTS)}.")
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS + ON_REQUEST))
+@click.option("-r", "--rounds", type=click.IntRange(min=1), help="In place of each part's default.")
+@click.option("--results", type=click.Path(file_okay=False, path_type=Path), default="build/bench")
+@click.option("--vision-python", default=sys.executable, help="One that has torchvision.")
+@click.option("--chart", type=click.Path(dir_okay=False), help="Draw the loader's part here.")
+def main(parts, rounds, results, vision_python, chart):
+    results.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for part in parts or PARTS:
+        path, began = results / f"{part}.json", time.monotonic()
+        path.unlink(missing_ok=True)  # so that an earlier run's figures never pass for this one's
+        python = vision_python if part == "pipelines" else sys.executable
+        command = [python, "-m", f"benchmarks.{part}", "--json", path]
+        command += ["--rounds", str(rounds)] if rounds else []
+        command += ["--chart", chart] if chart and part == "loader" else []
+        if subprocess.run(command).returncode:
+            failed.append(part)
+        click.echo(f"benchmarks.{part} took {time.monotonic() - began:.0f} s.\n")
+    if failed:
+        raise click.ClickException(f"These parts failed, for the reasons above: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

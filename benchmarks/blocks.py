@@ -17,12 +17,21 @@ from benchmarks.harness import MIB, Reading, locked_bytes
 
 CHURN_BYTES = (4096, 48 * MIB)
 REPLACEMENTS_PER_BLOCK = 64
+# As PYTORCH_ALLOC_CONF: torch neither rounds a block above 1 MiB up, nor keeps it once it is free.
+TUNED = "pinned_max_round_threshold_mb:1,pinned_max_cached_size_mb:1"
+
+
+def _install_torchs(contender: str) -> None:
+    """Give torch's allocator a device, with its default settings ("stock") or "tuned"."""
+    if contender == "tuned":
+        torch._C._accelerator_setAllocatorSettings(TUNED)
+    lockdev.install()
 
 
 def _allocator(contender: str) -> Callable[[tuple[int, ...], torch.dtype], torch.Tensor]:
     if contender == "pinlane":
         return pinlane.empty
-    lockdev.install()
+    _install_torchs(contender)
     return lambda shape, dtype: torch.empty(shape, dtype=dtype, pin_memory=True)
 
 
@@ -48,19 +57,21 @@ def churn(contender: str, count: int, seed: int) -> Reading:
     empty, rng = _allocator(contender), random.Random(seed)
     steps = REPLACEMENTS_PER_BLOCK * count
     blocks, sizes = [None] * count, [0] * count
-    locked = locked_peak = live_peak = growths = 0
+    locked_peak = live_peak = growths = 0
     times = []
     for step in range(-count, steps):
         place = step if step < 0 else rng.randrange(count)
         sizes[place] = round(math.exp(rng.uniform(*map(math.log, CHURN_BYTES))))
         began = time.perf_counter()
         blocks[place] = None
+        freeing, before = time.perf_counter() - began, locked_bytes()
+        began = time.perf_counter()
         blocks[place] = empty((sizes[place],), torch.uint8)
-        times.append(time.perf_counter() - began)
-        before, locked = locked, locked_bytes()
+        times.append(freeing + time.perf_counter() - began)
+        locked = locked_bytes()
         growths += locked > before
         locked_peak, live_peak = max(locked_peak, locked), max(live_peak, sum(sizes))
-        # Stock never gives memory back, so its locked bytes grow once per driver call.
+        # In an allocation of torch's, the locked bytes grow exactly when it calls the driver.
         calls = pinlane.memory_stats().driver_allocations if contender == "pinlane" else growths
         if step == steps // 2 - 1:
             cold_calls = calls
@@ -72,6 +83,7 @@ def churn(contender: str, count: int, seed: int) -> Reading:
         "asked_mib": live_peak / MIB,
         "calls_per_1000": 1000 * (calls - cold_calls) / (steps // 2),
         "replace_us": 1e6 * statistics.median(times[-steps // 2 :]),
+        "mean_replace_us": 1e6 * statistics.fmean(times[-steps // 2 :]),
     }
 
 
@@ -87,8 +99,8 @@ def _median_seconds(calls: list[Callable[[], object]], seconds: float) -> list[f
 
 def pin(contender: str, nbytes: int, seconds: float) -> Reading:
     """Pin a tensor and drop the copy, in turns with a memcpy between two resident buffers."""
-    if contender == "stock":
-        lockdev.install()
+    if contender != "pinlane":
+        _install_torchs(contender)
     pin_memory = pinlane.pin_memory if contender == "pinlane" else torch.Tensor.pin_memory
     tensor = torch.rand(nbytes // 4)
     source, target = tensor.numpy(), torch.zeros_like(tensor).numpy()
@@ -102,13 +114,13 @@ def pin(contender: str, nbytes: int, seconds: float) -> Reading:
 
 
 def cached_empty(contender: str, nbytes: int, seconds: float) -> Reading:
-    """Take a block that the cache holds, and release it."""
+    """Take a block and release it, again and again, so that a cache can serve it."""
     shape, dtype, empty = (nbytes // 4,), torch.float32, _allocator(contender)
-    calls = {
-        "pinlane": lambda: empty(shape, dtype),
-        "stock": lambda: torch.empty(shape, dtype=dtype, pin_memory=True),  # spared the wrapper
-    }
-    (taken,) = _median_seconds([calls[contender]], seconds)
-    block = calls[contender]()
+    call = {
+        True: lambda: empty(shape, dtype),
+        False: lambda: torch.empty(shape, dtype=dtype, pin_memory=True),  # spared the wrapper
+    }[contender == "pinlane"]
+    (taken,) = _median_seconds([call], seconds)
+    block = call()
     _require_locked(block.nbytes)
     return {"us": 1e6 * taken}

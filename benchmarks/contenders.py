@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
@@ -18,7 +18,7 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import pinlane
-from benchmarks import lockdev
+from benchmarks import grain_peer, lockdev
 from benchmarks.workloads import Workload
 from pinlane.cli.bench.measure import tensors
 
@@ -35,19 +35,21 @@ def drop_in(contender: str) -> type[torch.utils.data.DataLoader]:
 
 
 @contextlib.contextmanager
-def _loader(contender: str, workload: Workload, workers: int) -> Batches:
+def _loader(contender: str, workload: Workload, workers: int, **options: Any) -> Batches:
+    options = {"num_workers": workers} | options
     loader = drop_in(contender)(
         workload.dataset,
         workload.batch_size,
-        num_workers=workers,
         collate_fn=workload.collate_fn,
         pin_memory=True,
         persistent_workers=workers > 0,
+        **options,
     )
     yield iter(loader)
 
 
-def _prepare_peer() -> None:
+def prepare_peer() -> None:
+    """Let this process pin through torch's allocator."""
     lockdev.install()
     torch.set_num_threads(1)  # as in stock's workers; otherwise they fight over the cores
 
@@ -57,7 +59,7 @@ def _nodes(workload: Workload, workers: int) -> Batches:
     """Pinning in the mapper's threads is faster than a PinMemory node behind them."""
     from torchdata import nodes
 
-    _prepare_peer()
+    prepare_peer()
     node = nodes.ParallelMapper(
         nodes.IterableWrapper(itertools.count()),
         lambda position: pin_memory(workload.batch(position)),
@@ -72,7 +74,7 @@ def _nodes(workload: Workload, workers: int) -> Batches:
 def _spdl_threads(workload: Workload, workers: int) -> Batches:
     from spdl.pipeline import PipelineBuilder
 
-    _prepare_peer()
+    prepare_peer()
     pipeline = (
         PipelineBuilder()
         .add_source(itertools.count())
@@ -92,7 +94,7 @@ def _spdl_processes(workload: Workload, workers: int) -> Batches:
     """A shared-memory arena for each process is two to five times as fast as a process pool."""
     from spdl.pipeline import SharedMemorySegmentPool, _arena, iterate_in_subprocess
 
-    _prepare_peer()
+    prepare_peer()
     # SPDL unregisters each segment twice, and Python prints a traceback for every one.
     _arena._pool._attach = SharedMemory
     nbytes = 2 * sum(tensor.nbytes for tensor in tensors(workload.batch(0))) + 2**20
@@ -117,6 +119,11 @@ def _spdl_processes(workload: Workload, workers: int) -> Batches:
     collections.deque(itertools.chain(*streams), maxlen=0)
 
 
+def _grain(setup: Callable, workload: Workload, workers: int) -> contextlib.AbstractContextManager:
+    prepare_peer()
+    return setup(workload, workers)
+
+
 CONTENDERS = {
     "pinlane": functools.partial(_loader, "pinlane"),
     "stock": functools.partial(_loader, "stock"),
@@ -125,5 +132,8 @@ CONTENDERS = {
     "nodes": _nodes,
     "spdl-threads": _spdl_threads,
     "spdl-processes": _spdl_processes,
+    "grain-threads": functools.partial(_grain, grain_peer.threads),
+    "grain-processes": functools.partial(_grain, grain_peer.processes),
 }
-PEERS = ("stock", "stock-0", "nodes", "spdl-threads", "spdl-processes")
+GRAIN = ("grain-threads", "grain-processes")
+PEERS = ("stock", "stock-0", "nodes", "spdl-threads", "spdl-processes", *GRAIN)

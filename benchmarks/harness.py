@@ -7,7 +7,7 @@ import signal
 import statistics
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -70,7 +70,6 @@ def isolated(name: str, trial: Trial, fresh: bool = False) -> Reading:
     from one that has imported torch and done nothing else.
     """
     context = multiprocessing.get_context("spawn" if fresh else "forkserver")
-    multiprocessing.set_forkserver_preload(["benchmarks.trials"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_child, args=(trial, sender))
     process.start()
@@ -90,8 +89,19 @@ def isolated(name: str, trial: Trial, fresh: bool = False) -> Reading:
     return result
 
 
-def in_turns(trials: Mapping[str, Trial], rounds: int, fresh: bool = False) -> Readings:
-    """Run every trial once per round. Every other round runs backwards, to cancel drift."""
+def in_turns(
+    trials: Mapping[str, Trial],
+    rounds: int,
+    fresh: bool = False,
+    once: Collection[str] = (),
+    preload: Collection[str] = (),
+) -> Readings:
+    """Run every trial once per round. Every other round runs backwards, to cancel drift.
+
+    To save time, the trials named in `once` run only in every third round. The modules in
+    `preload` are imported once for all trials.
+    """
+    multiprocessing.set_forkserver_preload(["benchmarks.trials", *preload])
     readings = Readings({name: [] for name in trials})
     console = Console(stderr=True)
     with Progress(
@@ -101,6 +111,7 @@ def in_turns(trials: Mapping[str, Trial], rounds: int, fresh: bool = False) -> R
         for number in range(rounds):
             for name in reversed(list(trials)) if number % 2 else trials:
                 bar.update(task, description=f"round {number + 1}: {name:<28}", refresh=True)
-                readings[name].append(isolated(name, trials[name], fresh))
+                if name not in once or number % 3 == min(1, rounds - 1):
+                    readings[name].append(isolated(name, trials[name], fresh))
                 bar.advance(task)
     return readings

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 import click
 
 from benchmarks import report, trials
-from benchmarks.contenders import CONTENDERS, PEERS
+from benchmarks.contenders import CONTENDERS, GRAIN, PEERS
 from benchmarks.harness import Readings, Trial, in_turns
 from benchmarks.report import Row
 from benchmarks.workloads import EDGES, MAIN, SHAPES, WORKLOADS
@@ -56,6 +56,10 @@ def _peers(readings: Readings, name: str) -> Iterator[Row]:
         yield row("limit", at_least=OF_LIMIT[name], note="__getitem__ alone")
 
 
+def _grain(readings: Readings, name: str) -> Iterator[Row]:
+    yield from (_row(readings, name, "batches_per_s", "pinlane", setup) for setup in GRAIN)
+
+
 def _no_workers(readings: Readings, name: str) -> Iterator[Row]:
     sides = ("pinlane-0", "stock-0")
     yield _row(readings, name, "batches_per_s", *sides, at_least=1, note="both without workers")
@@ -82,6 +86,7 @@ GROUPS = {
     "no-workers": Group("Against peers", _no_workers, WORKLOADS, ("pinlane-0", "stock-0")),
     "edges": Group("Against peers", _speed, EDGES, ("pinlane", "stock")),
     "start": Group("Against peers", _start, MAIN, ("pinlane/start", "stock/start")),
+    "grain": Group("Other batches, against Grain", _grain, EDGES | SHAPES, ("pinlane", *GRAIN)),
     "shapes": Group("Other batches, against stock", _speed_and_cost, SHAPES, ("pinlane", "stock")),
 }
 
@@ -124,9 +129,13 @@ def main(workloads, contenders, groups, workers, chart, rounds, seconds, fresh, 
     if not plan:
         raise click.UsageError("None of those rows has those workloads and contenders.")
     if chart:
-        from benchmarks.chart import draw  # before the run, in case Matplotlib is missing
+        from benchmarks.publish.chart import (
+            draw,
+            transport,
+        )  # before the run, in case Matplotlib is missing
 
-    readings = in_turns(plan, rounds, fresh)
+    once = [name for name in plan if name.partition("/")[2] not in ("pinlane", "stock")]
+    readings = in_turns(plan, rounds, fresh, once)
     tables: dict[str, list[Row]] = {}
     for group, workload in pairs:
         tables.setdefault(group.table, []).extend(group.rows(readings, workload))
@@ -134,7 +143,7 @@ def main(workloads, contenders, groups, workers, chart, rounds, seconds, fresh, 
         _show_medians(readings)
     report.publish(tables, readings, json_path)
     if chart:
-        draw(readings, workers, chart)
+        draw([transport(readings)], report.machine(), chart)
 
 
 if __name__ == "__main__":

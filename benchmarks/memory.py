@@ -1,4 +1,4 @@
-"""The allocator against stock torch's: bytes locked, and the speed of pinning and allocating."""
+"""The allocator against torch's, default and tuned: bytes locked, and speed."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,10 +10,11 @@ from benchmarks.harness import MIB, Readings, in_turns
 from benchmarks.report import Row
 
 LIVE_BLOCKS = 64
+CONTENDERS = ("pinlane", "stock", "tuned")
 SIZES = {"4 KiB": 4096, "1 MiB": MIB, "8 MiB": 8 * MIB, "128 MiB": 128 * MIB}
 
 
-def _plan(seconds: float) -> dict[str, dict[str, partial]]:
+def plan(seconds: float) -> dict[str, dict[str, partial]]:
     """For each kind of row: its names, and the trial that takes a contender."""
     return {
         "gpt2": {"GPT-2's weights": partial(blocks.gpt2)},
@@ -35,38 +36,47 @@ def _plan(seconds: float) -> dict[str, dict[str, partial]]:
 
 
 def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
-    ours, stock = (partial(readings.median, f"{name}/{side}") for side in ("pinlane", "stock"))
+    def figure(side: str, key: str) -> float | None:
+        return readings.median(f"{name}/{side}", key)
 
-    def row(unit: str, figure: str, against: str, base: str, **target: float) -> Row:
-        note = f"stock's ratio: {stock(figure) / stock(base):.2f}"
-        return Row(name, unit, ours(figure), against, ours(base), note=note, **target)
+    def row(unit: str, key: str, against: str, base: str, **target: float) -> Row:
+        ran = [side for side in CONTENDERS[1:] if f"{name}/{side}" in readings]
+        note = "; ".join(f"{side}: {figure(side, key) / figure(side, base):.2f}" for side in ran)
+        ours, theirs = figure("pinlane", key), figure("pinlane", base)
+        return Row(name, unit, ours, against, theirs, note=note, **target)
+
+    def against_torch(unit: str, key: str, at_most: float | None = None) -> Iterator[Row]:
+        ours = figure("pinlane", key)
+        yield Row(name, unit, ours, "stock", figure("stock", key), at_most=at_most)
+        yield Row(name, unit, ours, "tuned", figure("tuned", key))
 
     if group == "gpt2":
         yield row("locked MiB", "locked_mib", "asked for", "asked_mib", at_most=1.05)
     elif group == "churn":
         yield row("peak locked MiB", "locked_mib", "live peak", "asked_mib", at_most=1.35)
-        calls = "calls_per_1000"
-        yield Row(name, "driver allocations per 1,000, warm", ours(calls), "stock", stock(calls))
+        yield from against_torch("driver allocations per 1,000, warm", "calls_per_1000")
+        yield from against_torch("mean microseconds per allocation, warm", "mean_replace_us")
     elif group == "pin":
         yield row("GB/s", "gb_per_s", "memcpy", "copy_gb_per_s", at_least=0.9)
     else:
-        yield Row(name, "microseconds", ours("us"), "stock", stock("us"), at_most=5)
+        yield from against_torch("microseconds", "us", at_most=5)
 
 
 @click.command(help=__doc__)
-@report.choose("-g", "--rows", "groups", among=_plan(0))
+@report.choose("-g", "--rows", "groups", among=plan(0))
+@report.choose("-c", "--contender", "contenders", among=CONTENDERS)
 @report.options(rounds=3, seconds=0.3)
-def main(groups, rounds, seconds, fresh, json_path):
+def main(groups, contenders, rounds, seconds, fresh, json_path):
     readings, rows = Readings(), []
     for group in groups:
-        named = _plan(seconds)[group]
-        plan = {
+        named = plan(seconds)[group]
+        trials = {
             f"{name}/{contender}": partial(trial, contender)
             for name, trial in named.items()
-            for contender in ("pinlane", "stock")
+            for contender in contenders
         }
         # Byte counts come out the same every time.
-        readings.update(in_turns(plan, 1 if group in ("gpt2", "churn") else rounds, fresh))
+        readings.update(in_turns(trials, 1 if group in ("gpt2", "churn") else rounds, fresh))
         rows += [row for name in named for row in _rows(readings, group, name)]
     report.publish({"Memory": rows}, readings, json_path)
 

@@ -17,6 +17,11 @@ from rich.table import Table
 
 from benchmarks.harness import STEADY_SPREAD, Readings
 
+PACKAGES = (
+    *("torch", "torchdata", "spdl", "grain"),
+    *("torchvision", "timm", "transformers", "h5py", "webdataset", "nvidia-dali-cuda130"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -40,7 +45,7 @@ class Row:
         """None if there is no target, or one side was not measured."""
         if self.ratio is None or (self.at_least is None and self.at_most is None):
             return None
-        return (self.at_least or 0) <= self.ratio <= (self.at_most or math.inf)
+        return (self.at_least or -math.inf) <= self.ratio <= (self.at_most or math.inf)
 
 
 def number(value: float | None) -> str:
@@ -57,7 +62,7 @@ def machine() -> str:
     parts = [f"{len(os.sched_getaffinity(0))} cores of {processor}"]
     parts.append(torch.backends.cpu.get_cpu_capability())
     parts.append(f"Python {platform.python_version()}")
-    for package in ("torch", "torchdata", "spdl"):
+    for package in PACKAGES:
         try:
             parts.append(f"{package} {version(package)}")
         except PackageNotFoundError:

@@ -1,10 +1,10 @@
 """What is measured of a loader, inside that contender's own process."""
 
-import functools
+import itertools
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -12,21 +12,32 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.harness import MIB, Reading, locked_bytes, locked_ranges
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, build
 from pinlane.cli.bench.measure import digest, tensors, time_batches, touch
+from pinlane.system.mappings import keep_freed_memory
 
 SHORT_EPOCH_BATCHES = 8
 
 
+def _keys_sorted(batch: Any) -> Any:
+    """Grain's processes sort a dict's keys, which makes no batch wrong."""
+    return dict(sorted(batch.items())) if type(batch) is dict else batch
+
+
 def check(workload: Workload, position: int, batch: Any) -> None:
     """Raise unless the batch is the right one, and the kernel holds all of it locked."""
-    if digest(batch) != digest(workload.batch(position)):
+    if digest(_keys_sorted(batch)) != digest(_keys_sorted(workload.batch(position))):
         raise RuntimeError(f"Batch {position} is not what the dataset and collate_fn give.")
+    require_pinned(batch)
+
+
+def require_pinned(batch: Any) -> None:
+    """Raise unless the kernel holds all of the batch locked."""
     locked = locked_ranges()
     for tensor in tensors(batch):
         first, last = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1
         if not any(first in span and last in span for span in locked):
-            raise RuntimeError(f"Batch {position} is not pinned. Is `ulimit -l` high enough?")
+            raise RuntimeError("A batch is not pinned. Is `ulimit -l` high enough?")
 
 
 def _resident_bytes() -> int:
@@ -34,21 +45,32 @@ def _resident_bytes() -> int:
     return sum(p.memory_full_info().pss for p in (trainer, *trainer.children(recursive=True)))
 
 
-def steady(contender: str, make: Callable[[], Workload], workers: int, seconds: float) -> Reading:
-    """Speed, trainer CPU and memory in the middle of a long epoch."""
-    workload = make()
+def steady(
+    contender: str,
+    make: Callable[[], Workload],
+    workers: int,
+    seconds: float,
+    settle: float = 0,
+    **options: Any,
+) -> Reading:
+    """Speed, trainer CPU and memory in the middle of a long epoch.
+
+    `settle` is seconds of extra warm-up, and `options` go to the DataLoader.
+    """
+    workload = build(make)
     locked, sizes = [], []
 
     def watch(batch: Any) -> None:
         locked.append(locked_bytes())
         sizes.append(sum(tensor.nbytes for tensor in tensors(batch)))
 
-    with contenders.CONTENDERS[contender](workload, workers) as batches:
+    with contenders.CONTENDERS[contender](workload, workers, **options) as batches:
+        settled = time_batches(batches, settle, workers).consumed if settle else 0
         speed = time_batches(batches, seconds, workers, watch)
         resident = _resident_bytes()
         # Checked last, once memory has been reused many times, and so that the reference
         # batch leaves no mark on the heap that is being measured.
-        check(workload, speed.consumed, next(batches))
+        check(workload, settled + speed.consumed, next(batches))
     return {
         "batches_per_s": speed.batches_per_s,
         "cpu_ms": speed.cpu_ms,
@@ -82,23 +104,23 @@ def start(contender: str, make: Callable[[], Workload], workers: int, seconds: f
     return {"first_batch_ms": 1e3 * first, "epoch_ms": 1e3 * statistics.median(epochs)}
 
 
-def _fetch_only(workload: Workload, seconds: float, rates: multiprocessing.SimpleQueue) -> None:
+def _rate(steps: Iterator[None], seconds: float, rates: multiprocessing.SimpleQueue) -> None:
     torch.set_num_threads(1)
-    dataset, position = workload.dataset, 0
+    keep_freed_memory()  # as pinlane's workers do: page faults are no part of a limit
     for duration in (seconds / 5, seconds):
         began, count = time.perf_counter(), 0
         while not count or time.perf_counter() - began < duration:
-            for index in workload.indices(position):
-                dataset[index]
-            position, count = position + 1, count + 1
+            next(steps)
+            count += 1
     rates.put(count / (time.perf_counter() - began))
 
 
-def limit(make: Callable[[], Workload], workers: int, seconds: float) -> Reading:
-    """The rate at which the workers could call `__getitem__` if they did nothing else."""
+def rate_on_all(steps: Iterator[None], workers: int, seconds: float) -> Reading:
+    """Steps per second, summed over forked processes that each run their own copy of `steps`."""
     rates = multiprocessing.SimpleQueue()
-    fetch = functools.partial(_fetch_only, make(), seconds, rates)
-    processes = [multiprocessing.Process(target=fetch) for _ in range(workers)]
+    processes = [
+        multiprocessing.Process(target=_rate, args=(steps, seconds, rates)) for _ in range(workers)
+    ]
     for process in processes:
         process.start()
     for process in processes:
@@ -106,3 +128,15 @@ def limit(make: Callable[[], Workload], workers: int, seconds: float) -> Reading
         if process.exitcode:
             raise RuntimeError("The dataset failed; its traceback is above.")
     return {"batches_per_s": sum(rates.get() for _ in processes)}
+
+
+def _fetch_only(workload: Workload) -> Iterator[None]:
+    for position in itertools.count():
+        for index in workload.indices(position):
+            workload.dataset[index]
+        yield
+
+
+def limit(make: Callable[[], Workload], workers: int, seconds: float) -> Reading:
+    """The rate at which the workers could call `__getitem__` if they did nothing else."""
+    return rate_on_all(_fetch_only(make()), workers, seconds)

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.util
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,30 @@ class Workload:
     dataset: Dataset
     batch_size: int
     collate_fn: Callable[[list[Any]], Any] = default_collate
+    make: Callable[[], "Workload"] | None = None
+    """What builds it again in a peer's new process."""
 
-    def indices(self, position: int) -> range:
-        return range(position * self.batch_size, (position + 1) * self.batch_size)
+    def __reduce__(self) -> tuple:
+        """Never pickle the dataset: each view in it would take a copy of its whole storage."""
+        if self.make is None:
+            raise TypeError("Only a workload from `build` can be sent to another process.")
+        return build, (self.make,)
+
+    def index(self, number: int) -> int:
+        """The index of the sample that is read at this place in the epoch."""
+        return number
+
+    def indices(self, position: int) -> Iterator[int]:
+        return map(self.index, range(position * self.batch_size, (position + 1) * self.batch_size))
 
     def batch(self, position: int) -> Any:
         """What every loader must deliver at this position."""
         return self.collate_fn([self.dataset[index] for index in self.indices(position)])
+
+
+def build(make: Callable[[], Workload]) -> Workload:
+    """The workload that `make` returns, able to be sent to another process."""
+    return dataclasses.replace(make(), make=make)
 
 
 class Samples(Dataset):
@@ -77,7 +94,8 @@ def audio() -> Workload:
     return Workload(Samples(lambda i: waves[i % len(waves)]), 32, _pad)
 
 
-def jpegs() -> Workload:
+def jpeg_files() -> list[bytes]:
+    """32 crops of 480x320 from the two photographs that come with scikit-learn."""
     from PIL import Image
 
     folder = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets" / "images"
@@ -88,7 +106,11 @@ def jpegs() -> Workload:
                 file = io.BytesIO()
                 photo.crop((left, top, left + 480, top + 320)).save(file, "JPEG", quality=90)
                 files.append(file.getvalue())
-    return Workload(Photos(files, LENGTH), 64)
+    return files
+
+
+def jpegs() -> Workload:
+    return Workload(Photos(jpeg_files(), LENGTH), 64)
 
 
 def strings() -> Workload:

@@ -1,9 +1,6 @@
 """The benchmarks run and judge correctly. No test here looks at a speed."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
+import pickle
 from xml.etree import ElementTree
 
 import pytest
@@ -12,12 +9,8 @@ import pinlane
 from benchmarks import loader, trials, workloads
 from benchmarks.harness import Readings
 from benchmarks.report import Row
-
-
-def run(module, *arguments):
-    command = [sys.executable, "-m", f"benchmarks.{module}", "-r1", "-s0", "--json", "-"]
-    output = subprocess.check_output([*command, *arguments], cwd=Path(__file__).parents[2])
-    return json.loads(output)
+from pinlane.cli.bench.measure import digest
+from tests.benchmarks.support import run
 
 
 @pytest.mark.parametrize(
@@ -56,12 +49,18 @@ def test_a_wrong_or_unpinned_batch_fails_its_trial():
         trials.check(workload, 3, workload.batch(3))
 
 
+def test_a_workload_is_built_again_and_not_pickled():
+    workload = workloads.build(workloads.features)
+    assert len(pickled := pickle.dumps(workload)) < 200
+    assert digest(pickle.loads(pickled).batch(2)) == digest(workload.batch(2))
+
+
 @pytest.mark.full
 def test_every_contender_runs_and_is_drawn(tmp_path):
     found = run("loader", "-w", "tokens", "--chart", tmp_path / "chart.svg")
     assert {f"tokens/{name}" for name in loader.ENTRANTS} <= set(found["readings"])
     assert [len(rows) for rows in found["tables"].values()] == [3, 4]
-    assert "SPDL threads" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+    assert "SPDL" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 
 
 @pytest.mark.full
@@ -70,4 +69,11 @@ def test_every_contender_runs_and_is_drawn(tmp_path):
 )
 def test_the_other_benchmarks_reach_verdicts(module, rows, count):
     (table,) = run(module, "--rows", rows)["tables"].values()
-    assert [type(row["met"]) for row in table] == [bool] * count
+    assert [type(row["met"]) for row in table if row["against"] != "tuned"] == [bool] * count
+
+
+@pytest.mark.full
+def test_tuned_torch_really_locks_less_than_its_default():
+    readings = Readings(run("memory", "--rows", "gpt2", "-c", "stock", "-c", "tuned")["readings"])
+    default, tuned = (readings.median(name, "locked_mib") for name in readings)
+    assert tuned < default

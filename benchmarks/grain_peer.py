@@ -1,0 +1,80 @@
+"""Grain, set up to deliver a workload's batches in order and pinned by torch's allocator."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import default_collate
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from benchmarks.workloads import Workload
+from pinlane.cli.bench.measure import tensors
+
+BATCHES = 10**8  # no timing reaches the end
+PREFETCH = 2
+LARGE_BYTES = 2**18  # a smaller array is faster in a pickle than in a segment of its own
+
+
+def _as_arrays(nest: Any) -> Any:
+    """Grain moves only NumPy arrays through shared memory."""
+    return tree_map_only(torch.Tensor, torch.Tensor.numpy, nest)
+
+
+def _sample(workload: Workload, number: int) -> Any:
+    sample = _as_arrays(workload.dataset[workload.index(number)])
+    return list(sample) if isinstance(sample, tuple) else sample  # as default_collate does
+
+
+def _batch(workload: Workload, position: int) -> Any:
+    return _as_arrays(workload.batch(position))
+
+
+def _pinned(batch: Any) -> Any:
+    return pin_memory(tree_map_only(np.ndarray, torch.from_numpy, batch))
+
+
+def _one_torch_thread(worker: int, workers: int) -> None:
+    torch.set_num_threads(1)
+
+
+@contextlib.contextmanager
+def threads(workload: Workload, workers: int) -> Iterator[Iterator[Any]]:
+    """Each thread makes and pins whole batches."""
+    import grain
+
+    batches = grain.MapDataset.range(BATCHES).map(lambda n: pin_memory(workload.batch(n)))
+    stream = batches.to_iter_dataset(grain.ReadOptions(workers, PREFETCH * workers))
+    with contextlib.closing(iter(stream)) as iterator:
+        yield iterator
+
+
+@contextlib.contextmanager
+def processes(workload: Workload, workers: int) -> Iterator[Iterator[Any]]:
+    """Each process makes whole batches, and a thread pins them."""
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()  # Grain's processes read flags, which only absl's main() parses
+    size = workload.batch_size
+    large = max(tensor.nbytes for tensor in tensors(workload.batch(0))) >= 4 * LARGE_BYTES
+    if large and workload.collate_fn is default_collate:
+        # Grain's own batching stacks straight into shared memory, which saves a copy.
+        samples = grain.MapDataset.range(BATCHES * size).map(functools.partial(_sample, workload))
+        batches = samples.batch(size)
+    else:
+        batches = grain.MapDataset.range(BATCHES).map(functools.partial(_batch, workload))
+    stream = batches.to_iter_dataset(grain.ReadOptions(0, 0))
+    if not large:
+        options = grain.experimental.DatasetOptions(min_shm_size=LARGE_BYTES)
+        stream = grain.experimental.WithOptionsIterDataset(stream, options)
+    stream = stream.mp_prefetch(grain.MultiprocessingOptions(workers, PREFETCH), _one_torch_thread)
+    stream = grain.experimental.ThreadPrefetchIterDataset(
+        stream.map(_pinned), prefetch_buffer_size=PREFETCH
+    )
+    # Closed, because killed workers would leave their segments in /dev/shm.
+    with contextlib.closing(iter(stream)) as iterator:
+        yield iterator

@@ -1,0 +1,1 @@
+"""Real pipelines, built with the real libraries; run as `python -m benchmarks.pipelines`."""

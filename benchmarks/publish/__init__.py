@@ -1,0 +1,1 @@
+"""Write a run's figures into the manual; run as `python -m benchmarks.publish`."""

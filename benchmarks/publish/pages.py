@@ -1,0 +1,68 @@
+"""Rewrite the tables and the chart of the manual from the results of `make bench`.
+
+A page marks a table with `<!-- results: PART TABLE -->` before it and `<!-- end -->` after it.
+PART.json holds the results, and TABLE is a function of tables.py, or `machine`.
+"""
+
+import re
+from pathlib import Path
+
+import click
+
+from benchmarks.publish.results import Results
+from benchmarks.publish.tables import TABLES, Table
+
+PAGES = ("README.md", "docs/benchmarks.md")
+CHART = "docs/benchmark.svg"
+MARKED = re.compile(r"(<!-- results: (\w+) (\w+) -->\n).*?(<!-- end -->)", re.S)
+FIGURE = re.compile(r"[-*\d][-*\d.,x() ]*(to .*)?")
+
+
+def markdown(table: Table) -> str:
+    """Columns of figures align right."""
+    header, *rows = table
+    rule = [
+        "--:" if all(FIGURE.fullmatch(row[column]) for row in rows) else "---"
+        for column in range(len(header))
+    ]
+    header_line, *lines = (f"| {' | '.join(row)} |" for row in (header, *rows))
+    return "\n".join([header_line, f"|{'|'.join(rule)}|", *lines])
+
+
+def rewritten(text: str, results: dict[str, Results]) -> str:
+    """The page with new tables. Those of a part that has no results stay as they are."""
+
+    def replace(match: re.Match) -> str:
+        start, part, table, end = match.groups()
+        if part not in results:
+            return match[0]
+        if table == "machine":
+            return f"{start}\nMeasured on {results[part].machine}.\n\n{end}"
+        return f"{start}\n{markdown(TABLES[table](results[part]))}\n\n{end}"
+
+    return MARKED.sub(replace, text)
+
+
+@click.command(help=__doc__)
+@click.option("--results", "folder", type=click.Path(path_type=Path), default="build/bench")
+@click.option("--root", type=click.Path(exists=True, path_type=Path), default=".")
+def main(folder, root):
+    from benchmarks.publish import chart  # needs Matplotlib, which the tables do not
+
+    results = {path.stem: Results(path) for path in folder.glob("*.json")}
+    if not results:
+        raise click.ClickException(f"There are no results in {folder}. Run `make bench` first.")
+    texts = {root / page: (root / page).read_text() for page in PAGES}
+    for page, text in {page: rewritten(text, results) for page, text in texts.items()}.items():
+        page.write_text(text)
+    wanted = {part for text in texts.values() for _, part, *_ in MARKED.findall(text)}
+    click.echo(f"Rewrote the tables of: {' '.join(sorted(wanted & results.keys()))}")
+    if missing := wanted - results.keys():
+        click.echo(f"Left as they were, for want of results: {' '.join(sorted(missing))}")
+    if chart.SECTIONS.keys() <= results.keys():
+        sections = [section(results[part].readings) for part, section in chart.SECTIONS.items()]
+        chart.draw(sections, results["loader"].machine, root / CHART)
+        click.echo(f"Drew {CHART}.")
+    else:
+        click.echo(f"Left {CHART} as it was. It needs the results of: {' '.join(chart.SECTIONS)}")
+    click.echo("Now check each figure in bold against 'Where the targets are missed'.")

@@ -1,0 +1,183 @@
+"""Each loader, set up to deliver a waiting workload's batches in order, epoch after epoch.
+
+Every peer fetches as many samples at once as the workload allows, and may run WINDOW samples
+ahead of a slow one. torch and pinlane also pin their batches; the peers are spared that.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contenders import drop_in
+from benchmarks.waiting.datasets import LENGTH, Sleeping
+from benchmarks.waiting.workloads import Workload
+
+Batches = Iterator[Iterator[Any]]
+WINDOW = 500  # Grain's default
+
+
+def _epochs(epoch: Iterable[Any]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(itertools.repeat(epoch))
+
+
+def _collate(samples: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    arrays, indices = zip(*samples, strict=True)
+    return np.stack(arrays), np.array(indices)
+
+
+class _Indices:
+    """The indices that a peer reads in one pass: of one epoch, or of all if it may read ahead."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._epoch = workload.epoch_samples
+        self._length = LENGTH if workload.peers_read_ahead else self._epoch
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, position: int) -> int:
+        if position >= self._length:
+            raise IndexError(position)
+        return position % self._epoch
+
+    def __iter__(self) -> Iterator[int]:
+        return map(self.__getitem__, range(self._length))
+
+    def __repr__(self) -> str:
+        return "indices"
+
+
+@contextlib.contextmanager
+def loader(name: str, workload: Workload, dataset: Sleeping, **options: Any) -> Batches:
+    """torch's DataLoader or pinlane's, with the workload's workers unless `options` differ."""
+    options = {"num_workers": workload.workers} | options
+    yield _epochs(
+        drop_in(name)(
+            dataset,
+            workload.batch_size,
+            sampler=range(workload.epoch_samples),
+            pin_memory=True,
+            persistent_workers=options["num_workers"] != 0,
+            **options,
+        )
+    )
+
+
+@contextlib.contextmanager
+def _grain(workload: Workload, dataset: Sleeping, processes: bool) -> Batches:
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()  # Grain's processes read flags, which only absl's main() parses
+    samples = grain.MapDataset.source(_Indices(workload)).map(dataset.__getitem__)
+    if processes:
+        # Batched after the workers, whose own batches would each hold every other sample.
+        reading = grain.ReadOptions(workload.concurrency, WINDOW // workload.workers)
+        options = grain.MultiprocessingOptions(workload.workers, workload.batch_size)
+        stream = samples.to_iter_dataset(reading).mp_prefetch(options)
+    else:
+        stream = samples.to_iter_dataset(grain.ReadOptions(workload.fetchers, WINDOW))
+    yield _epochs(stream.batch(workload.batch_size, batch_fn=_collate))
+
+
+def _spdl_builder(indices: Iterable[int], dataset: Sleeping, size: int, threads: int) -> Any:
+    """The executor bounds the fetches. An ordered stage's `concurrency` is only its window."""
+    from spdl.pipeline import PipelineBuilder
+
+    executor = ThreadPoolExecutor(threads)
+    return (
+        PipelineBuilder()
+        .add_source(indices)
+        .pipe(dataset.__getitem__, concurrency=WINDOW, executor=executor, output_order="input")
+        .aggregate(size)
+        .pipe(_collate)
+        .add_sink(4)
+    )
+
+
+_SPDL_OPTIONS = {"num_threads": 2, "use_thread_output_queue": True}
+
+
+def _no_hooks(stage: object) -> list:
+    return []
+
+
+@contextlib.contextmanager
+def _spdl_threads(workload: Workload, dataset: Sleeping) -> Batches:
+    def epochs() -> Iterator[Any]:
+        while True:
+            builder = _spdl_builder(
+                _Indices(workload), dataset, workload.batch_size, workload.fetchers
+            )
+            pipeline = builder.build(**_SPDL_OPTIONS, task_hook_factory=_no_hooks)
+            with pipeline.auto_stop():
+                yield from pipeline
+
+    with contextlib.closing(epochs()) as batches:
+        yield batches
+
+
+@contextlib.contextmanager
+def _spdl_processes(workload: Workload, dataset: Sleeping) -> Batches:
+    """A pipeline in each process, which makes every `workers`-th batch."""
+    from spdl.pipeline import run_pipeline_in_subprocess
+
+    size, streams = workload.batch_size, []
+    for worker in range(workload.workers):
+        firsts = range(worker * size, LENGTH, workload.workers * size)
+        indices = itertools.chain.from_iterable(range(first, first + size) for first in firsts)
+        config = _spdl_builder(indices, dataset, size, workload.concurrency).get_config()
+        streams.append(
+            run_pipeline_in_subprocess(config, **_SPDL_OPTIONS, task_hook_factory=_no_hooks)
+        )
+    yield map(next, itertools.cycle([iter(stream) for stream in streams]))
+
+
+@contextlib.contextmanager
+def _torchdata(workload: Workload, dataset: Sleeping) -> Batches:
+    """Its window is two tasks per thread, which only `prebatch` can widen."""
+    from torchdata import nodes
+
+    if workload.epoch_batches:  # all threads share an epoch's first batch
+        prebatch = workload.batch_size // workload.fetchers
+    else:
+        prebatch = -(-WINDOW // (2 * workload.fetchers))
+    samples = nodes.ParallelMapper(
+        nodes.IterableWrapper(_Indices(workload)),
+        dataset.__getitem__,
+        workload.fetchers,
+        method="thread",
+        snapshot_frequency=0,
+        prebatch=prebatch,
+    )
+    batches = nodes.Mapper(nodes.Batcher(samples, workload.batch_size), _collate)
+    yield _epochs(nodes.Loader(batches))
+
+
+Setup = Callable[[Workload, Sleeping], contextlib.AbstractContextManager[Iterator[Any]]]
+
+
+def setups(contender: str, workload: Workload) -> dict[str, Setup]:
+    """The ways to set a contender up for a workload, by name. The best one counts."""
+    if contender in ("torch", "pinlane"):
+        return {contender: functools.partial(loader, contender)}
+    if contender == "pinlane-options":
+        return {contender: functools.partial(loader, "pinlane", **workload.options)}
+    if contender == "torchdata":
+        return {contender: _torchdata}
+    threads, processes = {
+        "grain": [functools.partial(_grain, processes=flag) for flag in (False, True)],
+        "spdl": [_spdl_threads, _spdl_processes],
+    }[contender]
+    # Processes can help only where samples need the GIL, which plain sleeps do not.
+    extra = {f"{contender}-processes": processes} if workload.concurrency > 1 else {}
+    return {f"{contender}-threads": threads} | extra
+
+
+PEERS = ("grain", "spdl", "torchdata")
+CONTENDERS = ("torch", "pinlane", "pinlane-options", *PEERS)
