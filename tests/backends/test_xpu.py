@@ -18,6 +18,8 @@ def test_on_real_sycl():
         "tests/backends/on_sycl.py",
         "tests/backends/test_devices_with_loader.py",
         "tests/transfers/test_transfers.py",
+        "tests/transfers/test_into.py",
+        "tests/transfers/test_staging.py",
     )
 
 

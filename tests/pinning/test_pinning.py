@@ -293,3 +293,18 @@ def test_refusal_names_the_size_the_limit_and_the_fix_without_torch():
         assert "torch" not in sys.modules
     """)
     assert all(part in result.stdout for part in ("16.0 MiB", "4.0 MiB", "ulimit -l"))
+
+
+def pin_both_ways(samples):
+    tensor = torch.stack(samples)
+    copies = [pinlane.pin_memory(tensor), pinlane.pin_memory([tensor])[0]]
+    return copies, [(copy is tensor, pinlane.is_pinned(copy)) for copy in copies]
+
+
+def test_in_a_worker_a_tensor_and_a_nest_are_both_pinned_by_the_trainer(sim):
+    data = torch.arange(8.0).view(4, 2)
+    options = {"num_workers": 1, "pin_memory": True, "collate_fn": pin_both_ways}
+    [(copies, in_worker)] = pinlane.DataLoader(data, 4, **options)
+    assert list(map(tuple, in_worker)) == [(False, False)] * 2
+    assert pinlane.is_pinned(copies)
+    assert_same(copies, [data, data])

@@ -1,5 +1,8 @@
 """Races, and their look-alikes, on every accelerator that can copy."""
 
+import copy
+import io
+import pickle
 import threading
 from contextlib import contextmanager
 
@@ -9,7 +12,7 @@ import torch
 
 import pinlane
 from pinlane import RaceError
-from pinlane.transfers.api import Uploader
+from pinlane.transfers.uploader import Uploader
 from tests.backends.rigs import choice
 from tests.support import assert_same
 
@@ -58,6 +61,10 @@ READS = {
     "cat": lambda x: torch.cat([torch.ones(2), x]),
     "copy": lambda x: torch.empty(1024).copy_(x),
     "subclass": lambda x: x.as_subclass(Tagged) + 1,
+    "save": lambda x: torch.save({"x": x}, io.BytesIO()),
+    "save storage": lambda x: torch.save(x.untyped_storage(), io.BytesIO()),
+    "pickle": lambda x: pickle.dumps([x]),
+    "deepcopy": copy.deepcopy,
 }
 
 

@@ -6,7 +6,7 @@ import torch
 import pinlane
 from pinlane.accelerator.fences import fencing
 from pinlane.transfers import in_flight
-from pinlane.transfers.api import Uploader
+from pinlane.transfers.uploader import Uploader
 from tests.backends.rigs import choice
 from tests.support import assert_same
 

@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import pinlane
-from pinlane.transfers.api import Uploader
+from pinlane.transfers.uploader import Uploader
 from tests.backends.rigs.choice import rerun
 from tests.support import assert_same
 
@@ -83,5 +83,9 @@ def test_on_a_fake_device_with_torchs_own_streams():
         "lazydev",
         "tests/transfers/test_transfers.py",
         "tests/transfers/on_lazydev.py",
+        "tests/transfers/test_into.py",
+        "tests/transfers/test_small_floats.py",
+        "tests/transfers/test_staging.py",
+        "tests/arrays",
         "tests/backends/test_devices_with_loader.py",
     )

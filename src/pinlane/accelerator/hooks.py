@@ -132,6 +132,10 @@ class Stream(Protocol):
 
     pinlane keeps the memory on both sides of a copy alive until a fence behind it has completed.
     The host side lies within one allocation or registration, or is not pinned at all.
+
+    Two more methods are optional, and come together. `allocate(nbytes)` returns new device memory,
+    and `upload_into(memory, offset, ptr, nbytes)` begins to copy host bytes into it. They allow
+    `to_device(out=)`, and uploads of arrays that are larger than the limit on pinned memory.
     """
 
     @property

@@ -1,13 +1,14 @@
 """Which bytes a set of arrays needs, and how to view them again somewhere else."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pinlane.system.sizes import round_up
 
 ALIGNMENT_BYTES = 64
-_WIDEST_ITEM_BYTES = 16
+WIDEST_ITEM_BYTES = 16
 _GAP_BYTES = 4096  # views of one storage that lie this close keep sharing a storage
 
 
@@ -39,6 +40,16 @@ class Form(NamedTuple):
         unit = self.dtype.itemsize if self.is_tensor else 1
         return tuple([stride * unit for stride in self.strides])
 
+    @property
+    def nbytes(self) -> int:
+        """Of its items, without any gaps between them."""
+        return int(math.prod(self.shape) * self.dtype.itemsize)
+
+    def has_strides(self, byte_strides: tuple[int, ...]) -> bool:
+        """Whether its items lie as they would with these strides."""
+        axes = zip(self.shape, self.byte_strides, byte_strides, strict=True)
+        return all(size == 1 or mine == theirs for size, mine, theirs in axes)
+
 
 class Extent(NamedTuple):
     """Where a dense array lies."""
@@ -57,6 +68,10 @@ class Extent(NamedTuple):
     def range(self) -> AddressRange:
         return AddressRange(self.start, self.nbytes)
 
+    @property
+    def is_gapless(self) -> bool:
+        return self.nbytes == self.form.nbytes
+
 
 class Region(NamedTuple):
     """Bytes that become one storage: an array's own, or those of views that overlap."""
@@ -69,11 +84,6 @@ class Region(NamedTuple):
     """Its arrays, as positions in the list of extents."""
     misaligned: bool = False
     """Whether its arrays become aligned only by a copy, as those of a memory-mapped file may."""
-
-    @property
-    def footprint(self) -> int:
-        """The room to set aside for it. An empty region gets some too, to have an address."""
-        return round_up(self.lead + self.nbytes or 1, ALIGNMENT_BYTES)
 
 
 class Member(NamedTuple):
@@ -92,6 +102,34 @@ class Contents(NamedTuple):
 
 
 StorageOf = Callable[[Any], object]
+
+
+def extent_at(origin: int, form: Form, array: Any) -> Extent:
+    """The extent of an array whose first item is at `origin`."""
+    width = form.dtype.itemsize
+    alignment = width if form.is_tensor else 1
+    if 0 in form.shape:
+        return Extent(origin, 0, origin, alignment, form, array)
+    reaches = [(size - 1) * step for size, step in zip(form.shape, form.byte_strides, strict=True)]
+    start = origin + sum([reach for reach in reaches if reach < 0])
+    return Extent(start, sum(map(abs, reaches)) + width, origin, alignment, form, array)
+
+
+def offsets(sizes: Iterable[int]) -> list[int]:
+    """Bump allocation: where each size begins, and then the total. Empty ones get room too."""
+    return [0, *itertools.accumulate([round_up(size or 1, ALIGNMENT_BYTES) for size in sizes])]
+
+
+def batches(sizes: Sequence[int], most_bytes: int) -> Iterator[range]:
+    """Split the indices of `sizes` into runs of at most `most_bytes`, or of one larger size."""
+    first = total = 0
+    for index, size in enumerate(sizes):
+        if index > first and total + size > most_bytes:
+            yield range(first, index)
+            first, total = index, 0
+        total += size
+    if sizes:
+        yield range(first, len(sizes))
 
 
 def regions(
@@ -152,7 +190,7 @@ def _merge(
         ):
             end = max(end, start + nbytes)
             indices.append(index)
-            found[-1] = Region(first, end - first, first % _WIDEST_ITEM_BYTES, indices)
+            found[-1] = Region(first, end - first, first % WIDEST_ITEM_BYTES, indices)
         else:
             first, end, indices = start, start + nbytes, [index]
             found.append(Region(start, nbytes, 0, indices))
@@ -168,7 +206,7 @@ def _realigned(extents: Sequence[Extent], indices: list[int]) -> list[Region]:
         by_shift.setdefault(fitting[0] if fitting else origin % alignment, []).append(index)
     return [
         region._replace(
-            lead=(region.start - shift) % _WIDEST_ITEM_BYTES if len(region.indices) > 1 else 0,
+            lead=(region.start - shift) % WIDEST_ITEM_BYTES if len(region.indices) > 1 else 0,
             misaligned=True,
         )
         for shift, group in by_shift.items()

@@ -51,6 +51,11 @@ def is_tensor(obj: Any) -> bool:
     return torch is not None and isinstance(obj, torch.Tensor)
 
 
+def is_plain(obj: Any) -> bool:
+    """`tensors.is_plain`, without importing torch."""
+    return "torch" in sys.modules and adapter().is_plain(obj)
+
+
 def locate(leaf: Any) -> Location:
     """Where a NumPy array, a tensor or a vendor's device array lies."""
     if not is_tensor(leaf):
@@ -134,3 +139,16 @@ def views_of_storage(storage: "torch.UntypedStorage", members: Sequence[Member])
         else ndarrays.view(tensors.as_bytes(storage).numpy(), at, form)
         for at, form in members
     ]
+
+
+def bare(leaf: Any) -> Any:
+    """A strided tensor without its class and its gradient. Any other leaf as it is."""
+    if not is_tensor(leaf):
+        return leaf
+    with torch_private.no_subclass_functions():
+        return leaf.detach()
+
+
+def stand_in(source: Any, copy: Any) -> Any:
+    """Give a bare copy of a tensor the class and the gradient that `copy_` would have."""
+    return _tensor_parts().stand_in(source, copy) if is_tensor(source) else copy

@@ -26,7 +26,8 @@ class ModelNest(Nest):
 
     def __init__(self, root: Any, opener: Opener, modules: Sequence[Module]) -> None:
         """`modules` must be known first, since a parameter may be met before its Module."""
-        weights = {id(p) for module in modules for p in module.parameters(recurse=module is root)}
+        parts = {id(part): part for module in modules for part in module.modules()}.values()
+        weights = {id(t) for part in parts for t in torch_private.own_tensors(part).values()}
         self._weights = _WeightOpener(opener, weights)
         super().__init__(root, self._weights)
 

@@ -9,6 +9,30 @@ from numpy.typing import NDArray
 from pinlane.arrays.layout import Extent, Form
 from pinlane.arrays.nests import LEAF, Reduction
 from pinlane.memory.lease import Bytes, address_of
+from pinlane.system.mappings import bytes_at
+
+
+def is_numpys_own(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of the kinds of number that NumPy itself has."""
+    return dtype.kind in "biufc" and dtype.type.__module__ == "numpy"
+
+
+def holds_numbers(array: NDArray[Any]) -> bool:
+    """Whether a device can take it. JAX's bfloat16 and float8 come from the package ml_dtypes."""
+    dtype = array.dtype
+    tagged = "number" in (dtype.metadata or ())
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes" or tagged
+
+
+def opaque_number(name: str, itemsize: int) -> np.dtype[Any]:
+    """A dtype for numbers that no loaded package has a type for."""
+    return np.dtype(f"V{itemsize}", metadata={"number": name})
+
+
+def dtype_name(dtype: Any) -> str:
+    """A name that is the same for NumPy's dtype and for torch's."""
+    metadata = getattr(dtype, "metadata", None) or {}
+    return str(metadata.get("number", dtype)).removeprefix("torch.")
 
 
 def holds_bytes(array: NDArray[Any]) -> bool:
@@ -53,3 +77,10 @@ def storage_of(array: NDArray[Any]) -> object:
 
 def view(buffer: Bytes, offset: int, form: Form) -> NDArray[Any]:
     return np.ndarray(form.shape, form.dtype, buffer, offset, form.strides)
+
+
+def items(extent: Extent) -> NDArray[Any]:
+    """A host array of either framework as opaque items. It does not keep its memory alive."""
+    start, nbytes, origin, _, form, _ = extent
+    dtype = f"V{form.dtype.itemsize}"
+    return np.ndarray(form.shape, dtype, bytes_at(start, nbytes), origin - start, form.byte_strides)

@@ -55,6 +55,8 @@ def _storage(data: torch.Tensor, dtype: torch.dtype | None) -> Any:
 
 def stand_in(source: torch.Tensor, copy: torch.Tensor) -> Any:
     """Give a plain copy of `source` the class and the gradient that `copy_` would have."""
+    if type(source) is torch.Tensor and not source.requires_grad:
+        return copy
     flows = source.requires_grad and torch.is_grad_enabled()
     kind = torch.Tensor if isinstance(source, torch.nn.Parameter) else type(source)
     return _attach(copy, _Opaque(source) if flows else None, _Opaque(kind), {})

@@ -41,7 +41,7 @@ def is_strided(tensor: torch.Tensor) -> bool:
     )
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: Any) -> bool:
     """Whether it is strided, on the host, and of no subclass. Only such a tensor is a leaf."""
     return (
         type(tensor) is torch.Tensor
@@ -51,13 +51,31 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is dense and contiguous, with no gradient or lazy sign: nothing but its bytes."""
+def is_plain(obj: Any) -> bool:
+    """Whether it is a dense and contiguous tensor that is nothing but its bytes.
+
+    So it has no gradient, lazy sign or attributes, and no mode would make it fake.
+    """
     return (
-        is_dense(tensor)
-        and tensor.is_contiguous()
-        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+        is_dense(obj)
+        and obj.is_contiguous()
+        and not (obj.requires_grad or obj.is_conj() or obj.is_neg() or obj.__dict__)
+        and not torch_private.dispatch_depth()
+        and obj.data_ptr() != 0
     )
+
+
+def is_compact(tensor: torch.Tensor) -> bool:
+    """Whether the bytes that a strided tensor spans are just its values, in any order."""
+    return not (tensor.is_conj() or tensor.is_neg()) and (
+        tensor.is_contiguous() or extent(tensor, 0).is_gapless
+    )
+
+
+def assign(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`copy_` without a gradient, so that `target` may be a Parameter."""
+    with torch.no_grad():
+        target.copy_(source)
 
 
 def extent(tensor: torch.Tensor, start: int | None = None) -> Extent:

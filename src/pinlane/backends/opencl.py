@@ -62,10 +62,15 @@ class Queue:
         self._lock = threading.RLock()
         self._copies: deque[Any] = deque()  # pyopencl waits for a copy whose event is dropped
 
+    def allocate(self, nbytes: int) -> Any:
+        return self._cl.Buffer(self.queue.context, self._cl.mem_flags.READ_WRITE, nbytes)
+
     def upload(self, ptr: int, nbytes: int) -> Any:
-        buffer = self._cl.Buffer(self.queue.context, self._cl.mem_flags.READ_WRITE, nbytes)
-        self._copy(buffer, bytes_at(ptr, nbytes))
+        self.upload_into(buffer := self.allocate(nbytes), 0, ptr, nbytes)
         return buffer
+
+    def upload_into(self, memory: Any, offset: int, ptr: int, nbytes: int) -> None:
+        self._copy(memory, bytes_at(ptr, nbytes), dst_offset=offset)
 
     def download(self, memory: Any, offset: int, ptr: int, nbytes: int) -> None:
         self._copy(bytes_at(ptr, nbytes), memory, src_offset=offset)

@@ -107,17 +107,27 @@ class Queue:
         self.queue, self.device = queue, device
         self._sycl = sycl
 
-    def upload(self, ptr: int, nbytes: int) -> _Usm:
+    def allocate(self, nbytes: int) -> _Usm:
         target = self._sycl.dpctl.memory.MemoryUSMDevice(
             nbytes, alignment=_ALIGNMENT_BYTES, queue=self.queue
         )
-        self._copy(target, bytes_at(ptr, nbytes), nbytes)
         return self._sycl.memory_of(target)
 
+    def upload(self, ptr: int, nbytes: int) -> _Usm:
+        self.upload_into(memory := self.allocate(nbytes), 0, ptr, nbytes)
+        return memory
+
+    def upload_into(self, memory: _Usm, offset: int, ptr: int, nbytes: int) -> None:
+        self._copy(self._part(memory, offset, nbytes), bytes_at(ptr, nbytes), nbytes)
+
     def download(self, memory: _Usm, offset: int, ptr: int, nbytes: int) -> None:
+        self._copy(bytes_at(ptr, nbytes), self._part(memory, offset, nbytes), nbytes)
+
+    def _part(self, memory: _Usm, offset: int, nbytes: int) -> Any:
+        """Some bytes of device memory, as dpctl takes them."""
         start = _Usm(memory.ptr + offset, memory)
-        source = UsmArray(DeviceView(start, 0, np.dtype(np.uint8), (nbytes,), (1,)), self.queue)
-        self._copy(bytes_at(ptr, nbytes), self._sycl.dpctl.memory.as_usm_memory(source), nbytes)
+        array = UsmArray(DeviceView(start, 0, np.dtype(np.uint8), (nbytes,), (1,)), self.queue)
+        return self._sycl.dpctl.memory.as_usm_memory(array)
 
     def record(self) -> Fence:
         return _Barrier(self.queue.submit_barrier())

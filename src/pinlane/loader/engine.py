@@ -24,7 +24,7 @@ from pinlane.memory.budget import budget
 from pinlane.system import forks
 from pinlane.system.warn import warn
 from pinlane.system.weak_set import ThreadSafeWeakSet
-from pinlane.transfers.api import Uploader
+from pinlane.transfers.uploader import Uploader
 
 Loader = torch.utils.data.DataLoader[Any]
 

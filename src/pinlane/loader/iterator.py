@@ -20,7 +20,7 @@ from pinlane.loader.resume.position import Delivered, Position
 from pinlane.loader.stats import Recorder
 from pinlane.system import forks, torch_private
 from pinlane.system.warn import warn
-from pinlane.transfers.api import Uploader
+from pinlane.transfers.uploader import Uploader
 
 _NOT_PROFILED = contextlib.nullcontext()
 INTERRUPTED = "an exception interrupted it while it was handing out a batch"

@@ -1,5 +1,7 @@
 """`PinnedArray` and `from_dlpack`: pinned memory for any framework."""
 
+import sys
+from collections.abc import Callable, Sequence
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
@@ -8,12 +10,13 @@ from numpy.typing import NDArray
 
 from pinlane.accelerator.current import current_accelerator
 from pinlane.arrays import leaves, ndarrays
-from pinlane.arrays.layout import ALIGNMENT_BYTES
+from pinlane.arrays.layout import AddressRange
 from pinlane.arrays.nests import Reduction
-from pinlane.memory import pools
 from pinlane.pinning import capsules, placing
 from pinlane.pinning.capsules import CPU, HOST_DEVICE_TYPES, Imported
-from pinlane.transfers import in_flight
+
+read_hooks: list[Callable[[Sequence[AddressRange]], None]] = []
+"""Told before host memory is read or exported. Transfers wait there for their downloads."""
 
 
 class PinnedArray:
@@ -112,7 +115,7 @@ def _wrap(array: NDArray[Any], opaque_type: str | None) -> PinnedArray:
 
 def _pinned(array: NDArray[Any], opaque_type: str | None, copy: bool | None = None) -> PinnedArray:
     hooks = current_accelerator()
-    if not copy and placing.covers(hooks, *ndarrays.extent(array)[:2]):
+    if not copy and placing.covers(hooks, *ndarrays.extent(array).range):
         return _wrap(array, opaque_type)
     if copy is False and array.size:
         raise BufferError(
@@ -125,21 +128,33 @@ def _pinned(array: NDArray[Any], opaque_type: str | None, copy: bool | None = No
 def _pinned_copy(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Writable and in C order, whatever the source."""
     _wait_until_filled(array)
-    block = pools.allocator_for(current_accelerator()).allocate(array.nbytes or ALIGNMENT_BYTES)
-    result = np.ndarray(array.shape, dtype, block)
+    result = np.ndarray(array.shape, dtype, placing.allocate(current_accelerator(), array.nbytes))
     result[...] = array
     return result
 
 
 def _wait_until_filled(array: NDArray[Any]) -> None:
-    in_flight.before_reading([ndarrays.extent(array)[:2]])
+    for wait in read_hooks:
+        wait([ndarrays.extent(array).range])
 
 
 def from_dlpack(x: Any, *, device: object = None, copy: bool | None = None) -> PinnedArray:
-    """A `PinnedArray` of any object with `__dlpack__`, or of a capsule.
+    """A `PinnedArray` of any framework's array. It shares pinned memory, and copies the rest.
 
-    It shares memory that is pinned already, and copies the rest. `copy=True` always copies, and
-    `copy=False` raises BufferError instead. `device` can only name the host.
+    Args:
+        x: An object with `__dlpack__`, or a capsule.
+        device: None, or the host.
+        copy: True always copies, and False never does.
+
+    Returns:
+        An array that any framework's `from_dlpack` takes without a copy.
+
+    Raises:
+        BufferError: `copy=False` forbids a copy that is needed, or the dtype cannot be carried.
+        TypeError: `x` does not speak DLPack.
+
+    Example:
+        >>> pinned = pinlane.from_dlpack(jax.numpy.ones(8))
     """
     if device is not None and str(device) not in ("cpu", "cpu:0") and device != CPU:
         raise BufferError(
@@ -148,12 +163,33 @@ def from_dlpack(x: Any, *, device: object = None, copy: bool | None = None) -> P
         )
     if type(x) is PinnedArray:
         return _pinned(x._array.view(), x._opaque_type, copy)
-    if type(x) is np.ndarray and x.dtype.kind in "biufc":  # NumPy cannot export all its strides
+    if type(x) is np.ndarray and ndarrays.is_numpys_own(x.dtype):  # it cannot export all strides
         return _pinned(x.view(), None, copy)
+    if type(x) is np.ndarray and (name := ndarrays.dtype_name(x.dtype)) in capsules.OPAQUE_TYPES:
+        return _pinned(x.view(f"V{x.itemsize}"), name, copy)
     imported = _import(x, copy)
     result = _pinned(np.asarray(imported), imported.opaque_type, copy)
     imported.consume()  # last, so that a refusal leaves the user's capsule usable
     return result
+
+
+def is_producer(obj: Any) -> bool:
+    return hasattr(type(obj), "__dlpack__")
+
+
+def as_array(x: Any) -> Any:
+    """The memory of a DLPack object as a NumPy array, or as a tensor if only torch has its type."""
+    if ours := type(x) is PinnedArray:
+        array, name = x._array, x._opaque_type
+    else:
+        imported = _import(x, None)
+        array, name = np.asarray(imported), imported.opaque_type
+    if name is None:
+        return array.view()
+    torch, kind = sys.modules.get("torch"), getattr(sys.modules.get("ml_dtypes"), name, None)
+    if hasattr(torch, name) and (ours or kind is None):
+        return sys.modules["torch"].from_dlpack(_wrap(array, name))
+    return array.view(kind or ndarrays.opaque_number(name, array.itemsize))
 
 
 def _import(x: Any, copy: bool | None) -> Imported:
@@ -198,10 +234,10 @@ def whole(obj: Any) -> Any:
 
 def open_any(obj: Any) -> Reduction | None:
     """`leaves.open_leaf`, and also DLPack and buffer objects, which become `PinnedArray`s."""
-    if (recipe := leaves.open_leaf(obj)) or isinstance(obj, _LEFT_ALONE):
-        return recipe
+    if (reduction := leaves.open_leaf(obj)) or isinstance(obj, _LEFT_ALONE):
+        return reduction
     try:
-        if capsules.is_capsule(obj) or hasattr(type(obj), "__dlpack__"):
+        if capsules.is_capsule(obj) or is_producer(obj):
             if not _on_host(obj):
                 raise BufferError("only host memory can be pinned. Copy it to the host first.")
             imported = _import(obj, None)

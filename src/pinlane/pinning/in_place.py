@@ -76,7 +76,7 @@ def _claims(obj: Any, function: str) -> list[tuple[Owner, Range]]:
 def _open(obj: Any) -> Any:
     if isinstance(obj, SharedMemory):
         return LEAF
-    if hasattr(type(obj), "__dlpack__") and not isinstance(obj, np.ndarray | dlpack.PinnedArray):
+    if dlpack.is_producer(obj) and not isinstance(obj, np.ndarray | dlpack.PinnedArray):
         if leaves.is_tensor(obj):
             return leaves.open_leaf(obj)
         if not owners.has_buffer(obj):

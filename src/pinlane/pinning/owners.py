@@ -47,7 +47,8 @@ def has_buffer(obj: Any) -> bool:
     return True
 
 
-def _tensors_on(storage: Any) -> int:
+def tensors_on(storage: Any) -> int:
+    """How many tensors view a torch storage."""
     count: int = torch_private.storage_use_count(torch_private.storage_handle(storage))
     return count - 1  # the Python storage object is one
 
@@ -55,8 +56,20 @@ def _tensors_on(storage: Any) -> int:
 def storage_use_count(array: Any) -> int:
     """How many live tensors or arrays share the storage of `array`, itself included.
 
-    It takes any tensor, and the NumPy arrays and `PinnedArray`s that lie in a tensor or that
-    pinlane allocated.
+    Args:
+        array: A tensor, or a NumPy array or `PinnedArray` that lies in a tensor or in memory that
+            pinlane allocated.
+
+    Returns:
+        1 if nothing else can see a write to it.
+
+    Raises:
+        TypeError: It is not an array.
+        ValueError: It is a NumPy array whose views cannot be counted.
+
+    Example:
+        >>> pinlane.storage_use_count(pinlane.empty(8, torch.uint8))
+        1
     """
     if not (isinstance(array, np.ndarray | PinnedArray) or leaves.is_tensor(array)):
         raise TypeError(
@@ -74,11 +87,15 @@ def storage_use_count(array: Any) -> int:
             "pinlane did not allocate this array, and NumPy does not tell the views of an array "
             "from its other references. Pass a tensor, or an array from pinlane.empty()."
         )
-    return _tensors_on(obj.untyped_storage())
+    return tensors_on(obj.untyped_storage())
 
 
 class Owner:
-    """Holds a root for in-place pins. One per root, or each would take the other for a user."""
+    """Holds a root for in-place pins.
+
+    There is one Owner per root: liveness uses reference counts, so two would keep each other's
+    pin alive.
+    """
 
     # They are released in this order, as in `let_go`. A `__del__` would swallow Ctrl-C.
     __slots__ = ("__weakref__", "_export", "_root", "end", "start")
@@ -93,7 +110,7 @@ class Owner:
         elif not isinstance(root, np.ndarray):
             self._export = memoryview(root)
         array = root if self._export is None else np.asarray(self._export)
-        self.start, nbytes = ndarrays.extent(array)[:2]
+        self.start, nbytes = ndarrays.extent(array).range
         self.end = self.start + nbytes
 
     def in_use(self) -> bool:
@@ -119,7 +136,7 @@ class StorageOwner(Owner):
     def in_use(self) -> bool:
         if self._root is None or self._root.data_ptr() != self.start:
             return False
-        return _tensors_on(self._root) > 0 or super().in_use()
+        return tensors_on(self._root) > 0 or super().in_use()
 
     def guard(self) -> None:
         leaves.adapter().as_bytes(self._root).numpy()  # the one public way to forbid `resize_`
@@ -142,6 +159,7 @@ _lock = threading.RLock()
 
 
 def owner_of(root: Any) -> Owner:
+    """The one Owner of a root."""
     is_storage = hasattr(root, "data_ptr")
     with _lock:
         owner = known() if (known := _owners.get(id(root))) else None

@@ -20,7 +20,7 @@ from pinlane.arrays.nests import Nest
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.memory import pools
 from pinlane.pinning import dlpack, placing
-from pinlane.system import forks, torch_private
+from pinlane.system import forks
 from pinlane.system.sizes import MIB
 from pinlane.system.warn import deprecated
 
@@ -53,25 +53,13 @@ def pin_memory(obj: T, device: object = None) -> T:
         >>> batch = pinlane.pin_memory({"image": torch.rand(3, 8, 8), "name": "cat"})
     """
     _warn_of_device(device, "pin_memory")
-    result: T | None = _pin_plain(obj) if _is_only_bytes(obj) else None
+    result: T | None = _pin_plain(obj) if leaves.is_plain(obj) else None
     if result is not None:
         return result
     nest = leaves.take_apart(dlpack.whole(obj), dlpack.open_any)
     nest.refuse_iterators("pin_memory")
     copy: T = nest.replace(pinned_leaves(None, nest.leaves))
     return copy
-
-
-def _is_only_bytes(obj: Any) -> bool:
-    """Whether it is a plain tensor that `copy_` alone reproduces."""
-    torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and type(obj) is torch.Tensor
-        and leaves.adapter().is_plain(obj)
-        and not (vars(obj) or torch_private.dispatch_depth())
-        and obj.data_ptr() != 0
-    )
 
 
 def _pin_plain(tensor: Any) -> Any:
@@ -105,7 +93,7 @@ def pinned_leaves(hooks: AcceleratorHooks | None, found: list[Any]) -> list[Any]
             refuse_device_tensor(leaf)
     if on_host:
         hooks = hooks or placing.pinning_accelerator()
-        copies = _pinned_copies(hooks, [found[index] for index in on_host])
+        copies = pinned_copies(hooks, [found[index] for index in on_host])
         for index, copy in zip(on_host, copies, strict=True):
             results[index] = copy
     return results
@@ -118,15 +106,22 @@ def refuse_device_tensor(tensor: Any) -> NoReturn:
     )
 
 
-def _pinned_copies(hooks: AcceleratorHooks | None, arrays: list[Any]) -> list[Any]:
+def pinned_copies(
+    hooks: AcceleratorHooks | None,
+    arrays: list[Any],
+    place: placing.Place = placing.place,
+    *,
+    even_pinned: bool = False,
+) -> list[Any]:
+    """Replace the dense host arrays in this list by pinned copies, and return it."""
     extents = [leaves.extent(array) for array in arrays]
     regions = leaves.regions(extents)
-    if hooks is not None:
+    if hooks is not None and not even_pinned:
         regions = [r for r in regions if not placing.covers(hooks, r.start, r.nbytes)]
     requests = [layout.contents(region, extents) for region in regions]
-    for region, (address, views) in zip(regions, placing.place(hooks, requests), strict=True):
+    for region, (address, views) in zip(regions, place(hooks, requests), strict=True):
         first = arrays[region.indices[0]]
-        if region.nbytes >= MIB and len(views) == 1 and _is_only_bytes(first):
+        if region.nbytes >= MIB and len(views) == 1 and leaves.is_plain(first):
             views[0].copy_(first)  # on all of torch's threads
         else:
             ctypes.memmove(address + region.lead, region.start, region.nbytes)

@@ -9,13 +9,12 @@ import numpy as np
 from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.arrays import leaves
+from pinlane.arrays import layout, leaves
 from pinlane.arrays.layout import ALIGNMENT_BYTES, Contents
 from pinlane.memory import in_place, pools
 from pinlane.memory.allocator import SMALL_BYTES
 from pinlane.memory.lease import Bytes, address_of
 from pinlane.system import forks
-from pinlane.system.sizes import round_up
 
 slot_bytes: ContextVar[Callable[[int], Bytes] | None] = ContextVar("pinlane_slot", default=None)
 """Allocates in the batch's slot. A DataLoader worker sets it."""
@@ -27,6 +26,10 @@ class Placed(NamedTuple):
     address: int
     arrays: list[Any]
     """Not yet filled."""
+
+
+Place = Callable[[Any, Sequence[Contents]], list[Placed]]
+"""The type of `place`, for callers that bring memory of their own."""
 
 
 def pinning_accelerator() -> AcceleratorHooks | None:
@@ -64,25 +67,19 @@ def place(hooks: AcceleratorHooks | None, requests: Sequence[Contents]) -> list[
     """Make room for regions. Small ones of like size share a block, and never a large one's."""
     torch_pool = hooks if hooks is not None and uses_torch_pool(hooks) else None
     placed: dict[int, Placed] = {}
-    groups: list[list[int]] = []
-    open_groups: dict[int, tuple[list[int], int]] = {}
+    by_size: dict[int, list[int]] = {}
     for index, (nbytes, members) in enumerate(requests):
         if torch_pool is not None and leaves.has_tensor(members):
             storage = leaves.adapter().from_torch_pool(torch_pool, nbytes or ALIGNMENT_BYTES)
             placed[index] = Placed(storage.data_ptr(), leaves.views_of_storage(storage, members))
-            continue
-        size_class = max(nbytes, 1024).bit_length() // 2
-        group, total = open_groups.get(size_class, ([], 0))
-        if not group or total + nbytes > SMALL_BYTES:
-            group, total = [], 0
-            groups.append(group)
-        group.append(index)
-        open_groups[size_class] = group, total + nbytes
-    for group in groups:
-        sizes = [round_up(requests[index].nbytes or 1, ALIGNMENT_BYTES) for index in group]
-        buffer = allocate(hooks, sum(sizes[:-1]) + (requests[group[-1]].nbytes or sizes[-1]))
-        address, offset = address_of(buffer), 0
-        for index, size in zip(group, sizes, strict=True):
-            placed[index] = Placed(address + offset, leaves.views(buffer, offset, *requests[index]))
-            offset += size
+        else:
+            by_size.setdefault(max(nbytes, 1024).bit_length() // 2, []).append(index)
+    for similar in by_size.values():
+        sizes = [requests[index].nbytes for index in similar]
+        for batch in layout.batches(sizes, SMALL_BYTES):
+            *offsets, _ = layout.offsets([sizes[i] for i in batch])
+            buffer = allocate(hooks, offsets[-1] + (sizes[batch[-1]] or ALIGNMENT_BYTES))
+            for i, offset in zip(batch, offsets, strict=True):
+                arrays = leaves.views(buffer, offset, *requests[similar[i]])
+                placed[similar[i]] = Placed(address_of(buffer) + offset, arrays)
     return [placed[index] for index in range(len(requests))]

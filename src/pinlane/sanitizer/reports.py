@@ -4,9 +4,9 @@ import sys
 import traceback
 from types import FrameType
 
+from pinlane.arrays.layout import AddressRange
 from pinlane.errors import RaceError
 from pinlane.system.sizes import format_size
-from pinlane.transfers.in_flight import Span
 
 FRAMES = 12
 
@@ -32,9 +32,12 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def race(what: str, span: Span, began: Stack, second: tuple[str, Stack], missing: str) -> RaceError:
+def race(
+    what: str, host: AddressRange, began: Stack, second: tuple[str, Stack], missing: str
+) -> RaceError:
+    """The error for a race on `host`. `second` is the heading and stack of the later access."""
     return RaceError(
-        f"{what} ({format_size(span[1])} at {span[0]:#x}).\n\n"
+        f"{what} ({format_size(host.nbytes)} at {host.start:#x}).\n\n"
         f"The copy began here:\n{''.join(began.format())}\n"
         f"{second[0]}:\n{''.join(second[1].format())}\n"
         f"Missing: {missing}."

@@ -23,8 +23,17 @@ _scopes: dict[object, Sanitizer | None] = {}
 def sanitize(enabled: bool = True) -> Iterator[None]:
     """Raise `RaceError` where the host races with a copy, or two streams with each other.
 
-    Copies are watched in every thread, and torch's operations in this one. `enabled=False` switches
-    the sanitizer off for a block, also where `PINLANE_SANITIZE=1` has switched it on.
+    Copies are watched in every thread, and torch's operations in this one.
+
+    Args:
+        enabled: False switches the sanitizer off for a block, even under `PINLANE_SANITIZE=1`.
+
+    Raises:
+        RaceError: At the access, or else at the next copy, wait or the end of the block.
+
+    Example:
+        >>> with pinlane.sanitize():
+        ...     train(steps=10)
     """
     with ExitStack() as undo:
         sanitizer = _open_scope(undo, enabled)

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -13,14 +13,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pinlane.accelerator.fences import fencing
-from pinlane.arrays import leaves, tensors
-from pinlane.arrays.layout import AddressRange
+from pinlane.arrays import leaves, ndarrays, tensors
+from pinlane.arrays.layout import AddressRange, Extent
 from pinlane.sanitizer.reports import module_of
 from pinlane.sanitizer.watcher import Sanitizer
 from pinlane.system import torch_private
 from pinlane.system.mappings import bytes_at
 from pinlane.transfers import in_flight, links
-from pinlane.transfers.in_flight import Span, overlap
 
 # These read a tensor without an operation that a dispatch mode would see.
 _READERS = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"})
@@ -34,6 +33,7 @@ _thread = threading.local()
 
 @contextmanager
 def watching() -> Iterator[None]:
+    """Report the operations of this thread, and every saving of a storage."""
     if getattr(_thread, "watching", False):
         yield
         return
@@ -53,7 +53,7 @@ def watching() -> Iterator[None]:
 def _before_saving(storage: torch.UntypedStorage) -> None:
     if (sanitizer := _active()) and sanitizer.copies and storage.device.type == "cpu":
         saved = AddressRange(storage.data_ptr(), storage.nbytes())
-        sanitizer.access(lambda span: overlap(saved, span), "torch.save or pickling", write=False)
+        sanitizer.access(saved.overlaps, "torch.save or pickling", write=False)
 
 
 def _claim_no_storage(storage: Any, location: str) -> None:
@@ -61,6 +61,8 @@ def _claim_no_storage(storage: Any, location: str) -> None:
 
 
 class _Functions(TorchFunctionMode):
+    """Sees the methods in `_READERS`."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _READERS and (sanitizer := _active()) and sanitizer.copies and not _by_pinlane():
@@ -69,6 +71,8 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operations(torch_private.TorchDispatchMode):  # type: ignore[misc]
+    """Sees every operation."""
+
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -135,30 +139,24 @@ def _note_copy(sanitizer: Sanitizer, source: torch.Tensor, target: torch.Tensor)
         link: Any = links.link_from(other)
         # Otherwise torch or the driver goes through a buffer of its own, and is done on return.
         late = host.is_pinned() or (link.hooks.reads_pageable_late and other.is_mps)
-        if late and _is_gapless(host) and not fencing(link.hooks).is_capturing():
-            copy = link.describe(host, other, fills_host=host is target)
-            sanitizer.started_by_torch(copy, exact=tensors.extent(host).form[:4] == _form(other))
-
-
-def _form(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return None if lazy else tensors.extent(tensor).form[:4]
-
-
-def _is_gapless(tensor: torch.Tensor) -> bool:
-    return tensors.extent(tensor).nbytes == tensor.nbytes and not (
-        tensor.is_conj() or tensor.is_neg()
-    )
+        if late and tensors.is_compact(host) and not fencing(link.hooks).is_capturing():
+            copy = link.describe(host, other, link.current_stream(), fills_host=host is target)
+            same = (host.dtype, host.shape, host.stride()) == (
+                other.dtype,
+                other.shape,
+                other.stride(),
+            )
+            sanitizer.started_by_torch(copy, exact=same and tensors.is_compact(other))
 
 
 def _has_bytes(tensor: torch.Tensor) -> bool:
-    return bool(links.torch_links().is_strided(tensor) and tensor.numel() and tensor.data_ptr())
+    return bool(tensors.is_strided(tensor) and tensor.numel() and tensor.data_ptr())
 
 
 def _check(sanitizer: Sanitizer, values: Any, name: str, *, write: bool) -> None:
     with torch_private.no_subclass_functions():
         for tensor in _host_tensors(values):
-            sanitizer.access(_Bytes(tensor).touch, name, write=write)
+            sanitizer.access(partial(_touches, tensors.extent(tensor)), name, write=write)
 
 
 def _host_tensors(values: Any) -> Iterator[torch.Tensor]:
@@ -173,18 +171,11 @@ def _host_tensors(values: Any) -> Iterator[torch.Tensor]:
             yield from _host_tensors([getattr(value, name) for name in flatten()[0]])
 
 
-class _Bytes:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._extent = tensors.extent(tensor)
-
-    def touch(self, span: Span) -> bool:
-        """Exact for strided views too, such as a column beside the rows that are in use."""
-        start, nbytes, _, width, form, _ = self._extent
-        if not overlap((start, nbytes), span):
-            return False
-        strides = [stride * width for stride in form.strides]
-        mine: Any = np.ndarray(form.shape, f"V{width}", bytes_at(start, nbytes), 0, strides)
-        try:
-            return bool(np.shares_memory(mine, bytes_at(*span), max_work=_MOST_WORK))
-        except np.exceptions.TooHardError:
-            return False
+def _touches(extent: Extent, host: AddressRange) -> bool:
+    """Exact for strided views too, such as a column beside the rows that are in use."""
+    if not extent.range.overlaps(host):
+        return False
+    try:
+        return bool(np.shares_memory(ndarrays.items(extent), bytes_at(*host), max_work=_MOST_WORK))
+    except np.exceptions.TooHardError:
+        return False

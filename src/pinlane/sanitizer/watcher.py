@@ -4,15 +4,19 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from pinlane.accelerator.fences import fencing
+from pinlane.arrays.layout import AddressRange
 from pinlane.errors import RaceError
 from pinlane.memory.quarantine import drain
 from pinlane.sanitizer.copies import Watched
 from pinlane.transfers import in_flight
-from pinlane.transfers.in_flight import Copy, Span, Transfer
+from pinlane.transfers.in_flight import Copy, Transfer
 
 
 class Sanitizer:
-    """Needs no lock: whichever thread pops a copy from the table gives its verdict."""
+    """The `Watcher` of transfers.
+
+    It needs no lock: whichever thread pops a copy from the table gives its verdict.
+    """
 
     def __init__(self) -> None:
         self.copies: dict[Watched, bool] = {}
@@ -26,9 +30,9 @@ class Sanitizer:
     def started_by_torch(self, copy: Copy, *, exact: bool) -> None:
         # Held, but hidden from `wait`, which would not know it without the sanitizer either.
         watched = self.started(copy, ours=False, exact=exact)
-        in_flight.hold(copy._replace(pieces=(), device=object()), watched)
+        in_flight.hold(copy._replace(ranges=(), memory_key=object()), watched)
 
-    def access(self, touches: Callable[[Span], bool], name: str, *, write: bool) -> None:
+    def access(self, touches: Callable[[AddressRange], bool], name: str, *, write: bool) -> None:
         for watched in self._open():
             if race := watched.access(touches, name, write=write):
                 raise race

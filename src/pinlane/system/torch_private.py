@@ -75,6 +75,13 @@ def typed(storage: Any, dtype: Any) -> Any:
     return wrap(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+def own_tensors(module: Any) -> dict[str, Any]:
+    """A module's own parameters and buffers. Its public methods need them to be hashable."""
+    return {
+        n: t for n, t in (*module._parameters.items(), *module._buffers.items()) if t is not None
+    }
+
+
 def apply_to(module: Any, convert: Any) -> None:
     """Replace each of a module's tensors by `convert(tensor)`, as `module.to` does."""
     module._apply(convert)

@@ -113,6 +113,13 @@ def copies(subject: Subject) -> None:
                 f"upload() of {kind} memory, download() from offset {offset} and a wait for "
                 "record() gave other bytes back.",
             )
+    if hasattr(stream, "upload_into"):
+        subject.keep.append(memory := stream.allocate(2 * MIB))
+        stream.upload_into(memory, 4099, address_of(source), MIB)
+        require(
+            (_download(subject, stream, memory, 4099, MIB) == source).all(),
+            "upload_into() and download() at the same offset gave other bytes back.",
+        )
 
 
 def stream_order(subject: Subject) -> None:

@@ -66,20 +66,32 @@ class SimStream:
         self._sim.check_copy(ptr, nbytes)
         return self.read_later(ptr, nbytes)
 
-    def read_later(self, ptr: int, nbytes: int) -> Memory:
+    def allocate(self, nbytes: int) -> Memory:
         memory = np.zeros(nbytes, np.uint8)
         with self._sim.lock:
             strike_out = functools.partial(self._sim.device_memory.pop, id(memory))
             self._sim.device_memory[id(memory)] = nbytes, weakref.ref(memory, strike_out)
+        return memory
+
+    def read_later(self, ptr: int, nbytes: int) -> Memory:
+        memory = self.allocate(nbytes)
         self._add(_Work(lambda: ctypes.memmove(memory.ctypes.data, ptr, nbytes), ptr, nbytes))
         return memory
 
+    def upload_into(self, memory: Memory, offset: int, ptr: int, nbytes: int) -> None:
+        target = self._checked(memory, offset, ptr, nbytes)
+        self._add(_Work(lambda: ctypes.memmove(target.ctypes.data, ptr, nbytes), ptr, nbytes))
+
     def download(self, memory: Memory, offset: int, ptr: int, nbytes: int) -> None:
+        source = self._checked(memory, offset, ptr, nbytes)
+        self._add(_Work(lambda: ctypes.memmove(ptr, source.ctypes.data, nbytes), ptr, nbytes))
+
+    def _checked(self, memory: Memory, offset: int, ptr: int, nbytes: int) -> Memory:
+        """The device's side of a copy, if a driver would accept both sides."""
         self._sim.check_copy(ptr, nbytes)
         if not 0 <= offset <= memory.nbytes - nbytes:
             raise PinlaneError(f"sim: {nbytes} bytes at offset {offset} lie outside their memory")
-        source = memory[offset:]
-        self._add(_Work(lambda: ctypes.memmove(ptr, source.ctypes.data, nbytes), ptr, nbytes))
+        return memory[offset:]
 
     def record(self) -> Fence:
         with self._sim.lock:

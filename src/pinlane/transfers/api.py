@@ -1,103 +1,149 @@
-"""`to_device`, `to_host`, `wait` and `synchronize`, and the loader's `Uploader`."""
+"""`to_device`, `to_host`, `wait` and `synchronize`."""
 
-from collections import deque
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from pinlane.accelerator import devices
 from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.fences import fencing
-from pinlane.accelerator.hooks import AcceleratorHooks, Fence, Stream, SupportsSynchronize
+from pinlane.accelerator.hooks import SupportsSynchronize
 from pinlane.arrays import leaves
+from pinlane.arrays.leaves import FAKE, HOST
 from pinlane.arrays.nests import LEAF, Nest, Reduction
-from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.memory.budget import budget
-from pinlane.memory.lease import address_of
 from pinlane.pinning.pin import pin_for
-from pinlane.system.warn import warn
-from pinlane.transfers import in_flight, links
+from pinlane.transfers import in_flight, into, links
+from pinlane.transfers.download import download
 from pinlane.transfers.in_flight import Transfer
-from pinlane.transfers.upload import Upload, get_ready, pinned_block
+from pinlane.transfers.staging import Sender
+from pinlane.transfers.upload import Upload
 
-__all__ = ["Upload", "Uploader", "synchronize", "to_device", "to_host", "wait"]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-UPLOADS_IN_FLIGHT = 3
+T = TypeVar("T")
 
 
-def to_device(obj: Any, device: object = None) -> Any:
+@overload
+def to_device(obj: Any, device: object = None, *, out: T) -> T: ...
+@overload
+def to_device(obj: "NDArray[Any]", device: object = None) -> Any: ...
+@overload
+def to_device(obj: T, device: object = None) -> T: ...
+def to_device(obj: Any, device: object = None, *, out: Any = None) -> Any:
     """Begin to copy a tensor, a NumPy array or any nest of them, on the current stream.
 
     The result can be used on that stream at once, and `obj` can be dropped. Pinned parts of `obj`
     must not be written to before `wait(obj)`.
+
+    Args:
+        obj: What to copy.
+        device: An index, a name such as "cuda:1" or a torch.device. None is the current device.
+        out: A nest of the same structure on the device, to copy into.
+
+    Returns:
+        `out`, or else a nest like `obj` whose arrays are the device's.
+
+    Raises:
+        AcceleratorUnavailableError: There is no such device.
+        OutOfPinnedMemoryError: Not even a small staging block can be pinned.
+        TypeError: `obj` is an iterator, or holds an array that the device cannot take.
+        ValueError: `out` does not match `obj`. Nothing has been copied then.
+
+    Example:
+        >>> batch = pinlane.to_device({"image": torch.rand(3, 8, 8)})
     """
     found = Nest(obj, links.open_array)
-    if any(leaves.is_tensor(leaf) and leaves.is_fake(leaf) for leaf in found.leaves):
-        return found.replace([_beside_fakes(leaf, device) for leaf in found.leaves])
+    found.refuse_iterators("to_device")
+    if out is None and FAKE in map(leaves.locate, found.leaves):
+        return found.replace([links.via_torch().move_fake(leaf, device) for leaf in found.leaves])
     link = links.link_to(device)
+    if out is not None:
+        begun = into.copy_into(out, obj, link, any_device=device is None)
+        return _after(out, begun if link is None else [])
     if link is None:
-        return _download(found, block=True)
-    get_ready(link.hooks)
-    return Upload(link, link.current_stream(), Nest(obj, link.open)).finish()
+        nest = leaves.take_apart(obj, links.open_array)
+        results, begun = download(nest.leaves)
+        return _after(nest.replace(results), begun)
+    in_flight.get_ready(link.hooks)
+    nest = leaves.take_apart(obj, links.opener_for(link))
+    return Upload(Sender(link, link.current_stream()), nest).finish()
 
 
-def _beside_fakes(leaf: Any, device: object) -> Any:
-    return links.torch_links().move_fake(leaf, device) if leaves.is_tensor(leaf) else leaf
+@overload
+def to_host(obj: Any, non_blocking: bool = False, *, out: T) -> T: ...
+@overload
+def to_host(obj: T, non_blocking: bool = False) -> T: ...
+def to_host(obj: Any, non_blocking: bool = False, *, out: Any = None) -> Any:
+    """Copy a device array, or any nest of them, into pinned memory.
 
+    Args:
+        obj: What to copy. Arrays on the host are pinned as by `pin_memory`.
+        non_blocking: Return at once. The result must not be read or written before `wait(result)`.
+        out: A nest of the same structure on the host, to copy into.
 
-def to_host(obj: Any, non_blocking: bool = False) -> Any:
-    """A copy in pinned memory of a device array or any nest of them.
+    Returns:
+        `out`, or else a nest like `obj` whose arrays are pinned. Tied arrays stay tied.
 
-    With `non_blocking`, the result must not be read or written before `wait(result)`.
+    Raises:
+        OutOfPinnedMemoryError: The limit or the driver allows no more.
+        TypeError: `obj` is an iterator, or a collection of them.
+        ValueError: `out` does not match `obj`. Nothing has been copied then.
+
+    Example:
+        >>> state = pinlane.to_host(model.state_dict())
+        >>> pinlane.to_host(model.state_dict(), out=state)  # later, with no allocation
     """
     hooks = current_accelerator()
     links.has_arrays(hooks)
-    nest = Nest(obj, links.open_array)
-    results = list(nest.leaves)
-    on_host = [index for index, leaf in enumerate(results) if links.link_from(leaf) is None]
-    sources = [_unfaked(results[index]) for index in on_host]
-    for index, copy in zip(on_host, pin_for(hooks, sources), strict=True):
-        results[index] = copy
-    return _download(nest, block=not non_blocking, results=results)
+    nest = leaves.take_apart(obj, links.open_array)
+    nest.refuse_iterators("to_host")
+    if out is not None:
+        result, begun = out, into.copy_into(out, obj, None)
+    else:
+        found = [leaf.cpu() if leaves.locate(leaf) is FAKE else leaf for leaf in nest.leaves]
+        on_host = {i: leaf for i, leaf in enumerate(found) if links.link_from(leaf) is None}
+        results, begun = download(found)
+        for index, copy in pin_for(hooks, on_host).items():
+            results[index] = copy
+        result = nest.replace(results)
+    return result if non_blocking else _after(result, begun)
 
 
-def _unfaked(leaf: Any) -> Any:
-    return leaf.cpu() if leaves.is_tensor(leaf) and leaves.is_fake(leaf) else leaf
+def _after(result: T, transfers: list[Transfer]) -> T:
+    in_flight.wait(transfers)
+    in_flight.report()
+    return result
 
 
-def _download(nest: Nest, *, block: bool, results: list[Any] | None = None) -> Any:
-    results = results or list(nest.leaves)
-    begun: list[Transfer] = []
-    for index, leaf in enumerate(nest.leaves):
+def wait(obj: object) -> None:
+    """Block until pinlane's copies from and into the arrays of `obj` have finished.
+
+    Args:
+        obj: An array on the host or on a device, or any nest of them.
+
+    Raises:
+        TypeError: `obj` is an iterator, or a collection of them.
+
+    Example:
+        >>> result = pinlane.to_host(batch, non_blocking=True)
+        >>> pinlane.wait(result)
+    """
+    ranges, keys, nest = [], set(), Nest(obj, _open_parts)
+    nest.refuse_iterators("wait")
+    for leaf in nest.leaves:
         if link := links.link_from(leaf):
-            if not begun:
-                get_ready(link.hooks)
-            results[index], copy = link.download(leaf)
-            begun += [in_flight.add(copy)] if copy else []
-    if block:
-        in_flight.wait(begun)
-        in_flight.report()
-    return nest.replace(results)
-
-
-def wait(obj: Any) -> None:
-    """Block until pinlane's copies from and into the arrays of `obj` have finished."""
-    spans, keys = [], set()
-    for leaf in Nest(obj, _open_parts).leaves:
-        if link := links.link_from(leaf):
-            keys.add(link.key_of(leaf))
-        elif type(leaf) is np.ndarray or not leaves.is_fake(leaf):
-            spans.append(leaves.extent(leaf)[:2])
+            found = link.locate(leaf)
+            keys.add(found and link.key(found.memory))  # None: it may be any memory
+        elif leaves.locate(leaf) is HOST:
+            ranges.append(leaves.extent(leaf).range)
     chosen = [
         transfer
         for transfer in in_flight.transfers()
-        if transfer.copy.device in keys or None in keys or transfer.touches(spans)
+        if transfer.copy.memory_key in keys or None in keys or transfer.touches(ranges)
     ]
     for hooks in {transfer.copy.hooks for transfer in chosen}:
-        get_ready(hooks)
-    in_flight.wait(chosen)
-    in_flight.report()
+        in_flight.get_ready(hooks)
+    _after(None, chosen)
 
 
 def _open_parts(obj: Any) -> Reduction | None:
@@ -105,15 +151,24 @@ def _open_parts(obj: Any) -> Reduction | None:
 
 
 def synchronize(device: object = None) -> None:
-    """Block until a device is idle; without an index, every device that this process has used.
+    """Block until a device is idle.
 
     Pinned memory that was waiting for the device can be reused afterwards, whatever the thread.
+
+    Args:
+        device: As for `to_device`. Without an index, every device that this process has used.
+
+    Raises:
+        AcceleratorUnavailableError: There is no such device.
+
+    Example:
+        >>> pinlane.synchronize()
     """
     if devices.parse(device)[0] == "meta":
         return
     found = devices.resolve(device)
     hooks, index = found.hooks, found.index
-    get_ready(hooks)
+    in_flight.get_ready(hooks)
 
     def block() -> None:
         if isinstance(hooks, SupportsSynchronize):
@@ -130,60 +185,3 @@ def synchronize(device: object = None) -> None:
 def _is_on(transfer: Transfer, device: devices.Device) -> bool:
     index = devices.parse(transfer.copy.stream.device)[1]
     return transfer.copy.hooks is device.hooks and device.index in (None, index)
-
-
-class Uploader:
-    """Copies batches on a stream of its own, so that the copy overlaps the work on the last."""
-
-    def __init__(self, hooks: AcceleratorHooks, device: object) -> None:
-        self._link = links.link_to(device, hooks)
-        self.moves = self._link is not None
-        """False when the device is the host. `start` must not be called then."""
-        self.hooks = self._link.hooks if self._link else hooks
-        """What batches must be pinned for: `device` may belong to another accelerator."""
-        self._stream = self._link.new_stream() if self._link else None
-        self.on_unpinned: Callable[[OutOfPinnedMemoryError], None] = _warn_of_unpinned
-        """Told each time that a batch has to go from unpinned memory."""
-        self._in_flight: deque[Fence] = deque()
-
-    def wait_for_room(self) -> Stream:
-        """Wait until another copy may begin. Returns the stream that will use its batch."""
-        assert self._link is not None
-        get_ready(self._link.hooks)
-        while len(self._in_flight) >= UPLOADS_IN_FLIGHT:
-            self._in_flight[0].wait()
-            self._in_flight.popleft()
-        return self._link.current_stream()
-
-    def start(self, batch: Any) -> Upload:
-        """Begin the copy. The batch's memory is held until it has finished."""
-        link, stream = self._link, self._stream
-        assert link is not None
-        assert stream is not None
-        get_ready(link.hooks)
-        while len(self._in_flight) >= UPLOADS_IN_FLIGHT:
-            self._in_flight[0].wait()
-            self._in_flight.popleft()
-        upload = Upload(link, stream, Nest(batch, link.open), self._stage)
-        if upload.fence is not None:
-            self._in_flight.append(upload.fence)
-        return upload
-
-    def close(self) -> None:
-        """Wait for the copies, and let go of their batches. During a capture, a later call does."""
-        mine = [t for t in in_flight.transfers() if t.copy.stream == self._stream]
-        if mine and not fencing(self.hooks).is_capturing():
-            in_flight.wait(mine)
-        self._in_flight.clear()
-
-    def _stage(self, nbytes: int) -> tuple[int, Any]:
-        try:
-            return pinned_block(self.hooks, nbytes)
-        except OutOfPinnedMemoryError as error:
-            self.on_unpinned(error)
-        block = np.empty(nbytes, np.uint8)
-        return address_of(block), block
-
-
-def _warn_of_unpinned(error: OutOfPinnedMemoryError) -> None:
-    warn(f"A batch goes to the device from unpinned memory, which is slower. {error}")

@@ -1,87 +1,93 @@
-"""How host arrays travel in as few copies as possible."""
+"""Plans how host arrays travel in as few copies as possible."""
 
-import ctypes
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.arrays.layout import ALIGNMENT_BYTES, Region
+from pinlane.arrays import layout
+from pinlane.arrays.layout import ALIGNMENT_BYTES, AddressRange, Region
 from pinlane.memory import in_place
 from pinlane.memory.bounds import bounds
 from pinlane.system.sizes import KIB, MIB
-from pinlane.transfers import in_flight
-from pinlane.transfers.in_flight import Span
 
 SMALL_BYTES = 64 * KIB  # packing less than this costs less than a copy of its own
 BIG_BATCH_BYTES = 4 * MIB
-PACK_BYTES = 256 * MIB  # more is not packed at once, so that a whole model fits the budget
-
-Stage = Callable[[int], tuple[int, Any]]
-"""Gives the address of that many fresh bytes, and what keeps them alive."""
+PACK_BYTES = 256 * MIB  # more is not packed into one allocation on the device
 
 
-@dataclass(frozen=True)
-class Parcel:
-    """Host bytes that go in one copy."""
+class Bundle(NamedTuple):
+    """Regions that become one allocation on the device."""
 
-    address: int
+    address: int | None
+    """Where they lie together in pinned memory. None if they must be packed first."""
     nbytes: int
-    contents: list[tuple[Region, int]]
-    """Each region, and its offset."""
-    block: Any = None
-    """What the regions were packed into, unless they travel from where they lie."""
+    regions: list[Region]
+    offsets: list[int]
+    """Of each region's first byte."""
 
 
-def home(hooks: AcceleratorHooks, region: Region) -> Span | None:
-    """The one pinned range that holds all of a region, as far as it is known."""
-    start, nbytes = region.start - region.lead, region.lead + region.nbytes
+def pinned_range(hooks: AcceleratorHooks, start: int, nbytes: int) -> AddressRange | None:
+    """The one pinned range that holds all of these bytes, as far as it is known."""
     # What lies between two pins is registered, but its owner takes it for unpinned.
-    if not region.nbytes or in_place.verdict(hooks, start, start + nbytes) is False:
+    if not nbytes or in_place.verdict(hooks, start, start + nbytes) is False:
         return None
     if found := bounds(hooks).find(start, nbytes):
-        return found if found[0] <= start and start + nbytes <= sum(found) else None
+        return AddressRange(*found) if found[0] <= start and start + nbytes <= sum(found) else None
     # Another allocator, such as torch's, pins each storage whole.
     pinned = hooks.is_pinned_ptr(start) and hooks.is_pinned_ptr(start + nbytes - 1)
-    return (start, nbytes) if pinned else None
+    return AddressRange(start, nbytes) if pinned else None
 
 
-def parcels(hooks: AcceleratorHooks, regions: Sequence[Region], stage: Stage) -> Iterator[Parcel]:
-    """Pack each parcel only when it is asked for, so that the one before is under way by then."""
+def home(hooks: AcceleratorHooks, region: Region) -> AddressRange | None:
+    """The pinned range from which a region can travel as it lies."""
+    if region.misaligned:
+        return None
+    return pinned_range(hooks, region.start - region.lead, region.lead + region.nbytes)
+
+
+def alone(hooks: AcceleratorHooks, region: Region) -> Bundle:
+    """A bundle of just this region."""
+    address = region.start - region.lead if home(hooks, region) else None
+    return Bundle(address, region.lead + region.nbytes or ALIGNMENT_BYTES, [region], [region.lead])
+
+
+def bundles(hooks: AcceleratorHooks, regions: Sequence[Region]) -> Iterator[Bundle]:
+    """The fewest bundles that are worth their packing."""
     groups = [list(regions)]
     if sum(region.nbytes for region in regions) > BIG_BATCH_BYTES:
-        # A parcel becomes one allocation on the device, and a kept label must not hold the images.
+        # Small arrays go apart, or a kept label would keep the images on the device.
         small = [region for region in regions if region.nbytes < SMALL_BYTES]
         groups = [[region for region in regions if region.nbytes >= SMALL_BYTES], small]
     for group in groups:
         loose = []
         runs = _runs(hooks, group)
-        for span, run in runs:
-            if span and (len(runs) == 1 or sum(region.nbytes for region in run) >= SMALL_BYTES):
-                yield _in_place(run)
+        for pinned, run in runs:
+            if pinned and (len(runs) == 1 or sum(region.nbytes for region in run) >= SMALL_BYTES):
+                start, end = _aligned_start(run), max(r.start + r.nbytes for r in run)
+                yield Bundle(start, end - start, run, [region.start - start for region in run])
             else:
                 loose += run
-        for batch in _batches(loose):
-            yield _packed(batch, stage)
+        if loose:
+            yield from _packed(loose)
 
 
-def _runs(hooks: AcceleratorHooks, regions: list[Region]) -> list[tuple[Span | None, list[Region]]]:
-    """Regions that share a pinned range and fill at least half of what they span."""
-    homes: dict[Span | None, list[Region]] = defaultdict(list)
+def _runs(hooks: AcceleratorHooks, regions: list[Region]) -> list[tuple[bool, list[Region]]]:
+    """Regions that share a pinned range and fill half of what they span; and all unpinned ones."""
+    homes: dict[AddressRange | None, list[Region]] = defaultdict(list)
     for region in regions:
         homes[home(hooks, region)].append(region)
     runs = []
-    for span, run in homes.items():
+    for pinned, run in homes.items():
         payload = sum(region.nbytes for region in run)
         spanned = run[-1].start + run[-1].nbytes - run[0].start
         # A registration may begin at any byte, and a copy may not begin before it.
-        if span is None or (
-            spanned <= 2 * payload + SMALL_BYTES and _aligned_start(run) >= span[0]
+        if pinned is None or (
+            spanned <= 2 * payload + SMALL_BYTES and _aligned_start(run) >= pinned.start
         ):
-            runs.append((span, run))
+            runs.append((pinned is not None, run))
         else:
-            runs += [(span, [region]) for region in run]
+            runs += [(True, [region]) for region in run]
     return runs
 
 
@@ -91,31 +97,9 @@ def _aligned_start(run: list[Region]) -> int:
     return start - start % ALIGNMENT_BYTES if len(run) > 1 else start
 
 
-def _in_place(run: list[Region]) -> Parcel:
-    start = _aligned_start(run)
-    end = max(region.start + region.nbytes for region in run)
-    return Parcel(start, end - start, [(region, region.start - start) for region in run])
-
-
-def _batches(regions: list[Region]) -> Iterator[list[Region]]:
-    batch: list[Region] = []
-    total = 0
-    for region in regions:
-        if batch and total + region.nbytes > PACK_BYTES:
-            yield batch
-            batch, total = [], 0
-        batch.append(region)
-        total += region.nbytes
-    if batch:
-        yield batch
-
-
-def _packed(regions: list[Region], stage: Stage) -> Parcel:
-    in_flight.before_reading([(region.start, region.nbytes) for region in regions])
-    address, block = stage(sum([region.footprint for region in regions]))
-    contents, offset = [], 0
-    for region in regions:
-        ctypes.memmove(address + offset + region.lead, region.start, region.nbytes)
-        contents.append((region, offset + region.lead))
-        offset += region.footprint
-    return Parcel(address, offset, contents, block)
+def _packed(regions: list[Region]) -> Iterator[Bundle]:
+    for indices in layout.batches([region.nbytes for region in regions], PACK_BYTES):
+        batch = [regions[index] for index in indices]
+        *starts, nbytes = layout.offsets([region.lead + region.nbytes for region in batch])
+        leads = [start + region.lead for start, region in zip(starts, batch, strict=True)]
+        yield Bundle(None, nbytes, batch, leads)

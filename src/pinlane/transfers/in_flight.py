@@ -9,7 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 from pinlane.accelerator.fences import bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence, Stream
+from pinlane.arrays.layout import AddressRange
+from pinlane.errors import PinlaneError
 from pinlane.memory.budget import budget
+from pinlane.pinning import dlpack
 from pinlane.system import forks
 from pinlane.system.sizes import GIB
 
@@ -17,14 +20,11 @@ from pinlane.system.sizes import GIB
 MOST_TRANSFERS = 256
 MOST_BYTES = GIB
 
-Span = tuple[int, int]
-"""An address and a size."""
 
+class CopiedRange(NamedTuple):
+    """Host bytes, and where in device memory they go to or come from."""
 
-class Piece(NamedTuple):
-    """Host bytes, and where on the device they go to or come from."""
-
-    span: Span
+    host: AddressRange
     offset: int
 
 
@@ -34,29 +34,30 @@ class Copy(NamedTuple):
     hooks: AcceleratorHooks
     stream: Stream
     fills_host: bool
-    pieces: Sequence[Piece]
+    ranges: Sequence[CopiedRange]
     """The user's arrays that it reads or fills."""
     memory: Any
-    device: Hashable
-    """Names the device memory without keeping it alive."""
+    """On the device. Only the sanitizer uses it, and only at the start."""
+    memory_key: Hashable
+    """Names that memory without keeping it alive."""
     nbytes: int
     keep: Any
     """What must outlive it."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Transfer:
+    """A copy that is listed until its fence has passed."""
+
     copy: Copy
     fence: Fence
     watched: Any
     """The sanitizer's record of it."""
+    bytes_before: int = 0
+    """A running total of its stream's copies."""
 
-    def touches(self, spans: Sequence[Span]) -> bool:
-        return any(overlap(piece.span, span) for piece in self.copy.pieces for span in spans)
-
-
-def overlap(one: Span, other: Span) -> bool:
-    return max(one[0], other[0]) < min(sum(one), sum(other))
+    def touches(self, ranges: Sequence[AddressRange]) -> bool:
+        return any(mine.host.overlaps(other) for mine in self.copy.ranges for other in ranges)
 
 
 class Watcher(Protocol):
@@ -80,22 +81,38 @@ _queues: dict[Stream, deque[Transfer]] = {}
 
 
 def add(copy: Copy) -> Transfer:
+    """List a copy that has just been queued."""
     return hold(copy, watcher.started(copy) if watcher else None)
 
 
 def hold(copy: Copy, watched: Any) -> Transfer:
-    transfer = Transfer(copy._replace(memory=None), copy.stream.record(), watched)
+    """`add`, for a copy that the sanitizer knows already."""
+    hooks, stream, fills_host, ranges, _, key, nbytes, keep = copy
+    listed = Copy(hooks, stream, fills_host, ranges, None, key, nbytes, keep)
+    transfer = Transfer(listed, stream.record(), watched)
     with _lock:
-        queue = _queues.setdefault(copy.stream, deque())
-        older = list(queue)
+        if queue := _queues.setdefault(stream, deque()):
+            transfer.bytes_before = queue[-1].bytes_before + queue[-1].copy.nbytes
         queue.append(transfer)
-    nbytes = 0
-    for count, other in enumerate(reversed(older), 2):
-        nbytes += other.copy.nbytes
-        if count > MOST_TRANSFERS or nbytes > MOST_BYTES:
-            wait([other])
-            break
+        oldest, count = queue[0], len(queue)
+    if count > MOST_TRANSFERS or transfer.bytes_before - oldest.bytes_before > MOST_BYTES:
+        wait([oldest])
     return transfer
+
+
+def get_ready(hooks: AcceleratorHooks) -> None:
+    """Called before each copy or wait."""
+    refuse_capture(hooks)
+    sweep(copying=True)
+    report()
+
+
+def refuse_capture(hooks: AcceleratorHooks) -> None:
+    if fencing(hooks).is_capturing():
+        raise PinlaneError(
+            "pinlane cannot copy or wait while a graph is being captured: a replay would use "
+            "memory that has been reused. Copy before the capture, into the graph's own inputs."
+        )
 
 
 def before_filling(address: int, nbytes: int) -> None:
@@ -105,12 +122,13 @@ def before_filling(address: int, nbytes: int) -> None:
 
 
 def transfers() -> list[Transfer]:
+    """All that are listed, on any stream."""
     with _lock:
         return [transfer for queue in _queues.values() for transfer in queue]
 
 
 def wait(chosen: Sequence[Transfer], first: Callable[[], None] | None = None) -> None:
-    """`first` is a wider wait, which covers the chosen transfers."""
+    """Wait for these transfers. `first` is a wider wait, which covers them."""
 
     def block() -> None:
         if first is not None:
@@ -131,10 +149,10 @@ def report() -> None:
         watcher.report()
 
 
-def before_reading(spans: Sequence[Span]) -> None:
-    """pinlane is about to read host memory itself, which a download may still be filling."""
-    if filling := [t for t in transfers() if t.copy.fills_host and t.touches(spans)]:
-        wait(filling)
+def before_reading(ranges: Sequence[AddressRange], *, writing: bool = False) -> None:
+    """pinlane is about to use host memory itself, so the copies that would race must end."""
+    if racing := [t for t in transfers() if (writing or t.copy.fills_host) and t.touches(ranges)]:
+        wait(racing)
 
 
 def sweep(block: bool = False, *, copying: bool = False) -> None:
@@ -167,7 +185,13 @@ def _retire(transfer: Transfer) -> None:
     """Forget a finished transfer, and with it the earlier ones of its stream."""
     stream = transfer.copy.stream
     with _lock:  # `listed` outlasts the lock, since freeing device memory calls the driver
-        listed = list(_queues.get(stream, ()))
+        queue = _queues.get(stream)
+        if queue and queue[0] is transfer:
+            queue.popleft()
+            if not queue:
+                del _queues[stream]
+            return
+        listed = list(queue or ())
     if transfer not in listed:
         return
     # Two threads may list their copies in another order than they queued them, so each is asked.
@@ -182,6 +206,7 @@ def _retire(transfer: Transfer) -> None:
 
 
 budget.collect_hooks.append(sweep)
+dlpack.read_hooks.append(before_reading)
 _inherited: list[object] = []  # kept alive: a fence's destructor would call the driver
 
 

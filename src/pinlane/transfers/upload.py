@@ -1,35 +1,43 @@
 """A nest on its way to a device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from pinlane.accelerator.fences import fencing
-from pinlane.accelerator.hooks import AcceleratorHooks, Fence, Stream
 from pinlane.arrays import leaves
+from pinlane.arrays.layout import WIDEST_ITEM_BYTES, Extent
 from pinlane.arrays.nests import Nest
-from pinlane.errors import PinlaneError
-from pinlane.memory import pools
-from pinlane.memory.lease import address_of
-from pinlane.pinning import placing
 from pinlane.transfers import coalesce, in_flight
-from pinlane.transfers.coalesce import Parcel, Stage
-from pinlane.transfers.in_flight import Copy, Piece
-from pinlane.transfers.links import Link
+from pinlane.transfers.coalesce import Bundle
+from pinlane.transfers.in_flight import CopiedRange
+from pinlane.transfers.staging import Sender
+
+
+class _Sent(NamedTuple):
+    """Device memory, and the offset in it of each array, by its index among the extents."""
+
+    memory: Any
+    offsets: dict[int, int]
 
 
 class Upload:
-    """Begins its copies at once. Each is listed as pending before the next is packed."""
+    """The copies of a nest, which begin at once. Each is listed as pending before the next."""
 
-    def __init__(self, link: Link, stream: Stream, nest: Nest, stage: Stage | None = None) -> None:
-        self._link, self._stream, self._nest = link, stream, nest
-        dense = {i: a for i, a in enumerate(map(link.dense, nest.leaves)) if a is not None}
-        self._positions = list(dense)
-        self._extents = [leaves.extent(array) for array in dense.values()]
-        self._sent: list[tuple[Any, list[tuple[int, int]]]] = []
-        """Device memory, and the index and offset of each array in it."""
-        self.fence: Fence | None = None
+    def __init__(self, sender: Sender, nest: Nest, *, keep_storages: bool = False) -> None:
+        """With `keep_storages`, storages are not merged, and their tensors keep any strides."""
+        link = self._link = sender.link
+        self._stream, self._nest = sender.stream, nest
+        arrays = [
+            leaf if keep_storages and leaves.adapter().is_dense(leaf) else link.dense(leaf)
+            for leaf in nest.leaves
+        ]
+        self._positions = [index for index, array in enumerate(arrays) if array is not None]
+        self._extents = [_aligned_extent(arrays[index]) for index in self._positions]
         regions = leaves.regions(self._extents)
-        for parcel in coalesce.parcels(link.hooks, regions, stage or self._stage):
-            self._send(parcel)
+        if keep_storages:
+            bundles = [coalesce.alone(link.hooks, region) for region in regions]
+        else:
+            bundles = list(coalesce.bundles(link.hooks, regions))
+        self._sent = [self._send(sender, bundle) for bundle in bundles]
+        self.fence = sender.last.fence if sender.last else None
 
     def finish(self) -> Any:
         """The nest on the device, with the caller's current stream ordered after the copies."""
@@ -37,12 +45,12 @@ class Upload:
         stream = link.current_stream()
         crossing = stream != self._stream and self.fence is not None
         if crossing:
-            _refuse_capture(link.hooks)
+            in_flight.refuse_capture(link.hooks)
             stream.wait_for(self.fence)
-        for memory, arrays in self._sent:
+        for memory, offsets in self._sent:
             if crossing:
                 link.hand_over(memory, stream)
-            for index, offset in arrays:
+            for index, offset in offsets.items():
                 array = link.array(memory, offset, self._extents[index], stream)
                 results[self._positions[index]] = array
         for position in set(range(len(results))).difference(self._positions):
@@ -51,46 +59,23 @@ class Upload:
         del self._nest, self._extents, self._sent  # whoever keeps this must not keep the batch
         return nest.replace(results)
 
-    def _stage(self, nbytes: int) -> tuple[int, Any]:
-        return pinned_block(self._link.hooks, nbytes)
-
-    def _send(self, parcel: Parcel) -> None:
-        link, stream, extents = self._link, self._stream, self._extents
-        memory = stream.upload(parcel.address, parcel.nbytes)
-        arrays, pieces, keep = [], [], [parcel.block, link.keep(memory)]
-        for region, offset in parcel.contents:
+    def _send(self, sender: Sender, bundle: Bundle) -> _Sent:
+        offsets, ranges, sources = {}, [], []
+        for region, offset in zip(bundle.regions, bundle.offsets, strict=True):
             # Whether pinned arrays are packed depends on their neighbours, so all count as in use.
-            in_use = parcel.block is None or coalesce.home(link.hooks, region)
+            in_use = bundle.address is not None or coalesce.home(self._link.hooks, region)
             for index in region.indices:
-                extent = extents[index]  # `link.dense` has made it begin with its first item
-                arrays.append((index, at := offset + extent.start - region.start))
+                extent = self._extents[index]  # no stride is negative, so it begins at `start`
+                offsets[index] = offset + extent.start - region.start
                 if in_use:
-                    pieces.append(Piece((extent.start, extent.nbytes), at))
-                    keep.append(extent.array)
-        self._sent.append((memory, arrays))
-        copy = Copy(
-            link.hooks, stream, False, pieces, memory, link.key(memory), parcel.nbytes, keep
-        )
-        self.fence = in_flight.add(copy).fence
+                    ranges.append(CopiedRange(extent.range, offsets[index]))
+                    sources.append(extent.array)
+        return _Sent(sender.send(bundle, ranges, sources), offsets)
 
 
-def pinned_block(hooks: AcceleratorHooks, nbytes: int) -> tuple[int, Any]:
-    if placing.uses_torch_pool(hooks):
-        storage = leaves.adapter().from_torch_pool(hooks, nbytes)
-        return storage.data_ptr(), storage
-    block = pools.allocator_for(hooks).allocate(nbytes)
-    return address_of(block), block
-
-
-def get_ready(hooks: AcceleratorHooks) -> None:
-    _refuse_capture(hooks)
-    in_flight.sweep(copying=True)
-    in_flight.report()
-
-
-def _refuse_capture(hooks: AcceleratorHooks) -> None:
-    if fencing(hooks).is_capturing():
-        raise PinlaneError(
-            "pinlane cannot copy or wait while a graph is being captured: a replay would use "
-            "memory that has been reused. Copy before the capture, into the graph's own inputs."
-        )
+def _aligned_extent(array: Any) -> Extent:
+    """A device needs aligned items, even where NumPy does not."""
+    extent = leaves.extent(array)
+    if extent.form.is_tensor:
+        return extent
+    return extent._replace(alignment=min(array.itemsize, WIDEST_ITEM_BYTES))

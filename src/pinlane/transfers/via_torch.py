@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,23 +11,21 @@ import torch
 from pinlane.accelerator import devices
 from pinlane.accelerator.fences import PASSED, EventPool
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
-from pinlane.arrays import leaves, tensor_parts, tensors
-from pinlane.arrays.layout import Contents, Extent, Form, Member
+from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
+from pinlane.arrays.layout import AddressRange, Contents, Extent, Form, Member
 from pinlane.arrays.nests import Reduction
 from pinlane.errors import AcceleratorUnavailableError
-from pinlane.pinning import placing
-from pinlane.pinning.pin import pin_for
-from pinlane.system import torch_private
 from pinlane.system.mappings import bytes_at
-from pinlane.transfers import in_flight, links
-from pinlane.transfers.in_flight import Copy, Piece
+from pinlane.transfers.in_flight import CopiedRange, Copy
+from pinlane.transfers.link import OnDevice, compact
 
 _events = EventPool()
 
 
-@dataclass(frozen=True)
-class TorchStream:
-    """When torch leaves a stream or destroys an event of another device, it sets the current device
+class TorchStream(NamedTuple):
+    """One of torch's streams as a `Stream`. Its device memory is any tensor, for its whole storage.
+
+    When torch leaves a stream or destroys an event of another device, it sets the current device
     again, which makes a context there: on GPU 0, for a rank that has only named its own. So all is
     done inside `device_index`, which makes none, and events are recorded again, never destroyed.
     """
@@ -37,14 +34,22 @@ class TorchStream:
     stream: Any
     """None on a device without events, where every copy blocks."""
 
-    def upload(self, ptr: int, nbytes: int) -> torch.Tensor:
+    def allocate(self, nbytes: int) -> torch.Tensor:
         with self._entered():  # torch's allocator ties memory to the stream that is current
-            memory = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-            return memory.copy_(_host_bytes(ptr, nbytes), non_blocking=self.stream is not None)
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+    def upload(self, ptr: int, nbytes: int) -> torch.Tensor:
+        with self._entered():
+            return _host_bytes(ptr, nbytes).to(self.device, non_blocking=self.stream is not None)
+
+    def upload_into(self, memory: torch.Tensor, offset: int, ptr: int, nbytes: int) -> None:
+        with self._entered():
+            target = tensors.as_bytes(memory.untyped_storage())[offset : offset + nbytes]
+            target.copy_(_host_bytes(ptr, nbytes), non_blocking=self.stream is not None)
 
     def download(self, memory: torch.Tensor, offset: int, ptr: int, nbytes: int) -> None:
         with self._entered():
-            source = memory[offset : offset + nbytes]
+            source = tensors.as_bytes(memory.untyped_storage())[offset : offset + nbytes]
             _host_bytes(ptr, nbytes).copy_(source, non_blocking=self.stream is not None)
 
     def record(self) -> Fence:
@@ -83,12 +88,11 @@ def current_stream(device: torch.device) -> TorchStream:
 
 @cache
 def _has_events(device: torch.device) -> bool:
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None or accelerator.type != device.type:
+    if not _is_accelerator(device.type):
         return False
     try:
         TorchStream(device, torch.accelerator.current_stream(device.index)).record()
-    except RuntimeError as error:  # a young out-of-tree back end
+    except RuntimeError as error:  # a young out-of-tree backend
         if "support" not in str(error):
             raise
         return False
@@ -109,19 +113,41 @@ def _side_stream(device: torch.device) -> TorchStream | None:
     return TorchStream(device, stream)
 
 
+def link(hooks: AcceleratorHooks, kind: str, index: int | None) -> "TorchLink":
+    """The link to a device of torch's. Without an index, to the current one."""
+    if index is None and _is_accelerator(kind):
+        index = torch.accelerator.current_device_index()
+    return _checked_link(hooks, kind, index)
+
+
+@cache
+def link_on(hooks: AcceleratorHooks, device: torch.device) -> "TorchLink":
+    """The link to the device of a tensor."""
+    return TorchLink(hooks, device)
+
+
+@cache
+def _checked_link(hooks: AcceleratorHooks, kind: str, index: int | None) -> "TorchLink":
+    if _is_accelerator(kind):
+        devices.check_index(hooks, index, torch.accelerator.device_count())
+    elif kind == hooks.torch_device_type:
+        raise AcceleratorUnavailableError(
+            f"The installed torch cannot use {kind} devices. Install a build that can, or "
+            "pass device='cpu'."
+        )
+    return link_on(hooks, torch.device(kind) if index is None else torch.device(kind, index))
+
+
+def _is_accelerator(kind: str) -> bool:
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and accelerator.type == kind
+
+
 class TorchLink:
-    def __init__(self, hooks: AcceleratorHooks, kind: str, index: int | None) -> None:
-        self.hooks = hooks
-        accelerator = torch.accelerator.current_accelerator()
-        if accelerator is not None and accelerator.type == kind:
-            devices.check_index(hooks, index, torch.accelerator.device_count())
-            index = torch.accelerator.current_device_index() if index is None else index
-        elif kind == hooks.torch_device_type:
-            raise AcceleratorUnavailableError(
-                f"The installed torch cannot use {kind} devices. Install a build that can, or "
-                "pass device='cpu'."
-            )
-        self.device = torch.device(kind) if index is None else torch.device(kind, index)
+    """The `Link` to a device that torch drives."""
+
+    def __init__(self, hooks: AcceleratorHooks, device: torch.device) -> None:
+        self.hooks, self.device = hooks, device
 
     def current_stream(self) -> TorchStream:
         return current_stream(self.device)
@@ -132,16 +158,16 @@ class TorchLink:
     def open(self, obj: Any) -> Reduction | None:
         if isinstance(obj, torch.Tensor) and _can_take_apart(obj):
             return tensor_parts.open_tensor(obj)
-        return links.open_source(obj)
+        return None
 
     def dense(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return links.plain(leaf) if tensors.is_dense(leaf) else None
-        if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in links.NUMBERS:
+            return compact(leaf) if tensors.is_dense(leaf) else None
+        if not isinstance(leaf, np.ndarray) or not ndarrays.holds_numbers(leaf):
             return None
-        if not isinstance(getattr(torch, leaf.dtype.name, None), torch.dtype):
-            raise TypeError(f"torch has no {leaf.dtype.name}. Convert the array with astype().")
-        return links.plain(leaf)
+        array = compact(leaf)
+        _torch_dtype(array.dtype)
+        return array
 
     def move(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -158,73 +184,69 @@ class TorchLink:
         form = extent.form
         if not form.is_tensor:
             strides = tuple(stride // form.dtype.itemsize for stride in form.strides)
-            form = Form(True, getattr(torch, form.dtype.name), form.shape, strides)
+            form = Form(True, _torch_dtype(form.dtype), form.shape, strides)
         # Not a slice of the storage: torch would then ignore the user's own `record_stream`.
         return tensors.view_of_storage(memory.untyped_storage(), offset, form)
 
     def hand_over(self, memory: Any, stream: Any) -> None:
         memory.record_stream(stream.stream)
 
-    def download(self, leaf: Any) -> tuple[Any, Copy | None]:
-        if not is_strided(leaf):
-            return pin_for(self.hooks, leaf.cpu()), None
-        strides = torch.empty_like(leaf.detach(), device="meta").stride()
-        form = Form(True, leaf.dtype, tuple(leaf.shape), strides)
-        [(address, [host])] = placing.place(self.hooks, [Contents(leaf.nbytes, [Member(0, form)])])
-        in_flight.before_filling(address, leaf.nbytes)
+    def locate(self, leaf: Any) -> OnDevice | None:
+        if not tensors.is_strided(leaf):
+            return None
+        bare = leaves.bare(leaf)
+        extent = tensors.extent(bare, bare.storage_offset() * bare.itemsize)
+        return OnDevice(self, self.current_stream(), bare, extent)
+
+    def host_contents(self, source: OnDevice) -> Contents:
+        form = source.extent.form._replace(flags=0)
+        if not source.extent.is_gapless:
+            form = form._replace(strides=torch.empty_like(source.memory, device="meta").stride())
+        return Contents(form.nbytes, [Member(0, form)])
+
+    def download(self, source: OnDevice, host: Any) -> Copy:
+        if isinstance(host, np.ndarray):
+            form = self.host_contents(source).members[0].form
+            host = tensors.view(host.ravel("K").view(np.uint8), 0, form)
         # torch would change the sign on the host, before the bytes have arrived.
-        result = host.copy_(
-            leaf.resolve_conj().resolve_neg(), non_blocking=_has_events(self.device)
-        )
-        return result, self.describe(host, leaf, fills_host=True)
+        resolved = source.memory.resolve_conj().resolve_neg()
+        with torch.inference_mode(host.is_inference()):
+            host.copy_(resolved, non_blocking=source.stream.stream is not None)
+        return self.describe(host, source.memory, source.stream, fills_host=True)
 
-    def describe(self, host: torch.Tensor, other: torch.Tensor, *, fills_host: bool) -> Copy:
-        """The `copy_` that has just been queued between a dense host tensor and another."""
-        piece = Piece((host.data_ptr(), host.nbytes), int(other.storage_offset()) * other.itemsize)
-        memory, stream = tensors.as_bytes(other.untyped_storage()), self.current_stream()
-        details = [piece], memory, self.key(other), host.nbytes, (host.detach(), memory)
-        return Copy(self.hooks, stream, fills_host, *details)
-
-    def key_of(self, leaf: Any) -> Hashable | None:
-        return self.key(leaf) if is_strided(leaf) else None
+    def describe(self, host: Any, other: Any, stream: TorchStream, *, fills_host: bool) -> Copy:
+        """The `copy_` that has just been queued between a compact host tensor and another."""
+        nbytes, storage = host.nbytes, other.untyped_storage()
+        offset = other.storage_offset() * other.itemsize
+        ranges = [CopiedRange(AddressRange(host.data_ptr(), nbytes), offset)]
+        keep = host.untyped_storage(), storage
+        return Copy(self.hooks, stream, fills_host, ranges, other, self.key(other), nbytes, keep)
 
     def key(self, memory: Any) -> Hashable:
-        return memory.device, memory.untyped_storage().data_ptr()
+        return self.device, memory.untyped_storage().data_ptr()
 
     def keep(self, memory: Any) -> Any:
         return None  # torch reuses freed memory only in the order of the stream that fills it
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def is_strided(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not (
-        tensor.is_nested or tensor.is_quantized or _is_wrapper(tensor)
-    )
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    name = ndarrays.dtype_name(dtype)
+    if not isinstance(found := getattr(torch, name, None), torch.dtype):
+        raise TypeError(f"torch has no {name}. Convert the array with astype().")
+    return found
 
 
 def _can_take_apart(tensor: torch.Tensor) -> bool:
     """Whether a tensor can be put together again on a device from dense parts."""
-    if not tensor.is_cpu or leaves.is_fake(tensor):
+    if leaves.locate(tensor) is not leaves.HOST:
         return False
-    sparse = tensor.layout is not torch.strided and type(tensor) is torch.Tensor
-    return is_strided(tensor) or tensor.layout is torch.jagged or (sparse and not tensor.is_mkldnn)
+    if tensors.is_strided(tensor) or tensor.layout is torch.jagged:
+        return True
+    sparse = tensor.layout is not torch.strided and not tensor.is_mkldnn
+    return sparse and type(tensor) is torch.Tensor
 
 
-def bare(tensor: torch.Tensor, accelerator: str) -> torch.Tensor:
-    """Just the values, for a device that torch does not drive."""
-    if not tensor.is_cpu or not is_strided(tensor):
-        raise TypeError(
-            f"The {accelerator} accelerator takes dense tensors from the host; got a "
-            f"{type(tensor).__name__} with layout {tensor.layout} on {tensor.device}. "
-            "Convert it, or send its parts."
-        )
-    with torch_private.no_subclass_functions():
-        return tensor.detach()
-
-
-def move_fake(tensor: torch.Tensor, device: Any) -> torch.Tensor:
+def move_fake(leaf: Any, device: Any) -> Any:
+    """A leaf of a nest that holds fake tensors. No driver is started for those."""
     target = torch.accelerator.current_accelerator() if device is None else device
-    return tensor.to(target, non_blocking=True)
+    return leaf.to(target, non_blocking=True) if isinstance(leaf, torch.Tensor) else leaf
