@@ -14,10 +14,12 @@ from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.loader.delivery.deliver import Delivery, DeliveryOptions
 from pinlane.loader.inline import InlineProducer
+from pinlane.loader.inline_concurrent import ConcurrentInlineProducer
 from pinlane.loader.iterator import LoaderIterator, Producer
 from pinlane.loader.options import ExtraOptions, Options
 from pinlane.loader.parallel import ParallelProducer
 from pinlane.loader.resume.tracker import Tracker
+from pinlane.loader.sharing.producer import SharingProducer
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
@@ -101,10 +103,9 @@ class Engine:
             producer.close("the loader has started new workers")
             producer = None
         if producer is None:
-            if options.num_workers:
+            if options.num_workers and not options.extra.auto_workers:
                 loader.check_worker_number_rationality()
-            kind = ParallelProducer if options.num_workers else InlineProducer
-            producer = kind(options, delivery, self._recorder)
+            producer = _producer_class(options)(options, delivery, self._recorder)
             self._producers.add(producer)
             self._latest = weakref.ref(producer)
         with self.tracker.begin(options, producer.epochs) as position:
@@ -133,6 +134,12 @@ class Engine:
         """A forked child keeps the position, but the workers and slots are its parent's."""
         if self._generation != forks.generation:
             self._start_afresh()
+
+
+def _producer_class(options: Options) -> Callable[[Options, Delivery, Recorder], Producer]:
+    if options.num_workers:
+        return SharingProducer if options.shares_batches else ParallelProducer
+    return ConcurrentInlineProducer if options.fetch.concurrency > 1 else InlineProducer
 
 
 def _for_workers(options: Options) -> ExtraOptions:

@@ -42,11 +42,7 @@ class InlineProducer(Producer):
             position.ask_dataset = functools.partial(_state, self._fetcher, self._generators)
 
     def next(self) -> Result | None:
-        if self.failure is not None or self.handing_out:
-            reason = self.failure or INTERRUPTED
-            raise PinlaneError(f"This iterator cannot go on: {reason}. Call iter() again.")
-        if self._generation != forks.generation and self.delivery.options.pin:
-            raise PinlaneError("This iterator pins for the parent process. Call iter() again.")
+        self._check_usable()
         self._wait_for_device()
         self.epochs.before_pull(self.position)
         if (draw := self.epochs.order.pull()) is not None:
@@ -57,26 +53,41 @@ class InlineProducer(Producer):
             if batch is not END:
                 result, skipped = self._result(draw, batch, None), self._fetcher.skipped
                 return self._count_skipped(result, draw, skipped) if skipped else result
-        self.position.finished = True
-        self.delivery.end_epoch()
+        self._end_epoch()
         return None
 
+    def _check_usable(self) -> None:
+        if self.failure is not None or self.handing_out:
+            reason = self.failure or INTERRUPTED
+            raise PinlaneError(f"This iterator cannot go on: {reason}. Call iter() again.")
+        if self._generation != forks.generation and self.delivery.options.pin:
+            raise PinlaneError("This iterator pins for the parent process. Call iter() again.")
+
+    def _end_epoch(self) -> None:
+        self.position.finished = True
+        self.delivery.end_epoch()
+
     def _make_batch(self, draw: Draw) -> Any:
-        recorder, buffers = self.recorder, self.delivery.host_buffers
-        counted = recorder.bytes
-        buffers.next_batch()
+        counted = self.recorder.bytes
+        self.delivery.host_buffers.next_batch()
         with self._generators:
             batch = self._fetcher.batch(draw.indices, draw.seeds)
         if batch is END:
             return END
+        batch = self._pinned(batch, draw, counted)
+        return batch if self._uploader is None else self._uploader.start(batch).finish()
+
+    def _pinned(self, batch: Any, draw: Draw, counted: int) -> Any:
+        """Count a collated batch and pin the rest of it. `counted` is the bytes before it."""
+        recorder, buffers = self.recorder, self.delivery.host_buffers
         recorder.add_batch(self._fetcher.timing, self.options.fetch, draw.indices)
         if self._pins and not self._collator.all_sunk:
             with profiled("pinlane.pin"):
                 batch = buffers.pin(batch, counted)
         recorder.unpinned += buffers.refused
-        return batch if self._uploader is None else self._uploader.start(batch).finish()
+        return batch
 
-    def _result(self, draw: Draw, batch: Any, error: Exception | None) -> Result:
+    def _result(self, draw: Draw, batch: Any, error: BaseException | None) -> Result:
         delivered = self.position.delivered
         batches, _, start, now = delivered.workers[0]
         worker = WorkerPosition(batches + 1, False, start, now)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from pinlane.loader.resume.position import is_stateful
-from pinlane.system import limits, torch_private
+from pinlane.system import cores, torch_private
 
 
 class AutoWorkers(int):
@@ -80,7 +80,7 @@ def check_integer(name: str, value: Any, least: int) -> None:
 
 def first_worker_count(dataset: Any) -> int:
     """Where "auto" begins. It stays at one where each copy of the dataset has a position."""
-    return min(2, limits.usable_cores()) if can_share(dataset) else 1
+    return 2 if can_share(dataset) and cores.share() >= 2 else 1
 
 
 def can_share(dataset: Any) -> bool:
@@ -169,6 +169,13 @@ class Options:
         fetch = self.fetch
         free = fetch.seeded or fetch.concurrency > 1
         return bool(self.num_workers) and free and can_share(fetch.dataset)
+
+    @property
+    def wants_repeatable(self) -> bool:
+        """Whether the user has asked for random draws that can be repeated."""
+        seed = self.extra.seed
+        has_seed = seed is not None and not isinstance(seed, DrawnSeed)
+        return has_seed or self.generator is not None or self.extra.track_rng
 
     def check(self) -> None:
         """Refuse what torch's loader refuses only in `iter()`, with its type of error."""

@@ -1,7 +1,7 @@
 """Batches made by worker processes. All the trainer's part is done inside `next()`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from pinlane.errors import WorkerError
@@ -11,10 +11,12 @@ from pinlane.loader.options import Options
 from pinlane.loader.pending import PendingBatch, Stager
 from pinlane.loader.resume.epoch import world
 from pinlane.loader.resume.order import Draw
+from pinlane.loader.resume.position import WorkerPosition
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker.main import WorkerJob
 from pinlane.loader.worker.messages import BeginEpoch
 from pinlane.loader.worker.pool import WorkerPool
+from pinlane.loader.worker.round_robin import RoundRobinPool
 from pinlane.processes.schedule import Schedule
 from pinlane.system import forks
 from pinlane.system.finalizers import on_death
@@ -29,10 +31,16 @@ class ParallelProducer(Producer):
 
     profiler_name = "ParallelIterator"
 
-    def __init__(self, options: Options, delivery: Delivery, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        options: Options,
+        delivery: Delivery,
+        recorder: Recorder,
+        pool: WorkerPool | None = None,
+    ) -> None:
         super().__init__(options, delivery, recorder)
         self._depth = options.prefetch_factor * options.num_workers
-        self._pool = WorkerPool(options, delivery, recorder)
+        self._pool = pool or RoundRobinPool(options, delivery, recorder)
         self._stager = Stager(delivery)
         self._schedule = Schedule[PendingBatch]([], 0, self._depth, options.in_order)
         self._next_check = 0.0
@@ -78,19 +86,25 @@ class ParallelProducer(Producer):
         return None
 
     def _begin(self) -> None:
-        delivered = self.position.delivered
-        ended = [worker.ended for worker in delivered.workers]
-        self._schedule = Schedule(ended, delivered.next_worker, self._depth, self.options.in_order)
+        self._schedule = self._new_schedule()
         try:
             if self._pool.workers:
                 self._begin_again()
             else:
-                self._pool.start(self._job(), delivered.workers)
-            for _ in range(self._depth):
-                self._issue()
+                self._pool.start(self._job(), self._first_workers())
+            self._top_up(self._depth)
         except Exception:
             self.close("its epoch could not begin")
             raise
+
+    def _new_schedule(self) -> Schedule[PendingBatch]:
+        delivered = self.position.delivered
+        ended = [worker.ended for worker in delivered.workers]
+        return Schedule(ended, delivered.next_worker, self._depth, self.options.in_order)
+
+    def _first_workers(self) -> Sequence[WorkerPosition]:
+        """Where each worker that is to be started begins."""
+        return self.position.delivered.workers
 
     def _job(self) -> WorkerJob:
         return WorkerJob(
@@ -118,8 +132,16 @@ class ParallelProducer(Producer):
         workers = tuple(worker.position for worker in pool.workers)
         self.position.delivered = self.position.delivered._replace(workers=workers)
 
-    def _issue(self) -> None:
-        """Draw the next indices, if there are any, and give them to the next worker."""
+    def _top_up(self, room: int) -> None:
+        """There is room for this many more batches."""
+        for _ in range(room):
+            self._issue()
+
+    def _on_waiting(self) -> None:
+        """Called whenever the trainer is about to wait for workers."""
+
+    def _issue(self) -> bool:
+        """Give the next indices to the next worker. Returns whether there were any."""
         worker = self._schedule.next_worker()
         if worker is not None and (draw := self.epochs.order.pull()) is not None:
             # They may be sent later, or again, by when the sampler may have refilled its list.
@@ -128,6 +150,8 @@ class ParallelProducer(Producer):
             pending = PendingBatch(draw, worker)
             self._schedule.issue(pending)
             self._pool.submit(pending)
+            return True
+        return False
 
     def _hand_out(self) -> tuple[Result, bool]:
         """The result that is ready, and whether it is only the end of one worker's dataset.
@@ -147,7 +171,7 @@ class ParallelProducer(Producer):
         self._pool.release(pending)
         was_ended, schedule.ended[pending.worker] = schedule.ended[pending.worker], reply.ended
         if not was_ended:
-            self._issue()
+            self._top_up(1)
         if self._uploader is not None or not self.delivery.lends():
             self._stager.work_ahead(schedule, self._uploader, self._depth)
         error, pending.error = pending.error, None
@@ -171,14 +195,16 @@ class ParallelProducer(Producer):
             restarts, was_handing_out, self.handing_out = pool.restarts, self.handing_out, True
             try:
                 answered = pool.receive(events) if events else []
+                if (now := monotonic()) > self._next_check:
+                    self._next_check = now + _CHECK_SECONDS
+                    answered += pool.check_alive()
                 for pending in answered:
                     if pending in self._schedule.pending:
                         self._schedule.arrive(pending)
                     else:  # an early `break` abandoned it
                         pool.release(pending)
-                if (now := monotonic()) > self._next_check:
-                    self._next_check = now + _CHECK_SECONDS
-                    pool.check_alive()
+                if not done():
+                    self._on_waiting()
                 progressed = bool(answered) or pool.restarts != restarts
                 stalled = not (progressed or done()) and now - began > limit
                 report = self._handle_stall() if stalled else None
@@ -218,5 +244,5 @@ class ParallelProducer(Producer):
 
     def _abort(self, error: Exception) -> None:
         """After a death that no restart mends, no later batch can be trusted."""
-        self._pool.stop(grace=0.2)
+        self._pool.stop(0.2)
         self.close(f"{type(error).__name__}: {error}")

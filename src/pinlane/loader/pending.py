@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from pinlane.loader.delivery.deliver import Delivery, Unpacked
-from pinlane.loader.delivery.unpacking import SlotBatch
+from pinlane.loader.delivery.unpacking import Layout, SlotBatch
+from pinlane.loader.fetch.fetcher import never_stop_iteration
 from pinlane.loader.resume.order import Draw
 from pinlane.loader.resume.position import WorkerPosition
 from pinlane.loader.worker.messages import Reply
@@ -36,6 +37,15 @@ class PendingBatch:
     upload: Upload | None = None
     error: BaseException | None = None
     """From the worker or from any later step. It is raised when the batch's turn comes."""
+
+    def take_reply(self, reply: Reply, layout: Layout) -> None:
+        """The worker has answered, so the slot is no longer its."""
+        grant, self.grant, self.reply = self.grant, None, reply
+        if (packed := reply.batch) is not None:
+            assert grant is not None
+            self.in_slot = SlotBatch(grant, packed.used, packed.body, layout, packed.pins_itself)
+        elif reply.failure is not None:
+            self.error = never_stop_iteration(reply.failure.exception())
 
 
 class Stager:

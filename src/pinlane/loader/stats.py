@@ -83,6 +83,7 @@ class Recorder:
         self.fetch_cpu = 0.0
         self.chosen_workers = 0
         """The number that "auto" has come to, where the next epoch begins."""
+        self.warned_of_draws = False
         self.skipped: list[Any] = []
         self.processes: list[Any] = []
         self._slowest: list[tuple[float, int, Any]] = [

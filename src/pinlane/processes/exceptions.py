@@ -15,8 +15,10 @@ class Failure:
     """Pickles of the exception, the most faithful first."""
 
     @classmethod
-    def of(cls, error: BaseException, worker: int) -> "Failure":
-        """Capture an exception in the worker with this id."""
+    def of(cls, error: "BaseException | Failure", worker: int) -> "Failure":
+        """Capture an exception in the worker with this id, unless another worker has done so."""
+        if isinstance(error, Failure):
+            return error
         report = (
             f"Caught {type(error).__name__} in DataLoader worker process {worker}.\n"
             f"Original {''.join(traceback.format_exception(error)).rstrip()}"

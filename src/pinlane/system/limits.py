@@ -1,10 +1,9 @@
-"""How much memory the system lets this process use and lock."""
+"""How many cores and how much memory the system lets this process use and lock."""
 
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -58,7 +57,12 @@ def is_wsl() -> bool:
 def cgroup_memory() -> tuple[int, int] | None:
     """(limit, bytes in use) of the tightest cgroup above this process; None without a limit."""
     found = []
-    for folder, limit_file, usage_file, cache_key in _cgroups():
+    for folder, is_version_2 in _cgroups("memory"):
+        limit_file, usage_file, cache_key = (
+            ("memory.max", "memory.current", "inactive_file")
+            if is_version_2
+            else ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        )
         try:
             limit = int((folder / limit_file).read_text())
             usage = int((folder / usage_file).read_text())
@@ -85,30 +89,29 @@ def host_memory() -> tuple[int, int]:
     return min(machine.available, max(limit - usage, 0)), limit
 
 
-class _Cgroup(NamedTuple):
-    """A cgroup's folder, and what its version calls the memory counters."""
+def cgroup_cores() -> float | None:
+    """The CPU quota of the tightest cgroup above this process, in cores; None without one."""
+    found = []
+    for folder, is_version_2 in _cgroups("cpu"):
+        names = ["cpu.max"] if is_version_2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        try:
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+        except (OSError, ValueError):  # absent, or "max"
+            continue
+        if quota > 0:
+            found.append(quota / period)
+    return min(found, default=None)
 
-    folder: Path
-    limit_file: str
-    usage_file: str
-    cache_key: str
 
-
-def _cgroups() -> Iterator[_Cgroup]:
-    """This process's cgroup and each one above it."""
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of this process's cgroup and of each above it, and whether it is of version 2."""
     try:
         lines = _OWN_CGROUPS.read_text().splitlines()
     except OSError:
         return
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if not controllers:
-            root, names = _CGROUP_ROOT, ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            root = _CGROUP_ROOT / "memory"
-            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-        else:
-            continue
-        own = Path(path.lstrip("/"))
-        for folder in (own, *own.parents):
-            yield _Cgroup(root / folder, *names)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for folder in (own, *own.parents):
+                yield _CGROUP_ROOT / (controllers and controller) / folder, not controllers

@@ -76,12 +76,12 @@ class Packer:
             if tensors.is_dense(obj):
                 self._has_arrays = True
                 return DIVERT
-            ours = obj.is_cpu and (kind is torch.Tensor or not _pickles_itself(kind))
+            ours = obj.is_cpu and (kind is torch.Tensor or not pickles_itself(kind))
             return tensor_parts.parts(obj) if ours else NotImplemented
         if kind is np.ndarray:
             self._has_arrays = True
             return DIVERT if ndarrays.holds_bytes(obj) else NotImplemented
-        if isinstance(obj, np.ndarray) and not _pickles_itself(kind):
+        if isinstance(obj, np.ndarray) and not pickles_itself(kind):
             return ndarrays.open_array(obj) or NotImplemented
         if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             reduction = tensor_parts.open_storage(obj)
@@ -172,7 +172,7 @@ def _regions(extents: list[Extent]) -> Iterator[Region]:
 
 
 @cache
-def _pickles_itself(kind: type) -> bool:
+def pickles_itself(kind: type) -> bool:
     """Whether a subclass of tensors or arrays says that its `__dict__` is not its state."""
     hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__")
     return any(

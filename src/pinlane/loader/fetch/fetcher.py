@@ -35,7 +35,7 @@ class Fetcher:
         self._options = options
         self._dataset = options.dataset
         self._collator = collator
-        self._by_default = options.collate_fn is default_collate
+        self.by_default = options.collate_fn is default_collate
         self._stream, self._stream_seeds = _Stream(options.dataset), Seeds()
         self.reader = SampleReader(options, self._stream if options.iterable else options.dataset)
         self._count = 0  # items drawn from an iterable dataset
@@ -91,19 +91,25 @@ class Fetcher:
 
     def batch(self, indices: Any, seeds: Seeds) -> Any:
         """The batch, or END. An exception leaves with a note of where it arose."""
+        if not self._options.iterable:
+            return self.fetch_and_collate(indices if self._options.batched else (indices,), seeds)
         if self._ended:
             return END
+        places = range(self._count, self._count + (self._options.batch_size or 1))
         try:
-            if self._options.iterable:
-                indices = range(self._count, self._count + (self._options.batch_size or 1))
-                fetched = self._read_items(indices, self._row_store(indices))
-                if fetched is None:
-                    return END
-                return self.collate(fetched, list(indices[: len(fetched.samples)]), seeds)
-            wanted = indices if self._options.batched else (indices,)
-            return self.collate(
-                self.reader.read(wanted, seeds, self._row_store(wanted)), wanted, seeds
-            )
+            if (fetched := self._read_items(places, self._row_store(places))) is None:
+                return END
+            return self.collate(fetched, list(places[: len(fetched.samples)]), seeds)
+        except StopIteration as error:
+            raise never_stop_iteration(error) from error
+        finally:
+            self._collator.stacked.clear()
+
+    def fetch_and_collate(self, indices: Any, seeds: Seeds) -> Any:
+        """A map-style dataset's batch. With `batch_size=None`, `indices` holds the one index."""
+        try:
+            fetched = self.reader.read(indices, seeds, self._row_store(indices))
+            return self.collate(fetched, indices, seeds)
         except StopIteration as error:
             raise never_stop_iteration(error) from error
         finally:
@@ -122,7 +128,7 @@ class Fetcher:
         samples = fetched.samples if options.batched else fetched.samples[0]
         began = perf_counter()
         try:
-            if self._by_default:
+            if self.by_default:
                 batch = self._collator.collate(samples)
             else:
                 if options.seeded and not options.iterable:
@@ -154,7 +160,7 @@ class Fetcher:
         for _ in range(batches):
             with contextlib.suppress(Exception):  # it was reported when it first happened
                 places = range(self._count, self._count + (options.batch_size or 1))
-                if (fetched := self._read_items(places, None)) and not self._by_default:
+                if (fetched := self._read_items(places, None)) and not self.by_default:
                     options.collate_fn(fetched.samples if options.batched else fetched.samples[0])
 
     def _row_store(self, indices: Any) -> Callable[[Any], Any] | None:
@@ -176,7 +182,7 @@ class Fetcher:
         self._recheck_in -= 1
         return (
             self._recheck_in < 0
-            and self._by_default
+            and self.by_default
             and self._options.batched
             and not self.reader.whole_batches
             and hasattr(indices, "__len__")

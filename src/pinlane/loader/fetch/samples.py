@@ -27,15 +27,21 @@ class Fetched:
     slowest: float = 0.0
     slowest_at: int = 0
 
-    def extend(self, later: "Fetched") -> None:
-        """Append the places that follow. Both must have been fetched sample by sample."""
-        count = len(self.samples) + len(self.failures)
-        self.samples += later.samples
-        self.failures += [(count + place, error) for place, error in later.failures]
-        self.seconds += later.seconds
-        self.cpu_seconds += later.cpu_seconds
-        if later.slowest > self.slowest:
-            self.slowest, self.slowest_at = later.slowest, count + later.slowest_at
+    @classmethod
+    def join(cls, parts: Sequence["Fetched"]) -> "Fetched":
+        """Put consecutive parts together. Unless there is one, each was read sample by sample."""
+        if len(parts) == 1:
+            return parts[0]
+        whole = cls()
+        for part in parts:
+            count = len(whole.samples) + len(whole.failures)
+            whole.samples += part.samples
+            whole.failures += [(count + place, error) for place, error in part.failures]
+            whole.seconds += part.seconds
+            whole.cpu_seconds += part.cpu_seconds
+            if part.slowest > whole.slowest:
+                whole.slowest, whole.slowest_at = part.slowest, count + part.slowest_at
+        return whole
 
 
 def fetches_whole_batches(options: FetchOptions) -> bool:

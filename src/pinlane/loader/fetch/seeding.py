@@ -1,6 +1,7 @@
 """Each sample's seed, which depends on its place in the epoch and not on who fetches it."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -81,6 +82,12 @@ def seed_globals(seed: int) -> None:
     random.seed(seed ^ 0x3C6EF372)
     np.random.seed((seed ^ 0xA54FF53A) & _MASK)
     torch.default_generator.manual_seed(seed ^ 0x510E527F)  # torch.manual_seed is ten times slower
+
+
+def fingerprint() -> object:
+    """A value that changes with any draw from a global generator."""
+    of_torch = torch.default_generator.get_state().numpy().tobytes()
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), of_torch
 
 
 class PrivateGenerators:

@@ -145,7 +145,7 @@ class Epochs:
 
     def upcoming(self, last: Position) -> Position:
         """An epoch that would begin now, after `last`."""
-        copies = max(self._workers, 1)
+        copies = 1 if self._options.shares_batches else max(self._workers, 1)
         workers, sampler = (WorkerPosition(),) * copies, SamplerPosition()
         if last.finished:  # a state from the middle of an abandoned epoch would skip samples
             sampler = SamplerPosition(state=self.order.sampler_state())

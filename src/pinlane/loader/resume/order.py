@@ -31,6 +31,8 @@ class Draw(NamedTuple):
     indices: Any
     sampler: SamplerPosition
     seeds: Seeds
+    samples: int
+    """How many indices it has."""
 
 
 class Order:
@@ -181,7 +183,7 @@ class Order:
             checksum = _sum(indices, checksum)
         count = operator.length_hint(indices, 1) if self._batched else 1
         self._last = SamplerPosition(position + 1, checksum, state, samples + count)
-        return Draw(indices, self._last, self._seeds.from_place(samples))
+        return Draw(indices, self._last, self._seeds.from_place(samples), count)
 
     def _batch(self, saved: Any) -> Iterator[list[Any]]:
         """What BatchSampler does, but it hides the iterator, which may have a state."""

@@ -1,6 +1,7 @@
 """A worker's loop: take a request, fill its slot, reply."""
 
 import dataclasses
+import functools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,9 +70,9 @@ class BatchMaker:
 
     def __init__(self, job: WorkerJob, start: WorkerStart) -> None:
         self._job, self._id = job, start.id
-        self._writer = SlotWriter()
-        self._packer = Packer(self._writer)
-        self._custom = CustomCollate(job.fetch.collate_fn, self._writer)
+        self.writer = SlotWriter()
+        self._packer = Packer(self.writer)
+        self._custom = CustomCollate(job.fetch.collate_fn, self.writer)
         if job.fetch.collate_fn is default_collate:
             collator = Collator(self._custom.in_slot, self._packer.sink, in_worker=True)
             self.fetcher = Fetcher(job.fetch, collator)
@@ -79,7 +80,7 @@ class BatchMaker:
             fetch = dataclasses.replace(job.fetch, collate_fn=self._custom)
             self.fetcher = Fetcher(fetch, Collator(None, None, in_worker=True))
         self._ended = False
-        self._broken: Failure | None = None
+        self.broken: Failure | None = None
         """Set when the worker could not start. Every batch then gets this error."""
         self._set_up(start.position)
 
@@ -98,7 +99,7 @@ class BatchMaker:
             self.fetcher.begin(position, stream_seed)
         except Exception as error:
             note(error, "While starting the worker, before any index was fetched.")
-            self._broken = Failure.of(error, number)
+            self.broken = Failure.of(error, number)
 
     def _enter(self, epoch: BeginEpoch) -> int:
         """Tell torch and the dataset of the epoch. Returns the seed of this worker's stream."""
@@ -114,7 +115,7 @@ class BatchMaker:
 
     def begin_epoch(self, request: BeginEpoch) -> Reply:
         """The reply has the state that the dataset takes into the new epoch."""
-        if self._broken is not None:
+        if self.broken is not None:
             return Reply()
         try:
             state = self.fetcher.dataset_state(rng=True)
@@ -125,25 +126,32 @@ class BatchMaker:
             self.fetcher.begin(WorkerPosition(), self._enter(request))
         except Exception as error:
             note(error, "While starting an epoch, before any index was fetched.")
-            self._broken = Failure.of(error, self._id)
+            self.broken = Failure.of(error, self._id)
             return Reply()
         return Reply(dataset_state=start)
 
     def learn_slots(self, request: FetchBatch, channel: WorkerEnd) -> None:
         if request.live_slots is not None:
-            self._writer.keep_only(request.live_slots)
+            self.writer.keep_only(request.live_slots)
         if request.brings_descriptor:
-            self._writer.learn(request.slot, channel.descriptor())
+            self.writer.learn(request.slot, channel.descriptor())
 
     def make_batch(self, request: FetchBatch) -> Reply:
-        if self._broken is not None:
-            return Reply(failure=self._broken)
-        self._writer.begin(request.slot, request.slot_bytes)
+        if self.broken is not None:
+            return Reply(failure=self.broken)
+        try:
+            indices = messages.unpack_indices(request.indices)
+        except Exception as error:
+            return Reply(failure=Failure.of(error, self._id))
+        make = functools.partial(self.fetcher.batch, indices, Seeds(*request.seeds))
+        return self.fill(request.slot, request.slot_bytes, indices, make)
+
+    def fill(self, slot: int, slot_bytes: int, indices: Any, make: Callable[[], Any]) -> Reply:
+        """Put the batch that `make` gives for these indices in a slot."""
+        self.writer.begin(slot, slot_bytes)
         packed = failure = skipped = None
         try:
-            packed = self._fill_slot(
-                messages.unpack_indices(request.indices), Seeds(*request.seeds)
-            )
+            packed = self._pack(make(), indices)
             if self.fetcher.skipped:
                 skipped = [(at, Failure.of(error, self._id)) for at, error in self.fetcher.skipped]
                 self.fetcher.skipped = []
@@ -151,7 +159,7 @@ class BatchMaker:
         except Exception as error:
             failure = Failure.of(error, self._id)
         self._packer.clear(sent=packed is not None)
-        kept = self._writer.end()
+        kept = self.writer.end()
         if packed is not None:
             self._custom.adapt(self._packer.copied_bytes, self._packer.placed_bytes, kept)
         ended, state = packed is None and failure is None, None
@@ -159,9 +167,8 @@ class BatchMaker:
             state = _pickled(self.fetcher.dataset_state(rng or self._job.fetch.seeded))
         return Reply(packed, failure, ended, state, skipped, self.fetcher.timing)
 
-    def _fill_slot(self, indices: Any, seeds: Seeds) -> PackedBatch | None:
+    def _pack(self, batch: Any, indices: Any) -> PackedBatch | None:
         """None when an iterable dataset has run out."""
-        batch = self.fetcher.batch(indices, seeds)
         try:
             return None if batch is END else self._packer.pack(batch)
         except Exception as error:

@@ -69,7 +69,7 @@ def encode_reply(reply: Reply) -> bytes:
     return pickle.dumps((reply.batch and tuple(reply.batch), tuple(reply.timing), *reply[1:5]), 5)
 
 
-def decode_reply(message: bytearray) -> Reply:
+def decode_reply(message: bytes | bytearray) -> Reply:
     batch, timing, *rest = pickle.loads(message)
     return Reply._make((batch and PackedBatch._make(batch), *rest, Timing._make(timing)))
 

@@ -1,27 +1,25 @@
 """The trainer's side of its workers: requests out, replies in, and dead workers replaced."""
 
-import dataclasses
 import errno
 import pickle
 import select
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
+from time import monotonic
 
 from pinlane.errors import WorkerError
-from pinlane.loader.collate.errors import short
 from pinlane.loader.delivery.deliver import Delivery
-from pinlane.loader.delivery.unpacking import Layout, SlotBatch
-from pinlane.loader.fetch.fetcher import never_stop_iteration
+from pinlane.loader.delivery.unpacking import Layout
 from pinlane.loader.options import Options
 from pinlane.loader.pending import PendingBatch
-from pinlane.loader.resume.position import WorkerPosition, is_stateful
+from pinlane.loader.resume.position import WorkerPosition
 from pinlane.loader.stats import Recorder
-from pinlane.loader.worker import messages
 from pinlane.loader.worker.main import WorkerJob, WorkerStart
-from pinlane.loader.worker.messages import BeginEpoch, FetchBatch, Reply, Request
+from pinlane.loader.worker.messages import BeginEpoch, Reply
 from pinlane.processes import process
 from pinlane.processes.process import Process
-from pinlane.system import descriptors, forks
+from pinlane.system import forks
 from pinlane.system.warn import warn
 from pinlane.transport.slot import Grant
 
@@ -42,10 +40,16 @@ class Worker:
         self.slots: set[int] = set()
         """Those whose descriptors it has."""
         self.slots_version = -1
+        self.has_left = False
+        """Whether it has finished its work and is ending, because it was asked to."""
+
+    def note_layout(self, reply: Reply) -> None:
+        if reply.batch is not None and reply.batch.layout is not None:
+            self.layout = Layout(reply.batch.layout)
 
 
-class WorkerPool:
-    """The worker processes of one iterator. Each batch goes to the worker that it names."""
+class WorkerPool(ABC):
+    """The worker processes of one iterator. A subclass decides who fetches what."""
 
     def __init__(self, options: Options, delivery: Delivery, recorder: Recorder) -> None:
         self.workers: list[Worker] = []
@@ -60,9 +64,6 @@ class WorkerPool:
         self._stopped = False
         self._changing = False
         """Set while messages move. If it stays set, Ctrl-C came between, and one may be lost."""
-        # Each slot costs a descriptor, so a very deep prefetch waits here instead of failing.
-        self._unsent: deque[PendingBatch] = deque()
-        self._slots_left = _slot_allowance(options)
 
     def start(self, job: WorkerJob, positions: Sequence[WorkerPosition]) -> None:
         self._job, self._changing = job, True
@@ -74,41 +75,44 @@ class WorkerPool:
         self._stopped = True
         if self._generation == forks.generation:
             process.stop((worker.process for worker in self.workers), grace)
-            for worker in self.workers:
-                while worker.owed:
-                    worker.owed.pop().grant = None  # only now may its slot be reused
 
     def is_usable(self) -> bool:
         """Whether the workers can go on to another epoch."""
         return not (self._stopped or self._changing)
 
+    @abstractmethod
     def is_idle(self) -> bool:
-        """Whether every request has been answered. Sends those that were waiting for a slot."""
-        if any(worker.owed or worker.beginning for worker in self.workers):
-            return False
-        if not self._unsent:
-            return True
-        self._slots_left = max(self._slots_left, len(self.workers))
-        self._send_unsent()
-        return False
+        """Whether another epoch may begin."""
 
+    @abstractmethod
     def begin_epoch(self, request: BeginEpoch) -> None:
-        self._changing = True
-        self._slots_left = _slot_allowance(self._options)
-        for worker in self.workers:
-            worker.beginning = request
-            self._send(worker, worker.beginning)
-        self._changing = False
+        """Tell persistent workers of another epoch."""
 
+    @abstractmethod
     def submit(self, pending: PendingBatch) -> None:
-        self._unsent.append(pending)
-        self._send_unsent()
+        """Ask for a batch."""
 
-    def release(self, pending: PendingBatch) -> None:
-        """The batch has left the prefetch queue, which makes room for another."""
-        self._slots_left += 1
-        if self._unsent:
-            self._send_unsent()
+    def release(self, pending: PendingBatch) -> None:  # noqa: B027
+        """The batch has left the prefetch queue."""
+
+    @abstractmethod
+    def holding_up(self, pending: PendingBatch | None) -> Worker:
+        """The worker that this batch is waiting for; without a batch, any that is busy."""
+
+    def describe(self, worker: Worker) -> str:
+        return f"Worker {worker.id} (pid {worker.process.pid}) {self._doing(worker)}."
+
+    @abstractmethod
+    def _doing(self, worker: Worker) -> str:
+        """What the worker was doing, as the end of a sentence."""
+
+    @abstractmethod
+    def _take_over(self, worker: Worker) -> None:
+        """Start a process in place of a dead worker, and see that its work is done."""
+
+    @abstractmethod
+    def _take_message(self, worker: Worker, message: bytearray) -> PendingBatch | None:
+        """Take in a worker's message. Returns the batch that it answers, if any."""
 
     def poll(self, seconds: float) -> list[tuple[int, int]]:
         """The only call that blocks. It changes nothing, so Ctrl-C may interrupt it."""
@@ -125,34 +129,22 @@ class WorkerPool:
                 if not channel.outbox:
                     self._poll.modify(channel.socket, select.POLLIN)
             for message in channel.receive():
-                if pending := self._take_reply(worker, messages.decode_reply(message)):
+                if pending := self._take_message(worker, message):
                     answered.append(pending)
             if channel.closed_by_peer:
                 self._handle_exit(worker)
         self._changing = False
         return answered
 
-    def check_alive(self) -> None:
-        """A worker's own subprocess can keep its socket open after it has died."""
-        for worker in self.workers:
+    def check_alive(self) -> list[PendingBatch]:
+        """Like `receive`, for dead workers whose own subprocesses keep their sockets open."""
+        answered = []
+        for worker in list(self.workers):
             if not worker.process.is_alive():
-                self._handle_exit(worker)
-
-    def holding_up(self, pending: PendingBatch | None) -> Worker:
-        """The worker that this batch is waiting for; without a batch, any that is busy."""
-        if pending is not None:
-            return self.workers[pending.worker]
-        return next(worker for worker in self.workers if worker.owed or worker.beginning)
-
-    def describe(self, worker: Worker) -> str:
-        who = f"Worker {worker.id} (pid {worker.process.pid})"
-        if worker.beginning:
-            return f"{who} was starting an epoch."
-        if not worker.owed:
-            return f"{who} was idle."
-        if self._job.fetch.iterable:
-            return f"{who} was on its batch {worker.position.batches} of the iterable dataset."
-        return f"{who} was on the dataset's indices {short(worker.owed[0].draw.indices)}."
+                answered += self.receive([(worker.process.channel.socket.fileno(), 0)])
+                if worker in self.workers and not worker.process.is_alive():
+                    self._handle_exit(worker)
+        return answered
 
     def replace(self, worker: Worker, report: str) -> None:
         """Start another process where this one was, and give it the same requests; or raise."""
@@ -162,11 +154,7 @@ class WorkerPool:
         worker.process.reap(0)
         self.restarts += 1
         self._recorder.restarts += 1
-        self._launch([worker])
-        if worker.beginning:
-            self._send(worker, worker.beginning)
-        for pending in worker.owed:
-            self._send_batch(worker, pending)
+        self._take_over(worker)
         self._changing = was_changing
         warn(
             f"Restart {self.restarts} of {self._options.extra.max_worker_restarts}: replaying the "
@@ -178,19 +166,14 @@ class WorkerPool:
         if self.restarts >= self._options.extra.max_worker_restarts:
             used_up = f"\nAll max_worker_restarts={self.restarts} are used up."
             raise WorkerError(report + (used_up if self.restarts else ""))
-        fetch, position = self._job.fetch, worker.position
-        if error := position.error():
-            raise WorkerError(f"{report}\nThe worker cannot be restarted. {error}")
-        if fetch.iterable and not (
-            position.ended or is_stateful(fetch.dataset) or position.resumable()
-        ):
-            raise WorkerError(
-                f"{report}\nThe worker cannot be restarted: its iterable dataset has no "
-                "state_dict() and load_state_dict(), so samples would be lost or repeated."
-            )
 
     def _handle_exit(self, worker: Worker) -> None:
         self._unwatch(worker)
+        if worker.has_left:
+            worker.process.reap(monotonic() + process.GRACE_SECONDS)
+            self.workers.remove(worker)
+            self._recorder.processes.remove(worker.process)
+            return
         headline, evidence = worker.process.exit_report()
         self.replace(worker, f"{headline} {self.describe(worker)}\n{evidence}".strip())
 
@@ -209,7 +192,7 @@ class WorkerPool:
             raise
         try:
             for worker, child in zip(workers, started, strict=True):
-                worker.process, worker.slots = child, set()
+                worker.process = child
                 if worker not in self.workers:
                     self.workers.append(worker)
                 self._by_descriptor[child.channel.socket.fileno()] = worker
@@ -224,17 +207,6 @@ class WorkerPool:
         if self._by_descriptor.pop(descriptor, None) is not None:
             self._poll.unregister(descriptor)
 
-    def _send_unsent(self) -> None:
-        was_changing, self._changing = self._changing, True
-        while self._unsent and self._slots_left > 0:
-            pending = self._unsent.popleft()
-            self._slots_left -= 1
-            pending.grant = self._grant()
-            worker = self.workers[pending.worker]
-            worker.owed.append(pending)
-            self._send_batch(worker, pending)
-        self._changing = was_changing
-
     def _grant(self) -> Grant:
         try:
             return self._delivery.grant()
@@ -246,53 +218,8 @@ class WorkerPool:
                 )
             raise
 
-    def _send_batch(self, worker: Worker, pending: PendingBatch) -> None:
-        assert pending.grant is not None
-        slot, slots, live = pending.grant.slot, self._delivery.pool, None
-        if worker.slots_version != (version := slots.version):
-            live = worker.slots = worker.slots & set(slots.reusable)
-        is_new = slot.id not in worker.slots
-        indices = messages.pack_indices(pending.draw.indices)
-        request = FetchBatch(indices, tuple(pending.draw.seeds), slot.id, slot.nbytes, is_new, live)
-        self._send(worker, request, slot.descriptor if is_new else None)
-        worker.slots_version = version
-        worker.slots.add(slot.id)
-
-    def _send(self, worker: Worker, request: Request, descriptor: int | None = None) -> None:
+    def _send(self, worker: Worker, message: bytes, descriptor: int | None = None) -> None:
         channel = worker.process.channel
-        channel.send(messages.encode_request(request), descriptor)
+        channel.send(message, descriptor)
         if channel.outbox:
             self._poll.modify(channel.socket, select.POLLIN | select.POLLOUT)
-
-    def _take_reply(self, worker: Worker, reply: Reply) -> PendingBatch | None:
-        """File a reply under its batch. None for the reply to `BeginEpoch`."""
-        state = None if reply.dataset_state is None else pickle.loads(reply.dataset_state)
-        if worker.beginning:
-            epoch, worker.beginning = worker.beginning, None
-            worker.position = WorkerPosition(start=state)
-            self._job = dataclasses.replace(self._job, epoch=epoch)
-            return None
-        pending = worker.owed.popleft()
-        batches, ended, start, now = worker.position
-        if reply.ended:
-            worker.position = WorkerPosition(batches, True, start, state)
-        else:
-            worker.position = WorkerPosition(batches + 1, ended, start, state or now)
-        grant, pending.grant = pending.grant, None
-        pending.reply, pending.position = reply, worker.position
-        if (packed := reply.batch) is not None:
-            assert grant is not None
-            if packed.layout is not None:
-                worker.layout = Layout(packed.layout)
-            pending.in_slot = SlotBatch(
-                grant, packed.used, packed.body, worker.layout, packed.pins_itself
-            )
-        elif reply.failure is not None:
-            pending.error = never_stop_iteration(reply.failure.exception())
-        return pending
-
-
-def _slot_allowance(options: Options) -> int:
-    """How many batches may have a slot at once. Most descriptors are left to the program."""
-    depth = options.prefetch_factor * options.num_workers
-    return depth if depth <= 32 else max(descriptors.spare() // 3, options.num_workers)

@@ -1,0 +1,157 @@
+"""Many samples in flight in one process: on threads, or as tasks of an event loop."""
+
+import asyncio
+import functools
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from queue import SimpleQueue
+from time import perf_counter, thread_time
+from typing import Any
+
+from pinlane.loader.collate.errors import short
+from pinlane.loader.fetch import event_loop
+from pinlane.loader.fetch.samples import Fetched, SampleReader
+from pinlane.loader.fetch.seeding import Seeds, current_seed
+from pinlane.system.warn import warn
+
+
+class Reading:
+    """Consecutive samples that are being fetched."""
+
+    def __init__(self, calls: list[Any], seeds: Seeds) -> None:
+        self.calls = calls
+        """The indices of each call of the dataset: one, or all for `__getitems__`."""
+        self.seeds = seeds
+        self.parts: list[Fetched | BaseException | None] = [None] * len(calls)
+        self.left = len(calls)
+        self.cancelled = False
+        """Set this to drop the calls that have not begun."""
+
+    def result(self) -> Fetched:
+        """Take the samples, once none is left. Raises the error of the first that failed."""
+        parts, self.parts = self.parts, []
+        for part in parts:
+            if isinstance(part, BaseException):
+                raise part
+        return Fetched.join(parts)  # type: ignore[arg-type]
+
+
+class ConcurrentReader:
+    """Runs up to `limit` calls of the dataset at once, oldest first, across batches."""
+
+    def __init__(self, reader: SampleReader, limit: int, wake: Callable[[], object]) -> None:
+        """`wake` is called, on any thread, when a reading is done or there is room for more."""
+        self._reader, self._limit, self._wake = reader, limit, wake
+        self._enough = limit + max(limit // 2, 1)  # spare calls, so that no thread waits for one
+        self._unfinished = 0
+        self._lock = threading.Lock()
+        self._calls: SimpleQueue[tuple[Reading, int] | None] = SimpleQueue()
+        self._threads = 0
+        self._semaphore = asyncio.Semaphore(limit)
+        self._loop_cpu: float | None = None
+        self._running: dict[tuple[Reading, int], Any] = {}  # to a thread's id, or a coroutine
+
+    def has_room(self) -> bool:
+        """Whether more calls are needed to keep `limit` of them in flight."""
+        return self._unfinished < self._enough
+
+    def start(self, indices: Any, seeds: Seeds) -> Reading:
+        """Queue these indices behind all earlier ones."""
+        whole = self._reader.whole_batches
+        reading = Reading([indices] if whole else [[index] for index in indices], seeds)
+        with self._lock:
+            self._unfinished += reading.left
+        if self._reader.is_async and not whole:
+            event_loop.start(self._run_tasks(reading))
+            return reading
+        for call in range(len(reading.calls)):
+            self._calls.put((reading, call))
+        while self._threads < min(self._limit, self._unfinished):
+            self._threads += 1
+            # A daemon, so that a fetch that never returns does not keep the program from ending.
+            threading.Thread(target=self._serve, name="pinlane-fetch", daemon=True).start()
+        return reading
+
+    def close(self) -> None:
+        """Let each thread end after its current call. Safe in a finalizer."""
+        self._limit = 0
+        self._calls.put(None)
+
+    def describe_oldest(self) -> str:
+        """Which call has been running for the longest, and its stack."""
+        for (reading, call), runner in list(self._running.items()):
+            frames = []
+            if frame := sys._current_frames().get(runner):
+                frames = traceback.format_stack(frame)
+            while frame := getattr(runner, "cr_frame", None):
+                frames += traceback.format_stack(frame, limit=1)
+                runner = runner.cr_await
+            indices = reading.calls[call]
+            what = f"indices {short(indices)}" if len(indices) > 1 else f"index {short(indices[0])}"
+            return f"The oldest fetch is of the dataset's {what}. Its stack:\n{''.join(frames)}"
+        return "No fetch is running."
+
+    def _serve(self) -> None:
+        while (queued := self._calls.get()) is not None and self._limit:
+            self._run(*queued)
+        self._calls.put(None)  # for the next thread
+
+    def _run(self, reading: Reading, call: int) -> None:
+        if not reading.cancelled:
+            self._running[reading, call] = threading.get_ident()
+            try:
+                seeds = reading.seeds.from_place(call)
+                reading.parts[call] = self._reader.read(reading.calls[call], seeds)
+            except BaseException as error:
+                reading.parts[call] = error
+        self._finish(reading, call)
+
+    async def _run_tasks(self, reading: Reading) -> None:
+        await asyncio.gather(*(self._run_task(reading, call) for call in range(reading.left)))
+
+    async def _run_task(self, reading: Reading, call: int) -> None:
+        async with self._semaphore:
+            if self._limit and not reading.cancelled:
+                try:
+                    reading.parts[call] = await self._await_sample(reading, call)
+                except BaseException as error:  # CancelledError and SystemExit would be lost
+                    reading.parts[call] = error
+        self._finish(reading, call)
+
+    async def _await_sample(self, reading: Reading, call: int) -> Fetched:
+        fetched, (index,), began = Fetched(), reading.calls[call], perf_counter()
+        if self._loop_cpu is None:
+            self._loop_cpu = thread_time()
+        current_seed.set(functools.partial(reading.seeds.of, call))
+        try:
+            sample = self._running[reading, call] = self._reader.dataset[index]
+            fetched.samples.append(await sample if inspect.isawaitable(sample) else sample)
+        except Exception as error:
+            if not self._reader.failed(error, index, 0, fetched):
+                raise
+        fetched.seconds = fetched.slowest = perf_counter() - began
+        # Tasks share a thread, so each is charged what that has used since the last one ended.
+        before, self._loop_cpu = self._loop_cpu, thread_time()
+        fetched.cpu_seconds = self._loop_cpu - before
+        return fetched
+
+    def _finish(self, reading: Reading, call: int) -> None:
+        self._running.pop((reading, call), None)
+        with self._lock:
+            self._unfinished -= 1
+            reading.left -= 1
+            is_news = not reading.left or self._unfinished == self._enough - 1
+        if is_news:
+            self._wake()
+
+
+def warn_of_global_draws() -> None:
+    """Tell a user who asked for repeatable batches that concurrent fetches make them vary."""
+    warn(
+        "The dataset draws from a global random generator while concurrency is above 1. Its "
+        "fetches share that generator, so the draws differ from run to run. To repeat them, use "
+        "a generator of the sample's own, such as np.random.default_rng(pinlane.sample_seed())."
+    )

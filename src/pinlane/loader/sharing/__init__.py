@@ -1,0 +1,1 @@
+"""Workers that fill each batch together, which `seed=` and `concurrency=` allow."""

@@ -1,0 +1,63 @@
+"""How many workers `num_workers="auto"` keeps. Arithmetic only: no clocks and no processes."""
+
+import math
+from typing import NamedTuple
+
+WORKERS_PER_CORE = 8  # beyond this, threads serve better than processes
+MAX_WORKERS = 64
+_WAITS, _KEEPS_UP = 0.04, 0.02  # shares of the trainer's time
+_MARGIN = 1.25
+_FIRST_PAUSE = 16  # intervals
+
+
+class Interval(NamedTuple):
+    """What was measured while the number of workers stayed the same. Times are in seconds."""
+
+    seconds: float
+    batches: int
+    wait: float
+    """The trainer's, inside `next()`."""
+    work: float
+    """For how long workers were occupied, summed over them."""
+    cpu: float
+    """The CPU time of that work."""
+    spare_cores: float
+
+
+class Scaler:
+    """Adds workers while the trainer waits and they help, and gives back those that idle."""
+
+    def __init__(self, cores: float) -> None:
+        """`cores` is this rank's share of the machine."""
+        self._most = min(max(int(WORKERS_PER_CORE * cores), 1), MAX_WORKERS)
+        self._before: tuple[int, float] | None = None  # the count and speed before a growth
+        self._paused, self._pause = 0, _FIRST_PAUSE
+        self._needed: list[int] = []
+
+    def choose(self, count: int, interval: Interval) -> int:
+        """The number of workers for the next interval."""
+        seconds, batches, wait, work, cpu, spare_cores = interval
+        speed, before, self._before = batches / seconds, self._before, None
+        self._paused -= 1
+        if before and count > before[0] and wait > _WAITS * seconds:
+            # A growth that has not ended the waiting must give a fifth of what it promised.
+            expected = before[1] * (1 + 0.2 * (count / before[0] - 1))
+            if speed < expected:
+                self._paused, self._pause = self._pause, 2 * self._pause
+                return before[0]
+        needed = math.ceil(_MARGIN * work / max(seconds - wait, 1e-3 * seconds))
+        if wait < _KEEPS_UP * seconds:
+            self._needed.append(max(needed, 1))
+            if len(self._needed) < 3:
+                return count
+            needed, self._needed = max(self._needed), []
+            return min(needed, count)
+        self._needed = []
+        if wait < _WAITS * seconds or self._paused > 0:
+            return count
+        cores_each = cpu / max(work, 1e-9)
+        room = int(spare_cores / max(cores_each, 0.01) + 0.4) if spare_cores > 0.3 else 0
+        wanted = min(needed, 2 * count, count + room, self._most)
+        if wanted > count:
+            self._before = count, speed
+        return max(wanted, count)

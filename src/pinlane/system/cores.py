@@ -1,0 +1,55 @@
+"""How many cores this process can count on, and how many of them are idle."""
+
+import os
+import time
+from collections.abc import Callable
+
+import psutil
+
+from pinlane.system import limits
+
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
+_FRESH_SECONDS = 0.1  # the kernel counts idle time in steps of ten milliseconds
+
+
+def local_ranks() -> int:
+    """How many ranks of the job run on this host, as torchrun, Open MPI or Slurm say."""
+    for name in _LOCAL_RANKS:
+        count = os.environ.get(name, "").split("(")[0].split(",")[0]  # Slurm writes "8(x2),4"
+        if count.isdecimal() and int(count):
+            return int(count)
+    return 1
+
+
+def share() -> float:
+    """This rank's cores: its part of the machine or container, and no more than its affinity."""
+    whole = min(os.cpu_count() or 1, limits.cgroup_cores() or float("inf"))
+    return min(limits.usable_cores(), whole / local_ranks())
+
+
+class SpareCores:
+    """Measures how many cores of this rank's share stand idle."""
+
+    def __init__(self, worker_seconds: Callable[[], float]) -> None:
+        """`worker_seconds` gives the CPU time that this rank's workers have used so far."""
+        self._worker_seconds = worker_seconds
+        self._share = share()
+        self._last = self._counters()
+        self._spare = 0.0
+
+    def read(self) -> float:
+        """The average since it was last measured; zero until there is a measurement."""
+        if time.monotonic() - self._last[0] >= _FRESH_SECONDS:
+            last, self._last = self._last, self._counters()
+            seconds, idle, used = (new - old for new, old in zip(self._last, last, strict=True))
+            self._spare = max(min(idle / seconds, self._share - used / seconds), 0.0)
+        return self._spare
+
+    def _counters(self) -> tuple[float, float, float]:
+        times = psutil.cpu_times(percpu=True)
+        if hasattr(os, "sched_getaffinity") and max(allowed := os.sched_getaffinity(0)) < len(
+            times
+        ):
+            times = [times[core] for core in allowed]
+        idle = sum(core.idle + getattr(core, "iowait", 0.0) for core in times)
+        return time.monotonic(), idle, self._worker_seconds() + time.process_time()
