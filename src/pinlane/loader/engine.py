@@ -12,6 +12,7 @@ from pinlane.accelerator import registry
 from pinlane.accelerator.current import current_accelerator, named_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import AcceleratorUnavailableError
+from pinlane.loader.advice import Circumstances, advise
 from pinlane.loader.delivery.deliver import Delivery, DeliveryOptions
 from pinlane.loader.inline import InlineProducer
 from pinlane.loader.inline_concurrent import ConcurrentInlineProducer
@@ -23,7 +24,7 @@ from pinlane.loader.sharing.producer import SharingProducer
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
-from pinlane.system import forks
+from pinlane.system import cores, forks
 from pinlane.system.warn import warn
 from pinlane.system.weak_set import ThreadSafeWeakSet
 from pinlane.transfers.uploader import Uploader
@@ -74,7 +75,11 @@ class Engine:
     def stats(self, loader: Loader) -> LoaderStats:
         self._notice_fork()
         route = "No epoch has begun." if self._delivery is None else self._delivery.route
-        return self._recorder.report(loader.num_workers, route)
+        recorder, options = self._recorder, self.options(loader)
+        stats = recorder.report(route)
+        workers = recorder.chosen_workers if options.extra.auto_workers else options.num_workers
+        known = Circumstances(options, workers, cores.share(), recorder.epochs, recorder.first_wait)
+        return dataclasses.replace(stats, advice=advise(stats, known))
 
     def close(self) -> None:
         """End all workers and unpin the slots. The next epoch starts anew."""

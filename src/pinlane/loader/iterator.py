@@ -158,7 +158,11 @@ class LoaderIterator:
                 raise error
             finally:
                 del error, result  # or the traceback would keep this frame, and the workers, alive
-        recorder.train += began - (self._left_at or began)
+        if self._left_at:
+            recorder.train += began - self._left_at
+        else:
+            recorder.epochs += 1
+            recorder.first_wait += perf_counter() - began
         self._left_at = perf_counter()
         recorder.wait += self._left_at - began - (recorder.device_wait - device_wait)
         if producer.reported_length is not None and delivered.yielded > producer.reported_length:

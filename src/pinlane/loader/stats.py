@@ -2,12 +2,13 @@
 
 import heapq
 import itertools
-import os
+import textwrap
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pinlane.loader.collate.errors import short
 from pinlane.loader.options import FetchOptions
-from pinlane.system.sizes import GIB, format_size
+from pinlane.system.sizes import format_size
 
 _SLOWEST = 5
 
@@ -62,6 +63,34 @@ class LoaderStats:
     skipped: tuple[Any, ...] = ()
     """The indices of the samples that `max_skipped_samples` has left out, in order."""
 
+    def __str__(self) -> str:
+        """A short table. Rows with nothing to report are left out."""
+        seconds = self.wait_seconds + self.train_seconds + self.device_wait_seconds or 1.0
+        fetching = f"{self.fetch_seconds:.2f} s, of which {self.fetch_cpu_seconds:.2f} s on a core"
+        slowest = [f"index {short(s.index)} ({s.seconds:.3f} s)" for s in self.slowest[:3]]
+        skipped = f"{len(self.skipped)}: {short(list(self.skipped[:8]))}"
+        rows = {
+            "batches": f"{self.batches:,} ({format_size(self.bytes)})",
+            "training": f"{self.train_seconds:.2f} s",
+            "waiting for data": f"{self.wait_seconds:.2f} s ({self.wait_seconds / seconds:.0%})",
+            "waiting for device": self.device_wait_seconds >= 0.005
+            and f"{self.device_wait_seconds:.2f} s",
+            "workers": len(self.workers),
+            "fetching": fetching,
+            "collating": f"{self.collate_seconds:.2f} s",
+            "slowest samples": ", ".join(slowest),
+            "skipped samples": self.skipped and skipped,
+            "restarts": self.restarts,
+            "unpinned batches": self.unpinned_batches,
+            "route": self.route,
+            "advice": self.advice,
+        }
+        return "\n".join(
+            textwrap.fill(str(value), 100, initial_indent=f"{name:20}", subsequent_indent=" " * 20)
+            for name, value in rows.items()
+            if value
+        )
+
 
 class Timing(NamedTuple):
     """How long one batch took to make, in seconds."""
@@ -80,7 +109,8 @@ class Recorder:
     def __init__(self) -> None:
         self.batches = self.bytes = self.spills = self.unpinned = self.restarts = 0
         self.wait = self.train = self.fetch = self.collate = self.device_wait = 0.0
-        self.fetch_cpu = 0.0
+        self.fetch_cpu = self.first_wait = 0.0
+        self.epochs = 0
         self.chosen_workers = 0
         """The number that "auto" has come to, where the next epoch begins."""
         self.warned_of_draws = False
@@ -101,7 +131,8 @@ class Recorder:
                 index = next(itertools.islice(indices, timing.slowest_at, None), None)
             heapq.heapreplace(self._slowest, (timing.slowest, self.batches, index))
 
-    def report(self, num_workers: int, route: str) -> LoaderStats:
+    def report(self, route: str) -> LoaderStats:
+        """The stats, as yet without advice."""
         ranked = sorted(self._slowest, reverse=True)
         unique = {
             repr(index): SlowSample(index, seconds) for seconds, _, index in ranked[::-1] if seconds
@@ -122,38 +153,9 @@ class Recorder:
             unpinned_batches=self.unpinned,
             restarts=self.restarts,
             workers=workers,
-            advice=self._advice(num_workers, slowest, workers),
+            advice="",
             route=route,
             device_wait_seconds=self.device_wait,
             fetch_cpu_seconds=self.fetch_cpu,
             skipped=tuple(self.skipped),
         )
-
-    def _advice(
-        self, num_workers: int, slowest: tuple[SlowSample, ...], workers: tuple[WorkerStats, ...]
-    ) -> str:
-        if not self.batches:
-            return "No batch has been loaded yet."
-        if self.unpinned:
-            return (
-                f"{self.unpinned} of {self.batches} batches were not pinned: keep fewer batches, "
-                "or raise `ulimit -l` or the limit of set_memory_limit()."
-            )
-        if (private := max((w.private_bytes or 0 for w in workers), default=0)) > 2 * GIB:
-            return f"A worker has {format_size(private)} to itself: put long lists in a SharedList."
-        share = self.wait / (self.wait + self.train or 1.0)
-        waits = f"The trainer waits for data {share:.0%} of the time"
-        if share < 0.05:
-            return f"{waits}, so the loader keeps up."
-        if slowest and self.batches > 4 and slowest[0].seconds > self.wait / 2:
-            return f"{waits}, much of it for one sample: look at index {slowest[0].index!r}."
-        if self.collate > self.fetch:
-            return f"{waits}, and collating takes longer than fetching: speed up collate_fn."
-        cores = (
-            len(os.sched_getaffinity(0))
-            if hasattr(os, "sched_getaffinity")
-            else os.cpu_count() or 1
-        )
-        if num_workers < cores:
-            return f"{waits}: raise num_workers from {num_workers} towards {cores}."
-        return f"{waits} with every core in use: make the dataset's samples cheaper to fetch."

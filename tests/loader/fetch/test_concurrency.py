@@ -1,0 +1,220 @@
+"""`concurrency=`: many samples in flight, in the same batches."""
+
+import asyncio
+import gc
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from pinlane import DataLoader, WorkerError, sample_seed
+from tests.loader.datasets import Bulk, ResumableStream, Stream, Table, filled
+from tests.support import assert_same
+
+with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
+
+
+def late_and_uneven(index):
+    time.sleep(0.002 * (index % 3))
+    return {"x": filled(index), "name": str(index)}
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_order_and_batches_are_torchs(host, workers, batch_size):
+    def run(kind, **options):
+        generator = torch.Generator().manual_seed(0)
+        dataset = Table(30, late_and_uneven)
+        loader = kind(
+            dataset, batch_size, True, num_workers=workers, generator=generator, **options
+        )
+        return [list(loader), list(loader)]
+
+    assert_same(run(DataLoader, concurrency=5, pin_memory=True), run(torch.utils.data.DataLoader))
+
+
+class Rendezvous(Table):
+    """A fetch ends only when `count` are in flight in its process. It reports the most seen."""
+
+    def __init__(self, length, count):
+        super().__init__(length)
+        self.count, self.barrier, self.inside = count, threading.Barrier(count), set()
+
+    def __getitem__(self, index):
+        self.inside.add(index)
+        self.barrier.wait(30)
+        seen = len(self.inside)
+        self.barrier.wait(30)
+        self.inside.remove(index)
+        return seen
+
+
+class AsyncRendezvous(Rendezvous):
+    barrier_of_tasks = None
+
+    async def __getitem__(self, index):
+        self.barrier_of_tasks = self.barrier_of_tasks or asyncio.Barrier(self.count)
+        self.inside.add(index)
+        await asyncio.wait_for(self.barrier_of_tasks.wait(), 30)
+        seen = len(self.inside)
+        await self.barrier_of_tasks.wait()
+        self.inside.remove(index)
+        return seen
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Rendezvous, AsyncRendezvous])
+def test_exactly_that_many_fetches_run_at_once_across_batches(kind, workers):
+    loader = DataLoader(kind(36, 12), 2, num_workers=workers, concurrency=12)
+    assert torch.cat(list(loader)).tolist() == [12] * 36
+
+
+class Remote(Table):
+    """Like a client session, it works only on the loop that first used it."""
+
+    loop = None
+
+    async def __getitem__(self, index):
+        self.loop = self.loop or asyncio.get_running_loop()
+        assert self.loop is asyncio.get_running_loop()
+        seed = sample_seed()
+        await asyncio.sleep(0.001 * (index % 3))
+        assert seed == sample_seed()
+        return index, np.random.default_rng(seed).random()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda d: d, lambda d: Subset(d, range(12)), lambda d: ConcatDataset([d])]
+)
+def test_an_async_dataset_gives_the_same_at_any_concurrency(wrap):
+    runs = []
+    for workers, concurrency in [(0, 1), (0, 6), (2, 6)]:
+        loader = DataLoader(
+            wrap(Remote(12)), 4, num_workers=workers, concurrency=concurrency, seed=0
+        )
+        runs.append([list(loader), list(loader)])
+    assert runs[0][0][1][0].tolist() == [4, 5, 6, 7]
+    assert_same(runs[1], runs[0])
+    assert_same(runs[2], runs[0])
+
+
+def fails_at_5_and_6(index):
+    time.sleep(0.05 * (index == 5))
+    if index in (5, 6):
+        raise KeyError(index)
+    return index
+
+
+class AsyncTable(Table):
+    async def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("kind", [Table, AsyncTable])
+def test_the_first_error_of_a_batch_names_its_index_and_the_epoch_goes_on(kind, workers):
+    batches = iter(DataLoader(kind(12, fails_at_5_and_6), 4, num_workers=workers, concurrency=8))
+    assert next(batches).tolist() == [0, 1, 2, 3]
+    with pytest.raises(KeyError, match="While fetching the dataset's index 5"):
+        next(batches)
+    assert [batch.tolist() for batch in batches] == [[8, 9, 10, 11]]
+
+
+@with_and_without_workers
+def test_stop_iteration_does_not_end_the_epoch_quietly(workers):
+    dataset = Table(4, lambda index: next(iter(())))
+    with pytest.raises(WorkerError, match="would have ended the epoch early"):
+        list(DataLoader(dataset, 2, num_workers=workers, concurrency=2))
+
+
+@with_and_without_workers
+def test_a_timeout_shows_the_stuck_threads_stack(workers, tmp_path):
+    def stuck_in_here(index):
+        while index == 3 and not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return index
+
+    options = {"num_workers": workers, "concurrency": 4, "timeout": 1}
+    batches = iter(DataLoader(Table(4, stuck_in_here), 4, **options))
+    with pytest.raises(WorkerError, match=r"(?s)timed out after 1 seconds.*\b3\b.*stuck_in_here"):
+        next(batches)
+    (tmp_path / "go").touch()
+    assert next(batches).tolist() == [0, 1, 2, 3]
+
+
+def test_without_workers_it_fetches_and_uploads_ahead(sim):
+    fetched = set()
+    dataset = Table(40, lambda index: fetched.add(index) or filled(index))
+    loader = DataLoader(dataset, 2, concurrency=2, device=0)
+    batches = iter(loader)
+    next(batches)
+    deadline = time.monotonic() + 30
+    while not fetched >= set(range(10)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    next(batches)
+    assert loader.stats().batches == 3
+    assert max(fetched) < 16
+
+
+def test_threads_end_with_the_epoch_and_after_a_break():
+    def threads():
+        return [thread for thread in threading.enumerate() if thread.name == "pinlane-fetch"]
+
+    loader = DataLoader(Table(50, late_and_uneven), 2, concurrency=4)
+    finished, abandoned = iter(loader), iter(loader)
+    list(finished)
+    next(abandoned)
+    assert threads()
+    del abandoned
+    gc.collect()
+    for thread in threads():
+        thread.join(30)
+    assert not threads()
+
+
+@with_and_without_workers
+def test_getitems_is_called_with_whole_batches(workers):
+    loader = DataLoader(Bulk(8, int), 4, num_workers=workers, concurrency=3)
+    assert [batch.tolist() for batch in loader] == [[3, 2, 1, 0], [7, 6, 5, 4]]
+
+
+class Counting(Table):
+    state_dict, load_state_dict = ResumableStream.state_dict, ResumableStream.load_state_dict
+
+
+@pytest.mark.parametrize(
+    ("dataset", "why"), [(Stream(4), "map-style"), (Counting(4), "state_dict")]
+)
+def test_what_cannot_be_fetched_concurrently_is_refused(dataset, why):
+    with pytest.raises(ValueError, match=f"concurrency=2.*{why}.*Raise num_workers"):
+        DataLoader(dataset, concurrency=2)
+
+
+@with_and_without_workers
+@pytest.mark.parametrize(
+    ("sample", "options", "warnings_expected"),
+    [
+        ("tuple", {"seed": 0}, 1),
+        ("tuple", {"generator": torch.Generator()}, 1),
+        ("tuple", {}, 0),
+        (late_and_uneven, {"seed": 0}, 0),
+    ],
+)
+def test_global_draws_warn_once_if_they_were_to_repeat(workers, sample, options, warnings_expected):
+    def collate(samples):
+        return torch.rand(len(samples))
+
+    loader = DataLoader(
+        Table(12, sample), 2, num_workers=workers, concurrency=3, collate_fn=collate, **options
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            for _ in loader:
+                torch.rand(1)
+    assert sum("sample_seed()" in str(found.message) for found in caught) == warnings_expected
