@@ -1,12 +1,12 @@
-"""Accelerate's `prepare` and `skip_first_batches`, which would rebuild a stock loader."""
+"""Accelerate's `prepare` and `skip_first_batches`, which would rebuild torch's loader."""
 
 from typing import Any
 
 import accelerate
 from accelerate.data_loader import DataLoaderAdapter
 
-from pinlane.integrations import _rebuild
-from pinlane.integrations._adopt import adopt
+from pinlane.integrations._arguments import extra_arguments, torch_arguments
+from pinlane.integrations._swap import swap_loader
 from pinlane.loader.dataloader import DataLoader
 
 __all__ = ["prepare", "skip_first_batches"]
@@ -24,7 +24,7 @@ def prepare(
     result = accelerator.prepare(*objects, device_placement=device_placement)
     for given, prepared in zip(objects, (result,) if len(objects) == 1 else result, strict=True):
         if isinstance(given, DataLoader):
-            adopt(prepared, _rebuild.extras(_inner(given)))
+            swap_loader(prepared, extra_arguments(_inner(given)))
     return result
 
 
@@ -39,8 +39,8 @@ def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
         )
     rest = accelerate.skip_first_batches(dataloader, num_batches)
     if inner is dataloader and not isinstance(rest, DataLoaderAdapter):
-        return DataLoader(**_rebuild.arguments(rest), **_rebuild.extras(inner))
-    return adopt(rest, _rebuild.extras(inner))
+        return DataLoader(**torch_arguments(rest), **extra_arguments(inner))
+    return swap_loader(rest, extra_arguments(inner))
 
 
 def _inner(loader: Any) -> Any:

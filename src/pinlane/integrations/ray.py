@@ -1,4 +1,4 @@
-"""Ray Train's `prepare_data_loader`, which would rebuild a stock loader to shard it."""
+"""Ray Train's `prepare_data_loader`, which would rebuild torch's loader to shard it."""
 
 from typing import Any, TypeVar
 
@@ -6,7 +6,7 @@ import ray.train
 import ray.train.torch
 from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from pinlane.integrations import _rebuild
+from pinlane.integrations._arguments import extra_arguments, torch_arguments
 from pinlane.loader.dataloader import DataLoader
 
 __all__ = ["prepare_data_loader"]
@@ -19,7 +19,7 @@ def prepare_data_loader(
 ) -> DataLoader[T]:
     """A loader of this worker's share, on this worker's device. Call it in the training function.
 
-    As with Ray's, an iterable data set must shard itself, and `loader.sampler.set_epoch(epoch)`
+    As with Ray's, an iterable dataset must shard itself, and `loader.sampler.set_epoch(epoch)`
     reshuffles. The loader makes the copies to the device, so it knows when each has ended.
     """
     if not isinstance(data_loader, DataLoader):
@@ -40,7 +40,7 @@ def prepare_data_loader(
             changes["device"] = device
     if not changes:
         return data_loader
-    return DataLoader(**_rebuild.arguments(data_loader) | _rebuild.extras(data_loader) | changes)
+    return DataLoader(**torch_arguments(data_loader) | extra_arguments(data_loader) | changes)
 
 
 def _needs_sharding(loader: DataLoader[Any]) -> bool:
@@ -52,7 +52,7 @@ def _needs_sharding(loader: DataLoader[Any]) -> bool:
 
 def _shuffles(loader: DataLoader[Any]) -> bool:
     """Refuses an order that a DistributedSampler would change, such as a weighted one."""
-    sampler: Any = _rebuild.arguments(loader).get("batch_sampler", loader.sampler)
+    sampler: Any = torch_arguments(loader).get("batch_sampler", loader.sampler)
     plain = type(sampler) in (SequentialSampler, RandomSampler)
     if not plain or getattr(sampler, "replacement", False) or len(sampler) != len(loader.dataset):  # type: ignore[arg-type]
         raise ValueError(

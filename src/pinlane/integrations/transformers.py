@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from pinlane.integrations._adopt import adopt
-from pinlane.integrations._rebuild import EXTRAS
+from pinlane.integrations._swap import swap_loader
+from pinlane.loader.options import EXTRA_NAMES
 
 __all__ = ["TrainerMixin"]
 
@@ -46,9 +46,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return self._with_pinlane(super().get_resumed_dataloader(dataloader, num_batches))
 
     def _with_pinlane(self, prepared: Any) -> Any:
-        if unknown := sorted(self.loader_options.keys() - EXTRAS):
+        if unknown := sorted(self.loader_options.keys() - EXTRA_NAMES):
             raise ValueError(
-                f"loader_options takes {', '.join(EXTRAS)}; got {', '.join(unknown)}. "
+                f"loader_options takes {', '.join(EXTRA_NAMES)}; got {', '.join(unknown)}. "
                 "Set torch's arguments in TrainingArguments, as dataloader_num_workers and so on."
             )
-        return adopt(prepared, self.loader_options)
+        return swap_loader(prepared, self.loader_options)

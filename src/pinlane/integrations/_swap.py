@@ -1,4 +1,4 @@
-"""Put pinlane's loader inside the wrapper that Accelerate has built around a stock one."""
+"""Put pinlane's loader inside the wrapper that Accelerate has built around torch's."""
 
 import copy
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher
 
-from pinlane.integrations._rebuild import arguments
+from pinlane.integrations._arguments import torch_arguments
 from pinlane.loader.dataloader import DataLoader
 
 
@@ -23,7 +23,7 @@ class _DispatchedLoader(DataLoader[Any]):
         return copy.copy(self._round)
 
 
-def adopt(prepared: Any, options: Mapping[str, Any]) -> Any:
+def swap_loader(prepared: Any, options: Mapping[str, Any]) -> Any:
     """The wrapper stays, and with it Accelerate's sharding, seeding and gradient bookkeeping."""
     if not isinstance(prepared, DataLoaderAdapter):
         raise TypeError(
@@ -34,7 +34,7 @@ def adopt(prepared: Any, options: Mapping[str, Any]) -> Any:
     if isinstance(base, DataLoader):
         return prepared
     rounds = _batches_per_round(prepared)
-    loader: Any = (DataLoader if rounds == 1 else _DispatchedLoader)(**arguments(base), **options)
+    loader: Any = (DataLoader if rounds == 1 else _DispatchedLoader)(**torch_arguments(base), **options)
     if rounds > 1:
         loader.batches_per_round = rounds
     prepared.base_dataloader = loader

@@ -1,0 +1,41 @@
+"""The loaders that the engine cannot drive, which stay with torch's own iterator."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+
+_KNOWN_ARGUMENTS = {
+    *("batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn"),
+    *("pin_memory", "drop_last", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
+}
+
+
+def why_not_driven(loader: torch.utils.data.DataLoader[Any]) -> str | None:
+    """Why the engine would not give this loader's batches as torch does. None if it would."""
+    if (context := loader.multiprocessing_context) is not None and loader.num_workers:
+        kind = getattr(context, "Process", None)
+        if not (isinstance(kind, type) and issubclass(kind, BaseProcess)):
+            return f"the workers of its {type(context).__name__} are threads, not processes"
+        if (method := context.get_start_method()) not in ("fork", "spawn", "forkserver"):
+            return f"its workers have the start method {method!r}, which pinlane does not know"
+    defaults = torch_defaults()
+    for name in defaults.keys() - _KNOWN_ARGUMENTS:
+        if (value := getattr(loader, name, defaults[name])) != defaults[name]:
+            return f"{name}={value!r} is an argument of torch's that is newer than this pinlane"
+    return None
+
+
+def torch_defaults() -> dict[str, Any]:
+    """The optional arguments of the installed torch's DataLoader, and their defaults."""
+    return _defaults(torch.utils.data.DataLoader.__init__)
+
+
+@functools.lru_cache(maxsize=1)
+def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
