@@ -83,3 +83,26 @@ def test_unprepared_loaders_double_preparation_and_misuse():
     """,
         env={"PINLANE_ACCELERATOR": "host"},
     )
+
+
+@pytest.fixture(scope="module")
+def seeded_ranks():
+    reports = launch("with_seeds", ranks=2)
+    assert len(reports) == 2
+    return reports
+
+
+def test_ranks_with_their_own_global_seeds_still_see_each_sample_once(seeded_ranks):
+    for name, epochs in seeded_ranks[0]["epochs"].items():
+        assert epochs[0] != epochs[1], name
+        for epoch in range(2):
+            seen = flat(flat(rank["epochs"][name][epoch] for rank in seeded_ranks))
+            assert sorted(seen) == EVERY_SAMPLE, name
+
+
+def test_a_seeded_loader_follows_the_wrappers_epoch_and_keeps_its_options(seeded_ranks):
+    for rank in seeded_ranks:
+        assert rank["rest of 1"] == rank["whole"][1][1:]
+        assert rank["rest of 2"] == rank["whole"][2][1:]
+        assert rank["set to 2"] == rank["whole"][2] != rank["whole"][0]
+        assert rank["options"] == [5, 2, "AutoWorkers"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from pinlane.loader.dataloader import DataLoader, engine_for
+from pinlane.loader.dataloader import DataLoader, extra_options
 from pinlane.loader.limitations import torch_defaults
 from pinlane.loader.options import EXTRA_NAMES
 
@@ -14,7 +14,7 @@ _BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
 
 def extra_arguments(loader: DataLoader[Any]) -> dict[str, Any]:
     """The arguments that torch's loader does not have."""
-    extra = engine_for(loader).read_extra(loader)
+    extra = extra_options(loader)
     return {name: getattr(extra, name) for name in EXTRA_NAMES}
 
 

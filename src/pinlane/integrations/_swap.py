@@ -1,16 +1,43 @@
 """Put pinlane's loader inside the wrapper that Accelerate has built around torch's."""
 
 import copy
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderAdapter,
+    DataLoaderDispatcher,
+    IterableDatasetShard,
+)
+from accelerate.utils import broadcast_object_list
 
 from pinlane.integrations._arguments import torch_arguments
-from pinlane.loader.dataloader import DataLoader
+from pinlane.loader.dataloader import DataLoader, extra_options
+from pinlane.loader.engine import engine_of
+from pinlane.loader.options import DrawnSeed
 
 
-class _DispatchedLoader(DataLoader[Any]):
+class _SeededLoader(DataLoader[Any]):
+    """Follows the wrapper's `set_epoch`, which Accelerate passes on only to samplers."""
+
+    wrapper: Callable[[], Any] | None = None
+    _counted = -1
+    """The wrapper's epoch at the last `iter()`. It counts on by itself after a whole epoch."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self.wrapper is not None and (wrapper := self.wrapper()) is not None:
+            if wrapper.iteration not in (self._counted, self._counted + 1):
+                self.set_epoch(wrapper.iteration)
+            self._counted = wrapper.iteration
+        return super().__iter__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"wrapper": None}
+
+
+class _DispatchedLoader(_SeededLoader):
     """Its state stays at the start of a round: Accelerate asks while it reads the next one."""
 
     batches_per_round = 1
@@ -23,8 +50,11 @@ class _DispatchedLoader(DataLoader[Any]):
         return copy.copy(self._round)
 
 
-def swap_loader(prepared: Any, options: Mapping[str, Any]) -> Any:
-    """The wrapper stays, and with it Accelerate's sharding, seeding and gradient bookkeeping."""
+def swap_loader(prepared: Any, options: Mapping[str, Any], share_seed: bool = True) -> Any:
+    """The wrapper stays, and with it Accelerate's sharding, seeding and gradient bookkeeping.
+
+    With `share_seed`, all ranks must call this for a loader that has drawn its own seed.
+    """
     if not isinstance(prepared, DataLoaderAdapter):
         raise TypeError(
             f"Cannot put pinlane's DataLoader inside a {type(prepared).__name__}: only inside the "
@@ -34,12 +64,33 @@ def swap_loader(prepared: Any, options: Mapping[str, Any]) -> Any:
     if isinstance(base, DataLoader):
         return prepared
     rounds = _batches_per_round(prepared)
-    loader: Any = (DataLoader if rounds == 1 else _DispatchedLoader)(**torch_arguments(base), **options)
+    arguments = torch_arguments(base) | dict(options)
+    loader: Any = DataLoader(**arguments)
+    if isinstance(loader.seed, DrawnSeed) and share_seed and _is_sharded(loader):
+        # Each rank takes its part of one order, so with two seeds some samples would be lost.
+        loader.seed = broadcast_object_list([loader.seed])[0]
+    if rounds > 1 or loader.seed is not None:
+        kind = _DispatchedLoader if rounds > 1 else _SeededLoader
+        loader = kind(**arguments | {"seed": loader.seed})
+    if loader.seed is not None:
+        loader.wrapper = weakref.ref(prepared)
     if rounds > 1:
         loader.batches_per_round = rounds
     prepared.base_dataloader = loader
     prepared.dl_state_dict = loader.state_dict()
     return prepared
+
+
+def continue_epochs(whole: DataLoader[Any], rest: DataLoader[Any]) -> None:
+    """Make the loader that skips some batches begin the epoch that the whole one would."""
+    engine_of(rest, extra_options).count_epochs_like(engine_of(whole, extra_options))
+    if isinstance(whole, _SeededLoader) and isinstance(rest, _SeededLoader):
+        rest._counted = whole._counted
+
+
+def _is_sharded(loader: DataLoader[Any]) -> bool:
+    parts = (loader.dataset, loader.sampler, loader.batch_sampler)
+    return any(isinstance(part, BatchSamplerShard | IterableDatasetShard) for part in parts)
 
 
 def _batches_per_round(prepared: Any) -> int:

@@ -6,7 +6,7 @@ import accelerate
 from accelerate.data_loader import DataLoaderAdapter
 
 from pinlane.integrations._arguments import extra_arguments, torch_arguments
-from pinlane.integrations._swap import swap_loader
+from pinlane.integrations._swap import continue_epochs, swap_loader
 from pinlane.loader.dataloader import DataLoader
 
 __all__ = ["prepare", "skip_first_batches"]
@@ -39,8 +39,11 @@ def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
         )
     rest = accelerate.skip_first_batches(dataloader, num_batches)
     if inner is dataloader and not isinstance(rest, DataLoaderAdapter):
-        return DataLoader(**torch_arguments(rest), **extra_arguments(inner))
-    return swap_loader(rest, extra_arguments(inner))
+        rest = DataLoader(**torch_arguments(rest), **extra_arguments(inner))
+    else:
+        swap_loader(rest, extra_arguments(inner), share_seed=False)
+    continue_epochs(inner, _inner(rest))
+    return rest
 
 
 def _inner(loader: Any) -> Any:

@@ -15,12 +15,17 @@ T = TypeVar("T")
 
 
 def prepare_data_loader(
-    data_loader: DataLoader[T], add_dist_sampler: bool = True, move_to_device: bool = True
+    data_loader: DataLoader[T],
+    add_dist_sampler: bool = True,
+    move_to_device: bool = True,
+    auto_transfer: bool = True,
 ) -> DataLoader[T]:
     """A loader of this worker's share, on this worker's device. Call it in the training function.
 
     As with Ray's, an iterable dataset must shard itself, and `loader.sampler.set_epoch(epoch)`
     reshuffles. The loader makes the copies to the device, so it knows when each has ended.
+    `auto_transfer` is Ray's switch for copying on a second stream. The loader chooses its streams
+    itself, and the batches are the same with either value.
     """
     if not isinstance(data_loader, DataLoader):
         kind = type(data_loader)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from pinlane.integrations._swap import swap_loader
+from pinlane.integrations._arguments import extra_arguments
+from pinlane.integrations._swap import continue_epochs, swap_loader
 from pinlane.loader.options import EXTRA_NAMES
 
 __all__ = ["TrainerMixin"]
@@ -43,12 +44,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return self._with_pinlane(super().get_test_dataloader(*arguments, **options))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return self._with_pinlane(super().get_resumed_dataloader(dataloader, num_batches))
+        whole = self._with_pinlane(dataloader).base_dataloader
+        rest = super().get_resumed_dataloader(dataloader, num_batches)
+        swap_loader(rest, extra_arguments(whole), share_seed=False)
+        continue_epochs(whole, rest.base_dataloader)
+        return rest
 
     def _with_pinlane(self, prepared: Any) -> Any:
-        if unknown := sorted(self.loader_options.keys() - EXTRA_NAMES):
+        options = self.loader_options
+        known = (
+            (*EXTRA_NAMES, "num_workers") if options.get("num_workers") == "auto" else EXTRA_NAMES
+        )
+        if unknown := sorted(options.keys() - known):
             raise ValueError(
-                f"loader_options takes {', '.join(EXTRA_NAMES)}; got {', '.join(unknown)}. "
+                f"loader_options takes {', '.join(EXTRA_NAMES)} and num_workers='auto'; "
+                f"got {', '.join(unknown)}. "
                 "Set torch's arguments in TrainingArguments, as dataloader_num_workers and so on."
             )
-        return swap_loader(prepared, self.loader_options)
+        return swap_loader(prepared, options)

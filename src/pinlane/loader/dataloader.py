@@ -7,17 +7,12 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from pinlane.loader.engine import Engine, engine_of
-from pinlane.loader.options import (
-    EXTRA_NAMES,
-    AutoWorkers,
-    DrawnSeed,
-    ExtraOptions,
-    first_worker_count,
-)
-from pinlane.loader.resume import frameworks, randomness
+from pinlane.loader.engine import Engine, draw_seed_for, engine_of
+from pinlane.loader.limitations import why_not_driven
+from pinlane.loader.options import EXTRA_NAMES, AutoWorkers, ExtraOptions, first_worker_count
+from pinlane.loader.resume import frameworks
 from pinlane.loader.stats import LoaderStats
-from pinlane.system.warn import deprecated
+from pinlane.system.warn import deprecated, warn
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -46,6 +41,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         track_rng: Keep random augmentation the same after a resume or a restart.
         snapshot_every_n_steps: How often a dataset's own `state_dict()` is taken. None chooses
             by what it costs.
+        newer_arguments: Those that only a newer torch has. They are passed on to it.
 
     Raises:
         ValueError: If an option is out of range, or two exclude each other.
@@ -84,6 +80,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         concurrency: int = 1,
         max_skipped_samples: int = 0,
         snapshot_every_n_steps: int | None = None,
+        **newer_arguments: Any,
     ) -> None:
         super().__init__(
             dataset,
@@ -103,6 +100,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
+            **newer_arguments,
         )
         # Plain attributes under the arguments' names: Lightning rebuilds a loader from them.
         if device is not None or not hasattr(self, "device"):  # a subclass may have set its own
@@ -111,10 +109,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.max_worker_restarts = max_worker_restarts
         self.track_rng = track_rng
         if seed is None and isinstance(self.num_workers, AutoWorkers):
-            seed = DrawnSeed(randomness.draw_seed(generator))
+            seed = draw_seed_for(self)
         given = (seed, concurrency, max_skipped_samples, snapshot_every_n_steps)
         _set_newer_options(self, dict(zip(_NEWER, given, strict=True)))
-        _read_extra(self).check_dataset(dataset)
+        extra_options(self).check_dataset(dataset)
         if pin_memory_device:
             deprecated("pin_memory_device", "leave it out, or wrap the loop in use_accelerator().")
 
@@ -147,7 +145,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """Begin an epoch. Its batches are whatever `collate_fn` returns."""
         engine = _engine(self)
-        if self._iterator is not None and (engine.has_failed() or not self.num_workers):
+        is_ours = self._iterator is not None and why_not_driven(self) is None
+        if is_ours and (engine.has_failed() or not self.num_workers):
             engine.close_latest()
             self._iterator = None
         iterator = super().__iter__()
@@ -199,12 +198,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         _engine(self).tracker.loaded = vars(self).pop(_LOADED, None)
 
     def _get_iterator(self) -> Any:
-        return _engine(self).new_iterator(self)
+        if (reason := why_not_driven(self)) is None or extra_options(self) != ExtraOptions():
+            return _engine(self).new_iterator(self)  # which refuses options that cannot be served
+        warn(f"This loader runs on torch's own iterator, because {reason}.", RuntimeWarning)
+        return super()._get_iterator()
 
 
 # Functions, not methods: subclasses use all the short private names for their own ends.
 def _engine(loader: DataLoader[Any]) -> Engine:
-    return engine_of(loader, _read_extra)
+    return engine_of(loader, extra_options)
 
 
 def _worker_count(count: int | str, dataset: Any) -> int:
@@ -227,13 +229,14 @@ def _set_newer_options(loader: DataLoader[Any], given: dict[str, Any]) -> None:
                 setattr(loader, name, value)
 
 
-def _read_extra(loader: DataLoader[Any]) -> ExtraOptions:
+def extra_options(loader: DataLoader[Any]) -> ExtraOptions:
+    """The options of this loader that torch's does not have."""
     own = vars(loader).get(_OWN)
     names = [name for name in EXTRA_NAMES if name not in _NEWER or own is not None]
     values = {name: getattr(loader, name) for name in names} | (own or {})
     auto = isinstance(vars(loader).get("num_workers"), AutoWorkers)
     if auto and values.get("seed") is None:  # "auto" was assigned later
-        values["seed"] = DrawnSeed(randomness.draw_seed(loader.generator))
+        values["seed"] = draw_seed_for(loader)
         _set_newer_options(loader, {n: values.get(n, getattr(ExtraOptions, n)) for n in _NEWER})
     return ExtraOptions(**values, auto_workers=auto)
 

@@ -11,20 +11,24 @@ import torch
 from pinlane.accelerator import registry
 from pinlane.accelerator.current import current_accelerator, named_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.errors import AcceleratorUnavailableError
+from pinlane.errors import AcceleratorUnavailableError, PinlaneError
 from pinlane.loader.advice import Circumstances, advise
 from pinlane.loader.delivery.deliver import Delivery, DeliveryOptions
 from pinlane.loader.inline import InlineProducer
 from pinlane.loader.inline_concurrent import ConcurrentInlineProducer
 from pinlane.loader.iterator import LoaderIterator, Producer
-from pinlane.loader.options import ExtraOptions, Options
+from pinlane.loader.limitations import why_not_driven
+from pinlane.loader.options import DrawnSeed, ExtraOptions, Options
 from pinlane.loader.parallel import ParallelProducer
+from pinlane.loader.resume import randomness
+from pinlane.loader.resume.order import sampler_chain
+from pinlane.loader.resume.position import Position
 from pinlane.loader.resume.tracker import Tracker
 from pinlane.loader.sharing.producer import SharingProducer
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
-from pinlane.system import cores, forks
+from pinlane.system import cores, forks, torch_private
 from pinlane.system.warn import warn
 from pinlane.system.weak_set import ThreadSafeWeakSet
 from pinlane.transfers.uploader import Uploader
@@ -52,6 +56,12 @@ class Engine:
         self._latest: Callable[[], Producer | None] = lambda: None
 
     def options(self, loader: Loader) -> Options:
+        """The loader's options as they are now. Raises for a loader that cannot be driven."""
+        if (reason := why_not_driven(loader)) is not None:
+            raise PinlaneError(
+                f"This loader can only run on torch's own iterator, because {reason}. There it has "
+                "none of pinlane's options, and no set_epoch(), state_dict() or load_state_dict()."
+            )
         return Options.read(loader, self.read_extra(loader))
 
     def new_iterator(self, loader: Loader) -> LoaderIterator:
@@ -61,6 +71,17 @@ class Engine:
     def worker_count(self) -> int:
         """With "auto": the number of workers that the loader has come to; at first 0."""
         return self._recorder.chosen_workers
+
+    def count_epochs_like(self, other: "Engine") -> None:
+        """Give the next epoch the number and the seed that the other engine's next would have."""
+        last = other.tracker.position
+        self.tracker.position = Position(
+            finished=True,
+            epoch=last.epoch,
+            next_epoch=last.next_epoch,
+            sampler_epoch=last.sampler_epoch,
+            seed=last.seed,
+        )
 
     def has_failed(self) -> bool:
         """Whether the latest iterator's workers are gone, so that it is not worth keeping."""
@@ -145,6 +166,19 @@ def _producer_class(options: Options) -> Callable[[Options, Delivery, Recorder],
     if options.num_workers:
         return SharingProducer if options.shares_batches else ParallelProducer
     return ConcurrentInlineProducer if options.fetch.concurrency > 1 else InlineProducer
+
+
+def draw_seed_for(loader: Loader) -> DrawnSeed:
+    """A seed for a loader that needs one and was given none.
+
+    It comes from the generator that the order would have come from. So ranks that would have
+    shared one order, to take a part of it each, still do, and other ranks still differ.
+    """
+    generator = loader.generator
+    for sampler in sampler_chain(torch_private.index_sampler(loader)):
+        if isinstance(own := getattr(sampler, "generator", False), torch.Generator | None):
+            generator = own
+    return DrawnSeed(randomness.draw_seed(generator))
 
 
 def _for_workers(options: Options) -> ExtraOptions:

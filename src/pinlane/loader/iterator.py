@@ -18,6 +18,7 @@ from pinlane.loader.resume.epoch import Epochs
 from pinlane.loader.resume.order import Draw
 from pinlane.loader.resume.position import Delivered, Position
 from pinlane.loader.stats import Recorder
+from pinlane.loader.worker.handle import WorkerHandle
 from pinlane.system import forks, torch_private
 from pinlane.system.warn import warn
 from pinlane.transfers.uploader import Uploader
@@ -84,6 +85,10 @@ class Producer(ABC):
     def next(self) -> Result | None:
         """The next result, or None at the end of the epoch."""
 
+    def processes(self) -> list[Any]:
+        """Those of its workers."""
+        return []
+
     def can_begin_again(self) -> bool:
         return self.failure is None and self._generation == forks.generation
 
@@ -127,8 +132,8 @@ class Producer(ABC):
             self.delivery.keep_pace(stream)
 
 
-class LoaderIterator:
-    """What `iter(loader)` returns."""
+class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
+    """What `iter(loader)` returns. It has torch's base class because frameworks test for that."""
 
     def __init__(self, begin_epoch: Callable[[Any, Producer | None], Producer], loader: Any):
         self._begin_epoch = begin_epoch
@@ -182,6 +187,13 @@ class LoaderIterator:
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """torch's name for beginning another epoch with persistent workers."""
         self._use(self._begin_epoch(loader, self._producer))
+
+    @property
+    def _workers(self) -> list[WorkerHandle]:
+        """torch's name for the processes. Programs ask whether it exists before they end them."""
+        if not self._producer.options.num_workers:
+            raise AttributeError("_workers")
+        return [WorkerHandle(process) for process in self._producer.processes()]
 
     def _shutdown_workers(self) -> None:
         """torch's name, by which programs end persistent workers."""

@@ -17,6 +17,7 @@ from pinlane.loader.worker.main import WorkerJob
 from pinlane.loader.worker.messages import BeginEpoch
 from pinlane.loader.worker.pool import WorkerPool
 from pinlane.loader.worker.round_robin import RoundRobinPool
+from pinlane.processes.process import Process
 from pinlane.processes.schedule import Schedule
 from pinlane.system import forks
 from pinlane.system.finalizers import on_death
@@ -46,6 +47,9 @@ class ParallelProducer(Producer):
         self._next_check = 0.0
         self._warned_of_stall = False
         on_death(self, self._pool.stop)
+
+    def processes(self) -> list[Process]:
+        return [worker.process for worker in self._pool.workers]
 
     def can_begin_again(self) -> bool:
         return super().can_begin_again() and self._pool.is_usable()

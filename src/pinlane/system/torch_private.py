@@ -17,6 +17,7 @@ NAMES = {
     "functorch_is_active": "torch._C:_are_functorch_transforms_active",
     "collate_module": "torch.utils.data._utils:collate",
     "profiler_enabled": "torch.autograd:_profiler_enabled",
+    "BaseIterator": "torch.utils.data.dataloader:_BaseDataLoaderIter",
     "set_conj": "torch._C:_set_conj",
     "set_neg": "torch._C:_set_neg",
     "no_subclass_functions": "torch._C:DisableTorchFunctionSubclass",

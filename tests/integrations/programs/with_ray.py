@@ -50,7 +50,9 @@ def train(config):
     result["resumed"] = [ids(index) for index, _ in loader]
     loader.close()
 
-    in_order = prepare_data_loader(pinlane.DataLoader(range(SAMPLES), 12, pin_memory=True))
+    in_order = prepare_data_loader(
+        pinlane.DataLoader(range(SAMPLES), 12, pin_memory=True), auto_transfer=False
+    )
     result["in order"] = [ids(batch) for batch in in_order]
     weighted = pinlane.DataLoader(Noisy(), sampler=data.WeightedRandomSampler([1] * SAMPLES, 24))
     stream = pinlane.DataLoader(Stream())

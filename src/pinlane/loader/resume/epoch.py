@@ -12,7 +12,7 @@ from torch.utils.data.graph_settings import apply_random_seed
 from pinlane.loader.fetch.seeding import derive
 from pinlane.loader.options import DrawnSeed, Options
 from pinlane.loader.resume import randomness
-from pinlane.loader.resume.frameworks import is_hugging_face_stream
+from pinlane.loader.resume.frameworks import is_common_stream, is_hugging_face_stream
 from pinlane.loader.resume.order import Order, set_epoch
 from pinlane.loader.resume.position import (
     DatasetState,
@@ -104,6 +104,8 @@ class Epochs:
     def _begin_seeded(self, position: Position) -> None:
         """With `seed=` nothing is drawn from the trainer's generators, and so nothing replayed."""
         key, place = derive(position.seed, position.epoch), world()
+        if is_common_stream(self._dataset):
+            place = World(1, 0)
         if position.resumed and position.at_iter is not None and self.order.generators:
             ambient = randomness.capture()
             randomness.restore(position.at_iter, self.order.generators)  # for their initial seeds

@@ -45,3 +45,9 @@ def is_hugging_face_stream(obj: object) -> bool:
     """It ignores a loaded state of another epoch, and applies one of its own to every pass."""
     names = ((kind.__module__, kind.__name__) for kind in type(obj).__mro__)
     return ("datasets.iterable_dataset", "IterableDataset") in names
+
+
+def is_common_stream(dataset: object) -> bool:
+    """Every rank reads all of it and keeps a part, so all ranks must make the same draws."""
+    names = ((kind.__module__, kind.__name__) for kind in type(dataset).__mro__)
+    return ("accelerate.data_loader", "IterableDatasetShard") in names

@@ -44,7 +44,7 @@ class Order:
         self._loader_generator = options.generator
         self._private: contextlib.AbstractContextManager[None] = _AS_THEY_ARE
         self._seeds = Seeds()
-        self._chain = list(_chain(self._sampler))
+        self._chain = list(sampler_chain(self._sampler))
         candidates = (
             options.generator,
             *(getattr(part, "generator", None) for part in self._chain),
@@ -211,18 +211,20 @@ class Order:
 
 def set_epoch(options: Options, epoch: int) -> None:
     """Tell the dataset and the samplers, where they have the method."""
-    parts = {id(part): part for part in (options.fetch.dataset, *_chain(options.index_sampler))}
+    parts = {
+        id(part): part for part in (options.fetch.dataset, *sampler_chain(options.index_sampler))
+    }
     for part in parts.values():
         if callable(getattr(part, "set_epoch", None)):
             part.set_epoch(epoch)
 
 
-def _chain(sampler: Any, depth: int = 8) -> Iterator[Any]:
+def sampler_chain(sampler: Any, depth: int = 8) -> Iterator[Any]:
     """A sampler and those that it wraps."""
     yield sampler
     for name in ("batch_sampler", "sampler"):
         if depth and (inner := getattr(sampler, name, None)) is not None:
-            yield from _chain(inner, depth - 1)
+            yield from sampler_chain(inner, depth - 1)
 
 
 def _states(parts: dict[str, Any]) -> dict[str, Any]:
