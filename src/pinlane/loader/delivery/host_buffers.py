@@ -1,6 +1,7 @@
 """Pinned memory for a loader, which goes on unpinned when there is none."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -106,12 +107,34 @@ class HostBuffers:
 
     def pin(self, batch: Any, counted: int) -> Any:
         """Without workers: pin the rest. `counted` is the recorder's bytes before this batch."""
-        nest = nests.Nest(batch, _open_on_host)
-        pinned = self.attempt(pin.pinned_leaves, self.hooks, nest.leaves)
+        plain: list[torch.Tensor] = []
+        nest = nests.Nest(batch, partial(_open_on_host, plain))
+        pinned = self._attempt(self._copy_plain, plain) if len(plain) == len(nest.leaves) else None
+        pinned = pinned or self.attempt(pin.pinned_leaves, self.hooks, nest.leaves)
         if pinned is None:
             return batch
         self._recorder.bytes = counted + sum([leaf.nbytes for leaf in pinned])
-        return self.let_pin_itself(nest.replace(pinned))
+        batch = nest.replace(pinned)
+        return self.let_pin_itself(batch) if nest.objects else batch
+
+    def _copy_plain(self, plain: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        """A short cut for `pinned_leaves`. None if some of the tensors overlap or are pinned."""
+        if self.hooks is None or not self.has_arena:
+            return None
+        end = 0
+        for start, nbytes in sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in plain]):
+            if start < end or placing.covers(self.hooks, start, nbytes):
+                return None
+            end = start + nbytes
+        copies = []
+        for tensor in plain:
+            buffer, offset, _ = self._arena.reserve(tensor.nbytes)
+            copy = tensors.contiguous(buffer, offset, tensor.shape, tensor.dtype)
+            if copy.stride() != tensor.stride():  # those of axes of size 1 are arbitrary
+                copy.as_strided_(tensor.shape, tensor.stride())
+            copies.append(copy)
+        # Last, since each large copy pushes the interpreter's own data out of the cache.
+        return list(map(torch.Tensor.copy_, copies, plain))
 
     def let_pin_itself(self, batch: Any) -> Any:
         """Call a batch's own `pin_memory()`, as torch's loader does, if torch has the device."""
@@ -122,8 +145,11 @@ class HostBuffers:
         return nest.replace([obj.pin_memory() for obj in nest.leaves])
 
 
-def _open_on_host(obj: Any) -> nests.Reduction | None:
-    """As with workers, a tensor that is on a device stays as it is."""
+def _open_on_host(plain: list[torch.Tensor], obj: Any) -> nests.Reduction | None:
+    """Lists plain tensors in `plain`. As with workers, one that is on a device stays as it is."""
+    if pin._is_only_bytes(obj):
+        plain.append(obj)
+        return nests.LEAF
     on_device = isinstance(obj, torch.Tensor) and not obj.is_cpu
     return nests.CLOSED if on_device else leaves.open_leaf(obj)
 

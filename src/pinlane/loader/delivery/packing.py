@@ -1,6 +1,5 @@
 """In the worker: a batch becomes bytes in its slot, a small pickle and a layout."""
 
-import bisect
 import ctypes
 import pickle
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from pinlane.errors import WorkerError
 from pinlane.loader.collate.errors import unpicklable
 from pinlane.loader.delivery.batch_format import PackedBatch, PackedRegion
 from pinlane.memory.lease import Bytes, address_of
+from pinlane.system.ranges import Ranges
 from pinlane.system.sizes import KIB, MIB
 from pinlane.transport.codec import DIVERT, Encoder
 from pinlane.transport.writer import SlotWriter
@@ -35,7 +35,7 @@ class Packer:
         self._encoder = Encoder(self._classify)
         self._layout: list[PackedRegion] | None = None
         self._sunk: list[Any] | None = None
-        self._taken: list[tuple[int, int]] = []
+        self._taken = Ranges()  # bytes of the slot serve one region only, or two would alias
         self._pins_itself = self._has_arrays = False
 
     def sink(self, shape: Any, dtype: torch.dtype, nbytes: int) -> tuple[Any, Bytes, int, int]:
@@ -93,7 +93,7 @@ class Packer:
     def _place(self, arrays: list[Any]) -> list[PackedRegion]:
         """Give each array its bytes in the slot. A `place` is an index of the pickle's gaps."""
         self.copied_bytes = self.placed_bytes = 0
-        self._taken.clear()
+        self._taken = Ranges()
         layout: list[PackedRegion] = []
         extents, places = [], []
         for place, array in enumerate(arrays):
@@ -120,22 +120,14 @@ class Packer:
     def _place_bytes(self, start: int, nbytes: int, lead: int) -> int:
         """The offset of these bytes in the slot, to which they are copied if need be."""
         offset = self._writer.offset_of(start) if nbytes else None
-        if offset is not None and self._take(offset, offset + nbytes):
+        if offset is not None and not self._taken.find(offset, nbytes):
+            self._taken.add(offset, nbytes)
             self.placed_bytes += nbytes
             return offset - lead
         _, offset, address = self._writer.reserve(lead + nbytes)
         ctypes.memmove(address + lead, start, nbytes)
         self.copied_bytes += nbytes
         return offset
-
-    def _take(self, start: int, end: int) -> bool:
-        """Claim bytes of the slot for a region. False if another has them: the two would alias."""
-        taken = self._taken
-        at = bisect.bisect(taken, (start, end))
-        if (at and taken[at - 1][1] > start) or (at < len(taken) and taken[at][0] < end):
-            return False
-        taken.insert(at, (start, end))
-        return True
 
     def _place_array(self, array: Any, place: int) -> PackedRegion:
         """Place a NumPy array. It arrives compact and unaliased, as torch's loader pickles it."""
