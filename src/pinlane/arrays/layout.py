@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pinlane.system.sizes import round_up
+from pinlane.system.sizes import ALIGNMENT_BYTES, round_up
 
-ALIGNMENT_BYTES = 64
 WIDEST_ITEM_BYTES = 16
 _GAP_BYTES = 4096  # views of one storage that lie this close keep sharing a storage
 

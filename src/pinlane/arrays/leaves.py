@@ -12,7 +12,7 @@ import numpy as np
 from pinlane.arrays import layout, ndarrays
 from pinlane.arrays.layout import Extent, Member, Region
 from pinlane.arrays.nests import LEAF, Nest, Opener, Reduction
-from pinlane.memory.lease import Bytes, Part
+from pinlane.memory.lease import Bytes, SubBlock
 from pinlane.system import torch_private
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def views(buffer: Bytes, offset: int, nbytes: int, members: Sequence[Member]) ->
     if len(members) > 1 and has_tensor(members):
         return views_of_storage(adapter().storage(buffer[offset : offset + nbytes]), members)
     if nbytes and nbytes < buffer.nbytes:
-        buffer, offset = np.asarray(Part(buffer, offset, nbytes)), 0
+        buffer, offset = np.asarray(SubBlock(buffer, offset, nbytes)), 0
     return [ndarrays.view(buffer, offset + at, form) for at, form in members]
 
 

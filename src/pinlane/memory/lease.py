@@ -39,7 +39,7 @@ class Lease(Finalizer):
         raise TypeError("A lease on pinned memory cannot be copied. Copy the array instead.")
 
 
-class Part:
+class SubBlock:
     """Some bytes of a block. Arrays over it count their views apart from their neighbours'."""
 
     __slots__ = ("__array_interface__", "base")

@@ -1,6 +1,5 @@
 """Where memory waits between its last Python reference and the end of the device's copies."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -87,14 +86,3 @@ class Quarantine(Generic[T]):
         else:
             self.fenced += [_Group(fence, items)]
         del self.released[:count]
-
-
-def drain(queue: deque[T]) -> list[T]:
-    """Everything in a deque that finalizers and other threads use too."""
-    items = []
-    try:
-        while queue:
-            items.append(queue.popleft())
-    except IndexError:
-        pass
-    return items

@@ -12,7 +12,7 @@ import numpy as np
 
 from pinlane.arrays import leaves, ndarrays
 from pinlane.memory import in_place
-from pinlane.memory.lease import Lease, Part
+from pinlane.memory.lease import Lease, SubBlock
 from pinlane.pinning.capsules import Imported
 from pinlane.pinning.dlpack import PinnedArray
 from pinlane.system import forks, torch_private
@@ -25,7 +25,7 @@ def _behind(obj: Any) -> Any:
     if type(obj) is PinnedArray:
         return obj._array
     # `as_strided` puts an object of its own between two arrays.
-    if isinstance(obj, np.ndarray | Imported | Part) or type(obj).__name__ == "DummyArray":
+    if isinstance(obj, np.ndarray | Imported | SubBlock) or type(obj).__name__ == "DummyArray":
         return obj.base
     return None
 
@@ -77,7 +77,7 @@ def storage_use_count(array: Any) -> int:
         )
     obj = array
     while obj is not None and not leaves.is_tensor(obj):
-        if type(_behind(obj)) in (Lease, Part):
+        if type(_behind(obj)) in (Lease, SubBlock):
             # Only views refer to the array over a lease, since the user never gets it.
             box, obj = [obj], None
             return sys.getrefcount(box[0]) - 2

@@ -14,14 +14,14 @@ from pinlane.accelerator.current import running_accelerator
 from pinlane.accelerator.detect import is_pinned_for_torch
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import layout, leaves
-from pinlane.arrays.layout import ALIGNMENT_BYTES, Extent
+from pinlane.arrays.layout import Extent
 from pinlane.arrays.leaves import DEVICE, FAKE, HOST
 from pinlane.arrays.nests import Nest
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.memory import pools
 from pinlane.pinning import dlpack, placing
 from pinlane.system import forks
-from pinlane.system.sizes import MIB
+from pinlane.system.sizes import ALIGNMENT_BYTES, MIB
 from pinlane.system.warn import deprecated
 
 if TYPE_CHECKING:

@@ -10,11 +10,12 @@ from pinlane.accelerator.current import current_accelerator
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import layout, leaves
-from pinlane.arrays.layout import ALIGNMENT_BYTES, Contents
+from pinlane.arrays.layout import Contents
 from pinlane.memory import in_place, pools
 from pinlane.memory.allocator import SMALL_BYTES
 from pinlane.memory.lease import Bytes, address_of
 from pinlane.system import forks
+from pinlane.system.sizes import ALIGNMENT_BYTES
 
 slot_bytes: ContextVar[Callable[[int], Bytes] | None] = ContextVar("pinlane_slot", default=None)
 """Allocates in the batch's slot. A DataLoader worker sets it."""

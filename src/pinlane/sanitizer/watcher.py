@@ -1,12 +1,12 @@
 """The copies under watch, and the races found and not yet raised."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from pinlane.accelerator.fences import fencing
 from pinlane.arrays.layout import AddressRange
 from pinlane.errors import RaceError
-from pinlane.memory.quarantine import drain
 from pinlane.sanitizer.copies import Watched
 from pinlane.transfers import in_flight
 from pinlane.transfers.in_flight import Copy, Transfer
@@ -66,7 +66,11 @@ class Sanitizer:
                 self._close(watched)
 
     def report(self) -> None:
-        if found := drain(self._found):
+        found = []
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            while self._found:
+                found.append(self._found.popleft())
+        if found:
             if len(found) > 1:
                 found[0].add_note(f"{len(found) - 1} more found at the same time.")
             raise found[0]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import layout
-from pinlane.arrays.layout import ALIGNMENT_BYTES, AddressRange, Region
+from pinlane.arrays.layout import AddressRange, Region
 from pinlane.memory import in_place
 from pinlane.memory.bounds import bounds
-from pinlane.system.sizes import KIB, MIB
+from pinlane.system.sizes import ALIGNMENT_BYTES, KIB, MIB
 
 SMALL_BYTES = 64 * KIB  # packing less than this costs less than a copy of its own
 BIG_BATCH_BYTES = 4 * MIB

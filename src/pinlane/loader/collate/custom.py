@@ -60,6 +60,8 @@ class CustomCollate:
             placed: bytes of it that were there already.
             kept: whether the worker held on to memory of the slot, which costs a copy too.
         """
+        if not self._uses_slot:
+            return
         wasted = self._writer.used - copied - placed  # results that were only intermediate
         if self._redirect_bytes:
             self._may_redirect = wasted <= placed

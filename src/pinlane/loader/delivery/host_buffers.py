@@ -147,7 +147,7 @@ class HostBuffers:
 
 def _open_on_host(plain: list[torch.Tensor], obj: Any) -> nests.Reduction | None:
     """Lists plain tensors in `plain`. As with workers, one that is on a device stays as it is."""
-    if pin._is_only_bytes(obj):
+    if tensors.is_plain(obj):
         plain.append(obj)
         return nests.LEAF
     on_device = isinstance(obj, torch.Tensor) and not obj.is_cpu
