@@ -68,7 +68,7 @@ class Allocator(AllocationHolder):
             return spare.allocate(nbytes, shape, typestr)
         nbytes, quarantine = nbytes or 1, self._quarantine
         taken: list[Block] = []
-        lease = Lease()
+        lease: Lease = Lease()
         lease.__del__ = partial(self._release_blocks, taken)
         if time.monotonic() > self._next_sweep:
             budget.collect()  # sweeps this cache, and those that nobody allocates from any more

@@ -125,7 +125,7 @@ class SlotPool:
         if quarantine is not None and (pinned or self._fences_unpinned):
             released = quarantine.released
         taken: list[Slot] = []
-        lease = Lease()
+        lease: Lease = Lease()
         lease.__del__, lease.keep = partial(released.extend, taken), slot.mapping
         slot.stream = self._streams.latest if self._streams else None
         slot.forks_when_lent, slot.state = forks.children, SlotState.LENT
