@@ -30,7 +30,7 @@ class Finalizer:
     __slots__ = ("__del__",)
 
     def __init__(self, builtin: Callable[..., object], *arguments: object) -> None:
-        self.__del__ = functools.partial(builtin, *arguments)
+        self.__del__: Callable[[], object] = functools.partial(builtin, *arguments)
 
 
 def on_death(obj: object, function: Callable[[], object]) -> None:
