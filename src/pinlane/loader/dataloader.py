@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from pinlane.loader.engine import Engine, draw_seed_for, engine_of
-from pinlane.loader.limitations import why_not_driven
+from pinlane.loader.limitations import unserved, why_not_driven
 from pinlane.loader.options import EXTRA_NAMES, AutoWorkers, ExtraOptions, first_worker_count
 from pinlane.loader.resume import frameworks
 from pinlane.loader.stats import LoaderStats
@@ -145,7 +145,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """Begin an epoch. Its batches are whatever `collate_fn` returns."""
         engine = _engine(self)
-        is_ours = self._iterator is not None and why_not_driven(self) is None
+        is_ours = self._iterator is not None and _why_torchs_iterator(self) is None
         if is_ours and (engine.has_failed() or not self.num_workers):
             engine.close_latest()
             self._iterator = None
@@ -198,15 +198,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         _engine(self).tracker.loaded = vars(self).pop(_LOADED, None)
 
     def _get_iterator(self) -> Any:
-        if (reason := why_not_driven(self)) is None or extra_options(self) != ExtraOptions():
-            return _engine(self).new_iterator(self)  # which refuses options that cannot be served
-        warn(f"This loader runs on torch's own iterator, because {reason}.", RuntimeWarning)
+        engine = _engine(self)
+        if (reason := _why_torchs_iterator(self)) is None:
+            return engine.new_iterator(self)
+        if not engine.has_warned_of_torchs_iterator:
+            warn(f"This loader runs on torch's own iterator, because {reason}.", RuntimeWarning)
+            engine.has_warned_of_torchs_iterator = True
         return super()._get_iterator()
 
 
 # Functions, not methods: subclasses use all the short private names for their own ends.
 def _engine(loader: DataLoader[Any]) -> Engine:
     return engine_of(loader, extra_options)
+
+
+def _why_torchs_iterator(loader: DataLoader[Any]) -> str | None:
+    """None also where that iterator would ignore an option, for the engine to refuse it."""
+    reason = why_not_driven(loader)
+    return None if reason is None or unserved(extra_options(loader)) else reason
 
 
 def _worker_count(count: int | str, dataset: Any) -> int:

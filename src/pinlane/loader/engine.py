@@ -17,21 +17,23 @@ from pinlane.loader.delivery.deliver import Delivery, DeliveryOptions
 from pinlane.loader.inline import InlineProducer
 from pinlane.loader.inline_concurrent import ConcurrentInlineProducer
 from pinlane.loader.iterator import LoaderIterator, Producer
-from pinlane.loader.limitations import why_not_driven
+from pinlane.loader.limitations import unserved, why_not_driven
 from pinlane.loader.options import DrawnSeed, ExtraOptions, Options
-from pinlane.loader.parallel import ParallelProducer
 from pinlane.loader.resume import randomness
 from pinlane.loader.resume.order import sampler_chain
 from pinlane.loader.resume.position import Position
 from pinlane.loader.resume.tracker import Tracker
-from pinlane.loader.sharing.producer import SharingProducer
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
-from pinlane.system import cores, forks, torch_private
+from pinlane.system import cores, forks, installed, torch_private
 from pinlane.system.warn import warn
 from pinlane.system.weak_set import ThreadSafeWeakSet
 from pinlane.transfers.uploader import Uploader
+
+if installed.POSIX:
+    from pinlane.loader.parallel import ParallelProducer
+    from pinlane.loader.sharing.producer import SharingProducer
 
 Loader = torch.utils.data.DataLoader[Any]
 
@@ -46,6 +48,7 @@ class Engine:
         """`read_extra` gives pinlane's own options for the loader."""
         self.read_extra = read_extra
         self.tracker = Tracker()
+        self.has_warned_of_torchs_iterator = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -58,9 +61,11 @@ class Engine:
     def options(self, loader: Loader) -> Options:
         """The loader's options as they are now. Raises for a loader that cannot be driven."""
         if (reason := why_not_driven(loader)) is not None:
+            given = ", ".join(unserved(self.read_extra(loader)))
             raise PinlaneError(
                 f"This loader can only run on torch's own iterator, because {reason}. There it has "
-                "none of pinlane's options, and no set_epoch(), state_dict() or load_state_dict()."
+                "none of pinlane's options, and no set_epoch(), state_dict() or "
+                f"load_state_dict().{f' Leave out {given}.' if given else ''}"
             )
         return Options.read(loader, self.read_extra(loader))
 

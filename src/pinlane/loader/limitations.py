@@ -1,5 +1,6 @@
 """The loaders that the engine cannot drive, which stay with torch's own iterator."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,6 +8,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
+
+from pinlane.loader.options import ExtraOptions
+from pinlane.system import installed
 
 _KNOWN_ARGUMENTS = {
     *("batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn"),
@@ -17,6 +21,8 @@ _KNOWN_ARGUMENTS = {
 
 def why_not_driven(loader: torch.utils.data.DataLoader[Any]) -> str | None:
     """Why the engine would not give this loader's batches as torch does. None if it would."""
+    if loader.num_workers and not installed.POSIX:
+        return "pinlane's workers do not run on Windows (num_workers=0 and WSL do)"
     if (context := loader.multiprocessing_context) is not None and loader.num_workers:
         kind = getattr(context, "Process", None)
         if not (isinstance(kind, type) and issubclass(kind, BaseProcess)):
@@ -28,6 +34,18 @@ def why_not_driven(loader: torch.utils.data.DataLoader[Any]) -> str | None:
         if (value := getattr(loader, name, defaults[name])) != defaults[name]:
             return f"{name}={value!r} is an argument of torch's that is newer than this pinlane"
     return None
+
+
+def unserved(extra: ExtraOptions) -> list[str]:
+    """The options that are set, and that torch's iterator would ignore, as the user wrote them."""
+    if extra.auto_workers:
+        return ['num_workers="auto"']
+    return [
+        f"{option.name}={value!r}"
+        for option in dataclasses.fields(extra)
+        # `fence` is only a promise, so nothing is lost without it.
+        if option.name != "fence" and (value := getattr(extra, option.name)) != option.default
+    ]
 
 
 def torch_defaults() -> dict[str, Any]:

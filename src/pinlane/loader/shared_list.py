@@ -11,6 +11,7 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
+from pinlane.system import installed
 from pinlane.system.mappings import Mapping, shared_file
 
 T = TypeVar("T")
@@ -74,7 +75,8 @@ class SharedList(Sequence[T]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if context.get_spawning_popen() is None:  # to a file or another machine: by value
+        # By value to a file or another machine, and on Windows, which cannot pass a descriptor.
+        if context.get_spawning_popen() is None or not installed.POSIX:
             return type(self), (list(self),)
         return _attach, (type(self), reduction.DupFd(self._descriptor), self._length)
 

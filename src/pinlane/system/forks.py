@@ -12,11 +12,13 @@ children = 0
 is_worker = False
 """True in a DataLoader worker."""
 
+register: Callable[..., None] = getattr(os, "register_at_fork", lambda **handlers: None)
+"""`os.register_at_fork`, which does nothing on Windows."""
+
 
 def in_child(handler: Callable[[], None]) -> Callable[[], None]:
     """Run `handler` in every forked child, to abandon inherited state without a driver call."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=handler)
+    register(after_in_child=handler)
     return handler
 
 
@@ -31,6 +33,5 @@ def _count_child() -> None:
     children += 1
 
 
-if hasattr(os, "register_at_fork"):
-    # Both sides, so that a lease made by another thread between the two also sees a change.
-    os.register_at_fork(before=_count_child, after_in_parent=_count_child)
+# Both sides, so that a lease made by another thread between the two also sees a change.
+register(before=_count_child, after_in_parent=_count_child)

@@ -1,6 +1,7 @@
 """What every conformance check is given."""
 
 import contextvars
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -88,7 +89,8 @@ class Subject(ExitStack):
     def block(self, nbytes: int) -> Bytes:
         """Pinned zeros. The kernel writes them, so a bad address is an error and not a crash."""
         block = bytes_at(self.allocate(nbytes), nbytes)
-        with open("/dev/zero", "rb", buffering=0) as zeros:
+        with tempfile.TemporaryFile(buffering=0) as zeros:
+            zeros.truncate(nbytes)
             try:
                 written = zeros.readinto(block.data)
             except OSError:

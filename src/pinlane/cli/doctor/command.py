@@ -18,6 +18,7 @@ _ROUTES = {
     "lend": "lends its pinned slots, with no copy",
     "copy_to_torch_pool": "copies once, into torch's pinned pool",
     "copy_to_allocator": "copies once, into pinlane's allocator",
+    "torch_workers": "goes through torch's workers, since this is Windows",
 }
 
 

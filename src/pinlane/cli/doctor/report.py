@@ -15,7 +15,7 @@ from pinlane.cli.doctor.trial import SelfTest, can_copy, describe, refusal_to_re
 from pinlane.loader.delivery.policy import LendingPolicy
 from pinlane.memory.budget import budget
 from pinlane.pinning.placing import uses_torch_pool
-from pinlane.system import limits
+from pinlane.system import installed, limits
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,10 @@ class Backend:
 
 @dataclass(frozen=True)
 class LoaderRoutes:
-    """With workers, on the main thread: "lend", "copy_to_torch_pool" or "copy_to_allocator"."""
+    """How a loader with workers delivers batches on the main thread.
+
+    Each is "lend", "copy_to_torch_pool", "copy_to_allocator" or, on Windows, "torch_workers".
+    """
 
     pin_memory: str
     current_stream: str
@@ -106,6 +109,8 @@ def _routes(hooks: AcceleratorHooks) -> LoaderRoutes:
     refusal = refusal_to_register(hooks) if isinstance(hooks, SupportsRegister) else None
 
     def route(**options: bool) -> str:
+        if not installed.POSIX:
+            return "torch_workers"
         if LendingPolicy(hooks, **options).allowed() and not refusal:
             return "lend"
         as_in_next = contextvars.copy_context()

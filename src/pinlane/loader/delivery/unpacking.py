@@ -13,6 +13,7 @@ from pinlane.arrays import leaves, tensors
 from pinlane.arrays.layout import Contents, Form, Member
 from pinlane.loader.delivery.batch_format import PackedRegion
 from pinlane.memory.lease import Bytes
+from pinlane.system import forks
 from pinlane.system.sizes import KIB
 from pinlane.transport.slot import Grant
 
@@ -100,7 +101,7 @@ def copy_out(grant: Grant, copies: list[tuple[int, SlotRegion]]) -> None:
 
 
 _not_forking = threading.Lock()
-os.register_at_fork(
+forks.register(
     before=_not_forking.acquire,
     after_in_parent=_not_forking.release,
     after_in_child=_not_forking.release,
