@@ -116,3 +116,40 @@ def test_streaming_table_goes_back_to_the_saved_epoch(options):
     with pinlane.DataLoader(stream(), 6, pin_memory=True, **options) as loader:
         loader.load_state_dict(state)
         assert [ids(batch["id"]) for batch in loader] == rest
+
+
+class Chained(torch.utils.data.IterableDataset):
+    """Forwards the states of two streams, of which the second is read late."""
+
+    def __init__(self):
+        self.parts = {"first": stream(), "second": stream()}
+
+    def __iter__(self):
+        for number, part in enumerate(self.parts.values()):
+            yield from (row["id"] + number * SAMPLES for row in part)
+
+    def set_epoch(self, epoch):
+        for part in self.parts.values():
+            part.set_epoch(epoch)
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("epoch", [0, 2])
+@pytest.mark.parametrize("saved_after", [1, 3, 5])
+def test_wrapped_streams_have_whole_epochs_after_a_resume(saved_after, epoch, options):
+    with pinlane.DataLoader(Chained(), 10, **options) as loader:
+        loader.dataset.set_epoch(epoch)
+        batches = iter(loader)
+        seen = flat(next(batches).tolist() for _ in range(saved_after))
+        state = stored(loader.state_dict())
+    with pinlane.DataLoader(Chained(), 10, **options) as loader:
+        loader.load_state_dict(state)
+        rest, *later = (flat(batch.tolist() for batch in loader) for _ in range(3))
+    assert [sorted(each) for each in (seen + rest, *later)] == [list(range(2 * SAMPLES))] * 3

@@ -1,6 +1,5 @@
 """The public class: torch's DataLoader with more options, over pinlane's engine."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
@@ -10,7 +9,6 @@ from torch.utils.data import Dataset, Sampler
 from pinlane.loader.engine import Engine, draw_seed_for, engine_of
 from pinlane.loader.limitations import unserved, why_not_driven
 from pinlane.loader.options import EXTRA_NAMES, AutoWorkers, ExtraOptions, first_worker_count
-from pinlane.loader.resume import frameworks
 from pinlane.loader.stats import LoaderStats
 from pinlane.system.warn import deprecated, warn
 
@@ -149,8 +147,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if is_ours and (engine.has_failed() or not self.num_workers):
             engine.close_latest()
             self._iterator = None
-        iterator = super().__iter__()
-        return _remembering(self, iterator) if frameworks.lightning_reads_ahead() else iterator
+        return super().__iter__()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stands, as plain data. Cheap enough to take every batch.
@@ -159,12 +156,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             PinlaneError: If the `state_dict()` of the dataset or sampler has failed.
         """
         engine = _engine(self)
-        return engine.tracker.state_dict(
-            engine.options(self), lambda: operator.length_hint(self, -1)
-        )
+        return engine.tracker.state_dict(engine.options(self))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next `iter()` go on from a saved state.
+        """Go on from a saved state, at the next `iter()` or the live iterator's next batch.
 
         Args:
             state_dict: What `state_dict()` returned. An empty one cancels an earlier call.
@@ -248,12 +243,3 @@ def extra_options(loader: DataLoader[Any]) -> ExtraOptions:
         values["seed"] = draw_seed_for(loader)
         _set_newer_options(loader, {n: values.get(n, getattr(ExtraOptions, n)) for n in _NEWER})
     return ExtraOptions(**values, auto_workers=auto)
-
-
-def _remembering(loader: DataLoader[Any], iterator: Iterator[Any]) -> Iterator[Any]:
-    tracker, before = _engine(loader).tracker, loader.state_dict()
-    for batch in iterator:
-        tracker.one_back = before
-        yield batch
-        before = loader.state_dict()
-    tracker.one_back = None

@@ -15,6 +15,7 @@ from pinlane.loader.iterator import INTERRUPTED, Producer, Result, profiled
 from pinlane.loader.resume.epoch import world
 from pinlane.loader.resume.order import Draw
 from pinlane.loader.resume.position import DatasetState, WorkerPosition
+from pinlane.loader.resume.snapshots import InlineSnapshots
 from pinlane.system import forks
 
 
@@ -34,18 +35,24 @@ class InlineProducer(Producer):
         position = self.position
         self._generators = PrivateGenerators() if fetch.seeded else contextlib.nullcontext()
         with self._generators:
-            self._fetcher.begin(
+            position.dataset_generators = self._fetcher.begin(
                 position.delivered.workers[0] if position.resumed else WorkerPosition(),
                 derive(self.epochs.base_seed, position.epoch, 0),
             )
+        self._snapshots = None
         if self._fetcher.is_stateful():
-            position.ask_dataset = functools.partial(_state, self._fetcher, self._generators)
+            ask = functools.partial(_state, self._fetcher, self._generators)
+            batches = position.delivered.workers[0].batches
+            self._snapshots = InlineSnapshots(self.options, ask, batches)
+            position.ask_dataset = self._snapshots.present_state
 
     def next(self) -> Result | None:
         self._check_usable()
         self._wait_for_device()
         self.epochs.before_pull(self.position)
         if (draw := self.epochs.order.pull()) is not None:
+            if self._snapshots is not None:
+                self._snapshots.before_fetch(self.position, draw)
             try:
                 batch = self._make_batch(draw)
             except Exception as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from time import perf_counter
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 
 from pinlane.accelerator.fences import own_streams_only
+from pinlane.errors import PinlaneError
 from pinlane.loader.collate.errors import note, short
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.fetch.fetcher import never_stop_iteration
@@ -137,6 +139,7 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
 
     def __init__(self, begin_epoch: Callable[[Any, Producer | None], Producer], loader: Any):
         self._begin_epoch = begin_epoch
+        self._loader = weakref.ref(loader)
         self._left_at = 0.0
         """When the last `next()` returned."""
         self._use(begin_epoch(loader, None))
@@ -149,6 +152,8 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         position, recorder = producer.position, producer.recorder
         if position.finished:
             raise StopIteration
+        if position.overruled:
+            return self._next_from_loaded_state()
         began, device_wait = perf_counter(), recorder.device_wait
         if self._own_streams_only or torch_private.profiler_enabled():
             result = self._next_in_scope(producer)
@@ -172,6 +177,7 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         recorder.wait += self._left_at - began - (recorder.device_wait - device_wait)
         if producer.reported_length is not None and delivered.yielded > producer.reported_length:
             _warn_of_length(producer, delivered.yielded)
+        position.previous = position.delivered
         # Python runs signal handlers only at calls and loops. With none after this line, a handler
         # sees a position that counts exactly the batches that the user has.
         position.delivered, producer.handing_out = delivered, False
@@ -203,6 +209,16 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         delivery = producer.delivery.options
         self._own_streams_only = delivery.uploads or delivery.current_stream
         self._producer, self._left_at = producer, 0.0
+
+    def _next_from_loaded_state(self) -> Any:
+        """Some programs make their one iterator first, and load a state afterwards."""
+        if (loader := self._loader()) is None:
+            raise PinlaneError(
+                "This iterator's loader has loaded a state, and has since been deleted. Keep the "
+                "loader, or call load_state_dict() before iter()."
+            )
+        self._reset(loader)
+        return next(self)
 
     def _next_in_scope(self, producer: Producer) -> Result | None:
         before = own_streams_only.get()

@@ -39,10 +39,10 @@ def two_epochs(loader):
     return batches, states
 
 
-def check_every_step(make, next_epoch=True):
+def check_every_step(make, next_epoch=True, skip_start=False):
     seed_all(1)
     batches, states = two_epochs(make())
-    for epoch, step, state in states:
+    for epoch, step, state in states[2 if skip_start else 0 :]:
         seed_all(99)
         loader = make()
         if not state["begun"] and hasattr(loader.sampler, "set_epoch"):

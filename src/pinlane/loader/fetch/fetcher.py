@@ -1,8 +1,8 @@
 """Fetching and collating one batch, in a worker or in the trainer's own process."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -15,8 +15,7 @@ from pinlane.loader.collate.errors import mismatch, note, short
 from pinlane.loader.fetch.samples import Fetched, SampleReader
 from pinlane.loader.fetch.seeding import Seeds, seed_globals
 from pinlane.loader.options import FetchOptions
-from pinlane.loader.resume import randomness
-from pinlane.loader.resume.frameworks import is_hugging_face_stream
+from pinlane.loader.resume import hugging_face, randomness
 from pinlane.loader.resume.position import DatasetState, WorkerPosition, is_stateful, unsaved
 from pinlane.loader.stats import Timing
 
@@ -41,35 +40,39 @@ class Fetcher:
         self._count = 0  # items drawn from an iterable dataset
         self._ended = False
         self._recheck_in = 0
+        self._loaded_streams: list[Any] = []
 
-    def begin(self, position: WorkerPosition, stream_seed: int) -> None:
+    def begin(self, position: WorkerPosition, stream_seed: int) -> frozenset[str]:
         """Start an epoch, or go back to where `position` says that one had got to.
 
-        `stream_seed` is for this worker's pass over an iterable dataset.
+        `stream_seed` is for this worker's pass over an iterable dataset. Returns the names of the
+        global generators that are part of the dataset's state.
         """
-        start, now = position.start or {}, position.now or {}
-        saved = now if position.batches else start
-        sticky = is_hugging_face_stream(self._dataset)  # its state says only where a pass stands
-        if "dataset" in saved and not (sticky and (position.exhausted() or not position.batches)):
-            self._dataset.load_state_dict(saved["dataset"])
-        if "rng" in start:
-            randomness.restore(start["rng"])
-        if self._options.seeded:
+        start, now, options = position.start or {}, position.now or {}, self._options
+        in_mid_epoch = bool(position.batches) and position.resumable()
+        hugging_face.unload_abandoned(self._dataset)
+        self._stream_seeds, self._ended = Seeds(stream_seed), position.exhausted()
+        generators = frozenset[str]()
+        ambient = start.get("rng")
+        if "dataset" in start and not (in_mid_epoch and "dataset" in now):
+            before = randomness.capture()  # newer than any generator in the last epoch's state
+            generators = self._load(start, goes_on=False)
+            self._replay(start, len(start.get("since", [])))
+            ambient = None if ambient and start.get("since") else ambient or before
+        if ambient is not None:
+            randomness.restore(ambient)
+        if options.seeded:
             seed_globals(stream_seed)
-        self._count, self._ended = 0, position.exhausted()
-        self._stream_seeds = Seeds(stream_seed)
-        if self._options.iterable and not self._ended:
-            self._stream.items = iter(self._dataset)
-            self._stream.may_be_spent = "dataset" in start and not position.batches
-            if sticky and "dataset" in now:
-                self._stream.items = _then_unloaded(self._dataset, self._stream.items)
-            if "iterator" in now:
+        if in_mid_epoch and "dataset" in now:
+            generators = self._load(now, goes_on=not self._ended)
+        if options.iterable and not self._ended:
+            if not (in_mid_epoch and "own_iterator" in now):
+                self._stream.items = iter(self._dataset)
+            self._stream.may_be_spent = "dataset" in start and not in_mid_epoch
+            if in_mid_epoch and "iterator" in now:
                 self._stream.items.load_state_dict(now["iterator"])
-            elif "dataset" not in now:
-                self._skip(position.batches)
-            self._count = position.batches * (self._options.batch_size or 1)
-        if "rng" in now:
-            randomness.restore(now["rng"])
+        self._catch_up(position, in_mid_epoch)
+        return generators
 
     def close(self) -> None:
         """Drop the dataset's iterator, so that a generator's `finally` and `with` blocks end."""
@@ -80,11 +83,14 @@ class Fetcher:
 
     def dataset_state(self, rng: bool) -> DatasetState:
         """The state of the dataset and its iterator, and with `rng` of the global generators."""
-        parts = {"dataset": self._dataset, "iterator": self._stream.items}
+        is_own = self._stream.items is self._dataset
+        parts = {"dataset": self._dataset, "iterator": None if is_own else self._stream.items}
         try:
             state = {name: part.state_dict() for name, part in parts.items() if is_stateful(part)}
         except Exception as error:
             state = unsaved("dataset", error)
+        if is_own and state:
+            state["own_iterator"] = True
         if self._ended:
             state["exhausted"] = True
         return state | {"rng": randomness.capture()} if rng else state
@@ -152,16 +158,54 @@ class Fetcher:
         fetched.slowest_at += self._count
         self._count += len(fetched.samples)
         self._ended = len(fetched.samples) < len(places)
+        if self._loaded_streams:
+            self._loaded_streams = hugging_face.unload(self._loaded_streams, not self._ended)
         return None if not fetched.samples or (self._options.drop_last and self._ended) else fetched
 
-    def _skip(self, batches: int) -> None:
-        """Fetch and drop batches. A custom `collate_fn` runs too, since it may draw numbers."""
-        options = self._options
-        for _ in range(batches):
+    def _load(self, state: DatasetState, goes_on: bool) -> frozenset[str]:
+        """Give the dataset its state, for a pass that `goes_on` or for a new one."""
+        if "own_iterator" in state:  # it may open its source only in `__iter__`
+            self._stream.items = iter(self._dataset)
+        with randomness.finding_those_set() as generators:
+            self._dataset.load_state_dict(copy.deepcopy(state["dataset"]))
+        streams = hugging_face.streams_in(self._dataset)
+        hugging_face.note_loaded(streams)
+        self._loaded_streams = streams if goes_on else hugging_face.unload(streams)
+        return frozenset(generators)
+
+    def _catch_up(self, position: WorkerPosition, has_snapshot: bool) -> None:
+        """Fetch and drop the batches that came after the dataset's latest state."""
+        now, iterable = position.now or {}, self._options.iterable
+        behind = position.batches if iterable and not has_snapshot else position.behind()
+        if not (has_snapshot or iterable) or self._ended:
+            behind = 0
+        self._count = (position.batches - behind) * (self._options.batch_size or 1)
+        self._replay(now if has_snapshot else {}, behind)
+        if "rng" in now and not (has_snapshot and behind):
+            randomness.restore(now["rng"])
+
+    def _replay(self, state: DatasetState, batches: int) -> None:
+        if batches and (rng := state.get("rng") or state.get("replay_rng")):
+            randomness.restore(rng)
+        since = state.get("since", [])
+        for number in range(batches):
+            fetch, rng = since[number] if number < len(since) else (None, None)
+            if rng is not None:
+                randomness.restore(rng)
             with contextlib.suppress(Exception):  # it was reported when it first happened
-                places = range(self._count, self._count + (options.batch_size or 1))
-                if (fetched := self._read_items(places, None)) and not self.by_default:
-                    options.collate_fn(fetched.samples if options.batched else fetched.samples[0])
+                self._skip(fetch)
+
+    def _skip(self, fetch: list[Any] | None) -> None:
+        """Fetch and drop a batch. A custom `collate_fn` runs too, since it may draw numbers."""
+        options = self._options
+        if fetch is None:
+            places = range(self._count, self._count + (options.batch_size or 1))
+            fetched = self._read_items(places, None)
+        else:
+            indices, seeds = fetch
+            fetched = self.reader.read(indices if options.batched else [indices], Seeds(*seeds))
+        if fetched and not self.by_default:
+            options.collate_fn(fetched.samples if options.batched else fetched.samples[0])
 
     def _row_store(self, indices: Any) -> Callable[[Any], Any] | None:
         """What moves the large leaves of each sample to their rows, if that is worth trying."""
@@ -211,16 +255,6 @@ def never_stop_iteration(error: BaseException) -> BaseException:
     )
     wrapped.__cause__ = error
     return wrapped
-
-
-def _then_unloaded(dataset: Any, items: Iterator[Any]) -> Iterator[Any]:
-    """Once this pass has read the loaded state, later ones must not start from it too."""
-    try:
-        first = list(itertools.islice(items, 1))
-    finally:
-        dataset.load_state_dict({})
-    yield from first
-    yield from items
 
 
 class _Stream:

@@ -11,8 +11,7 @@ from torch.utils.data.graph_settings import apply_random_seed
 
 from pinlane.loader.fetch.seeding import derive
 from pinlane.loader.options import DrawnSeed, Options
-from pinlane.loader.resume import randomness
-from pinlane.loader.resume.frameworks import is_common_stream, is_hugging_face_stream
+from pinlane.loader.resume import hugging_face, randomness
 from pinlane.loader.resume.order import Order, set_epoch
 from pinlane.loader.resume.position import (
     DatasetState,
@@ -75,10 +74,12 @@ class Epochs:
             yield saved
         finally:
             if afterwards is not None:
-                randomness.restore(afterwards)
+                randomness.restore(afterwards, but=saved.dataset_generators)
 
     def before_pull(self, position: Position) -> None:
         """Without workers: note the generators that the sampler's first draw will use."""
+        if self._options.extra.track_rng:
+            position.fetch_began = position.delivered.workers[0].batches, randomness.capture()
         if position.at_first_pull is None:
             position.at_first_pull = randomness.capture(self.order.generators)
 
@@ -96,15 +97,13 @@ class Epochs:
             ):
                 position.epoch = sampler_epoch
             position.sampler_epoch = sampler_epoch
-        if position.resumed and is_hugging_face_stream(self._dataset):
-            for worker in position.delivered.workers:
-                if worker.batches and worker.now:
-                    self._dataset.set_epoch(worker.now["dataset"]["epoch"])
+        if position.resumed:
+            hugging_face.go_to_saved_epoch(self._dataset, position.delivered.workers)
 
     def _begin_seeded(self, position: Position) -> None:
         """With `seed=` nothing is drawn from the trainer's generators, and so nothing replayed."""
         key, place = derive(position.seed, position.epoch), world()
-        if is_common_stream(self._dataset):
+        if hugging_face.is_common_stream(self._dataset):
             place = World(1, 0)
         if position.resumed and position.at_iter is not None and self.order.generators:
             ambient = randomness.capture()
@@ -124,7 +123,7 @@ class Epochs:
         """Returns what the global generators are to be afterwards; None to leave them be."""
         assert saved.at_iter is not None
         generators, when_saved = self.order.generators, saved.at_iter
-        pulled = saved.begun and (self._workers > 0 or saved.at_first_pull is not None)
+        pulled = saved.begun and (self._workers > 0 or saved.delivered.sampler.position > 0)
         randomness.restore(saved.at_iter, generators)
         self.base_seed = saved.base_seed
         self._draw(saved, saved.delivered.sampler.state)
@@ -209,7 +208,12 @@ class Epochs:
 def carried_over(worker: WorkerPosition) -> DatasetState | None:
     """What a dataset that was read to its end takes into the next epoch."""
     last = worker.now or worker.start or {}
-    return {name: last[name] for name in ("dataset", "rng", "error") if name in last} or None
+    names = ["dataset", "own_iterator", "rng", "error"]
+    if worker.behind():  # only a map-style dataset can be brought to its end by a replay
+        if not (since := last.get("since", [])[: worker.behind()]) or since[0][0] is None:
+            return None
+        last, names = last | {"since": since}, [*names, "since", "replay_rng"]
+    return {name: last[name] for name in names if name in last} or None
 
 
 def seed_datapipe(datapipe: Any, seed: int) -> None:

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 from pinlane.loader.resume.randomness import RngState
 
 DatasetState = dict[str, Any]
-"""Any of "dataset", "iterator" (their own `state_dict()`), "exhausted", "rng" and "error"."""
+"""One copy of a dataset, with any of these keys:
+
+- "dataset", "iterator": their own `state_dict()`, and "own_iterator" if the two are one object.
+- "exhausted", "error": it has run out; its state could not be taken.
+- "rng": the global generators. "replay_rng" is the same, but is put back only for a replay.
+- "taken_after": how many batches it had given. "since" describes later ones, for a replay.
+"""
 
 
 def is_stateful(obj: object) -> bool:
@@ -44,7 +50,12 @@ class WorkerPosition(NamedTuple):
     start: DatasetState | None = None
     """As the epoch began; None for a new worker, whose seed says it all."""
     now: DatasetState | None = None
-    """After its latest batch."""
+    """After its latest batch, or after an earlier one if snapshots are costly."""
+
+    def behind(self) -> int:
+        """How many batches have come since `now` was taken."""
+        taken_after: int = (self.now or {}).get("taken_after", self.batches)
+        return self.batches - taken_after
 
     def exhausted(self) -> bool:
         """Also true after a short last batch, when the dataset may have reset its state already."""
@@ -131,12 +142,28 @@ class Position:
     """The trainer's generators, to be put back when resuming with `track_rng`."""
     resumed: bool = False
     other_rank: bool = False
-    ask_dataset: Callable[[], DatasetState] | None = None
-    """Without workers nothing is prefetched, so the dataset is asked only when needed."""
+    previous: Delivered | None = None
+    """Before the latest batch."""
+    overruled: bool = False
+    """Whether a state has been loaded since this epoch began."""
+    ask_dataset: Callable[[int | None], DatasetState | None] | None = None
+    """Without workers: `InlineSnapshots.present_state`."""
+    dataset_generators: frozenset[str] = frozenset()
+    """Without workers: the global generators that are part of the dataset's loaded state."""
+    fetch_began: tuple[int, RngState] | None = None
+    """With `track_rng` and no workers: the batches and the generators before the latest fetch."""
 
     def with_dataset_state(self) -> "Position":
-        """With the present state of a dataset that lives in this process."""
+        """With the present state of a dataset that lives in this process, if that matches."""
         if self.ask_dataset is None:
             return self
-        worker = self.delivered.workers[0]._replace(now=self.ask_dataset())
+        worker = self.delivered.workers[0]
+        if (state := self.ask_dataset(None if self.finished else worker.batches)) is None:
+            return self
+        worker = worker._replace(now=state | {"taken_after": worker.batches})
         return replace(self, delivered=self.delivered._replace(workers=(worker,)))
+
+    def rng_before_fetch(self) -> RngState | None:
+        """The trainer's generators, if a batch that is not delivered has since drawn from them."""
+        batches, rng = self.fetch_began or (None, None)
+        return rng if batches == self.delivered.workers[0].batches else None

@@ -1,8 +1,9 @@
 """The state of Python's, NumPy's and torch's generators, as plain data."""
 
+import contextlib
 import random
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,14 +36,34 @@ def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
     }
 
 
-def restore(state: RngState, generators: Sequence[torch.Generator] = ()) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, struct.unpack(f"<{len(words) // 4}I", words), gauss))
-    np.random.set_state(_arrays(state["numpy"]))
-    for generator, data in zip(
-        (torch.default_generator, *generators), state["torch"], strict=False
-    ):
-        generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+def restore(
+    state: RngState, generators: Sequence[torch.Generator] = (), but: Collection[str] = ()
+) -> None:
+    """Undo `capture`, except for the keys in `but`."""
+    if "python" not in but:
+        version, words, gauss = state["python"]
+        random.setstate((version, struct.unpack(f"<{len(words) // 4}I", words), gauss))
+    if "numpy" not in but:
+        np.random.set_state(_arrays(state["numpy"]))
+    if "torch" not in but:
+        for generator, data in zip(
+            (torch.default_generator, *generators), state["torch"], strict=False
+        ):
+            generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+
+@contextlib.contextmanager
+def finding_those_set() -> Iterator[set[str]]:
+    """Gives a set that gains the key of each global generator whose state the block sets."""
+    before, names = capture(), set[str]()
+    # Without these draws, setting a generator to the state that it has would go unseen.
+    random.random(), np.random.random(), torch.rand((), device="cpu")
+    moved = capture()
+    try:
+        yield names
+    finally:
+        names.update(name for name, state in capture().items() if state != moved[name])
+        restore(before, but=names)
 
 
 def same_globals(one: RngState, other: RngState) -> bool:

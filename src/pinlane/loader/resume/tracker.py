@@ -1,18 +1,39 @@
 """A loader's position from epoch to epoch, and its `state_dict` and `load_state_dict`."""
 
 import contextlib
-import copy
 import dataclasses
-import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from pinlane.loader.options import Options, check_integer
-from pinlane.loader.resume import frameworks, randomness, state_format
+from pinlane.loader.resume import randomness, state_format
 from pinlane.loader.resume.epoch import Epochs, world
 from pinlane.loader.resume.order import set_epoch
 from pinlane.loader.resume.position import Position
+
+
+class Moment(NamedTuple):
+    """A moment to describe instead of the present, for a trainer that counts batches otherwise."""
+
+    before_latest_batch: bool = False
+    start_of_epoch: int | None = None
+    """The next epoch's start, with this number for the samplers."""
+
+
+_moment = ContextVar("moment", default=Moment())  # noqa: B039
+
+
+@contextlib.contextmanager
+def states_of(moment: Moment) -> Iterator[None]:
+    """Inside, every loader's `state_dict()` describes this moment, whatever wraps the loader."""
+    token = _moment.set(moment)
+    try:
+        yield
+    finally:
+        _moment.reset(token)
 
 
 class Tracker:
@@ -22,8 +43,6 @@ class Tracker:
         self.position = Position(finished=True)
         self.loaded: dict[str, Any] | None = None
         """A state that the next epoch will resume from."""
-        self.one_back: dict[str, Any] | None = None
-        """The state before the latest batch, for a trainer that reads one ahead."""
         self._persistent: Callable[[], Epochs | None] = lambda: None
 
     @contextlib.contextmanager
@@ -32,7 +51,7 @@ class Tracker:
         saved = None if self.loaded is None else state_format.decode(self.loaded, options)
         with epochs.begin(self.position, saved) as position:
             yield position
-        self.position, self.loaded, self.one_back = position, None, None
+        self.position.overruled, self.position, self.loaded = False, position, None
         if options.persistent_workers:
             self._persistent = weakref.ref(epochs)
 
@@ -46,30 +65,43 @@ class Tracker:
         """The persistent workers have ended, so the next epoch draws a new seed for its own."""
         self._persistent = lambda: None
 
-    def state_dict(self, options: Options, length: Callable[[], int]) -> dict[str, Any]:
-        """`length` gives the number of batches in an epoch, or -1."""
+    def state_dict(self, options: Options) -> dict[str, Any]:
         if self.loaded is not None:
             loaded = state_format.decode(self.loaded, options)
             return state_format.encode(loaded, options, self.loaded["rank"])
-        position, next_epoch = self.position.with_dataset_state(), None
-        if loop := frameworks.lightning_loop("on_save_checkpoint"):
-            if self.one_back is not None and loop.max_batches == math.inf:
-                return copy.deepcopy(self.one_back)
-            next_epoch = frameworks.lightning_next_epoch(loop)
-        if position.finished or next_epoch:
-            epochs = self._persistent() or Epochs(options)
-            whole = position.finished or position.delivered.yielded == length()
-            position = epochs.upcoming(dataclasses.replace(position, finished=whole))
-            if next_epoch:  # Lightning sets it only after iter(), too late for workers
-                position.sampler_epochs = [next_epoch for _ in epochs.order.epochs()]
+        moment, position = _moment.get(), dataclasses.replace(self.position)
+        if moment.before_latest_batch and not position.finished:
+            position.delivered = position.previous or position.delivered
+        if position.finished or moment.start_of_epoch is not None:
+            position = self._next_epoch(options, position, moment.start_of_epoch)
+        else:
+            position = position.with_dataset_state()
         if options.extra.track_rng:
-            position = dataclasses.replace(position, rng=randomness.capture())
+            position.rng = position.rng_before_fetch() or randomness.capture()
         return state_format.encode(position, options, world().rank)
 
     def load_state_dict(self, options: Options, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and not state:
-            self.loaded = None
+            self.loaded, self.position.overruled = None, False
             return
         position = state_format.decode(state, options)
         state_format.warn_of_other_rank(position, state["rank"])
         self.loaded = state_format.encode(position, options, state["rank"])
+        self.position.overruled = True
+
+    def _next_epoch(self, options: Options, last: Position, number: int | None) -> Position:
+        epochs = self._persistent() or Epochs(options)
+        if not last.finished:
+            last = dataclasses.replace(last, finished=last.delivered.yielded == _length(options))
+        position = epochs.upcoming(last)
+        if number is not None:
+            position.sampler_epochs = [number for _ in epochs.order.epochs()]
+        return position
+
+
+def _length(options: Options) -> int:
+    """The number of batches in an epoch; negative if that is not known."""
+    if not options.fetch.iterable:
+        return operator.length_hint(options.index_sampler, -1)
+    items, size = operator.length_hint(options.fetch.dataset, -1), options.fetch.batch_size or 1
+    return items // size if options.fetch.drop_last or items < 0 else -(-items // size)

@@ -1,0 +1,63 @@
+"""The callback that makes a loader's state agree with Lightning's count of batches.
+
+Lightning finds it through pinlane's entry points, so a program need not mention it. It changes
+nothing in a program that has no pinlane loader.
+"""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+__all__ = ["callbacks"]
+
+
+def callbacks(package: str = "lightning.pytorch") -> list[Any]:
+    """pinlane's callbacks, for a Trainer of `lightning.pytorch` or of `pytorch_lightning`.
+
+    Pass them as `Trainer(callbacks=...)` only where pinlane is imported without being installed.
+    """
+    return [_new_callback(package)]
+
+
+def _standalone_callbacks() -> list[Any]:
+    return callbacks("pytorch_lightning")
+
+
+def _new_callback(package: str) -> Any:
+    return _callback_class(package)()
+
+
+@functools.cache
+def _callback_class(package: str) -> type:
+    """Each of the two packages accepts only subclasses of its own Callback."""
+    base = importlib.import_module(package).Callback
+    return type("PinlaneResume", (_Hooks, base), {"package": package, "__module__": __name__})
+
+
+class _Hooks:
+    """The callback's methods."""
+
+    package: str
+
+    def __reduce__(self) -> tuple[Any, ...]:  # the "ddp_spawn" strategy pickles its Trainer
+        return _new_callback, (self.package,)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Ask the training loaders again, for the moment that Lightning will resume from."""
+        if "pinlane.loader.resume.tracker" not in sys.modules:
+            return
+        from pinlane.loader.resume.tracker import Moment, states_of
+
+        loop, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop.batch_progress
+        if getattr(loop._data_fetcher, "batches", None):
+            # Where a loader has no length, Lightning holds a batch that it has not trained on.
+            moment = Moment(before_latest_batch=True)
+        elif batches.is_last_batch and batches.total.completed < batches.total.processed:
+            # From here it begins the next epoch with the resumed iterator, and sets the sampler's
+            # epoch only after `iter()`, which is too late for workers.
+            moment = Moment(start_of_epoch=int(loop.epoch_progress.current.processed) + 1)
+        else:
+            return
+        with states_of(moment):
+            checkpoint["loops"]["fit_loop"]["state_dict"] = loop.on_save_checkpoint()
