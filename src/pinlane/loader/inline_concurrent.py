@@ -18,7 +18,7 @@ from pinlane.loader.iterator import Result, profiled
 from pinlane.loader.resume.order import Draw
 from pinlane.system import forks
 from pinlane.system.finalizers import on_death
-from pinlane.transfers.api import Upload
+from pinlane.transfers.upload import Upload
 
 _AHEAD = 4  # samples queued for each thread, so that all stay busy behind a slow one
 

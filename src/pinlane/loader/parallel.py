@@ -44,7 +44,7 @@ class ParallelProducer(Producer):
         self._pool = pool or RoundRobinPool(options, delivery, recorder)
         self._stager = Stager(delivery)
         self._schedule = Schedule[PendingBatch]([], 0, self._depth, options.in_order)
-        self._next_check = 0.0
+        self._next_check, self._first_pause = 0.0, _CHECK_SECONDS
         self._warned_of_stall = False
         on_death(self, self._pool.stop)
 
@@ -141,8 +141,9 @@ class ParallelProducer(Producer):
         for _ in range(room):
             self._issue()
 
-    def _on_waiting(self) -> None:
-        """Called whenever the trainer is about to wait for workers."""
+    def _on_waiting(self) -> float:
+        """Called before the trainer waits for workers. Returns the seconds until the next call."""
+        return _CHECK_SECONDS
 
     def _issue(self) -> bool:
         """Give the next indices to the next worker. Returns whether there were any."""
@@ -192,8 +193,9 @@ class ParallelProducer(Producer):
         """Take in replies until `done()`. Looks at least once, so that a death is noticed soon."""
         pool, began = self._pool, monotonic()
         limit = self.options.timeout or STALL_SECONDS
+        pause = 0 if done() else min(limit, self._first_pause)
         while True:
-            events = pool.poll(0 if done() else min(limit, _CHECK_SECONDS))
+            events = pool.poll(pause)
             if self.failure is not None:
                 raise WorkerError(f"This iterator cannot go on: {self.failure}")
             restarts, was_handing_out, self.handing_out = pool.restarts, self.handing_out, True
@@ -208,7 +210,7 @@ class ParallelProducer(Producer):
                     else:  # an early `break` abandoned it
                         pool.release(pending)
                 if not done():
-                    self._on_waiting()
+                    pause = min(limit, self._on_waiting())
                 progressed = bool(answered) or pool.restarts != restarts
                 stalled = not (progressed or done()) and now - began > limit
                 report = self._handle_stall() if stalled else None

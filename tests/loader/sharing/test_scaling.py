@@ -66,7 +66,14 @@ def test_the_share_of_cores_heeds_affinity_quota_and_other_ranks(monkeypatch, tm
 
 @pytest.mark.parametrize(
     ("seconds", "overhead", "workers", "pieces"),
-    [(0.01, 1e-4, 8, 32), (1e-3, 1e-5, 8, 8), (1e-5, 0, 8, 1), (1e-3, 1e-3, 8, 1), (0.01, 0, 1, 1)],
+    [
+        (0.03, 1e-4, 8, 32),
+        (0.01, 1e-4, 8, 16),
+        (1e-3, 1e-5, 8, 8),
+        (1e-5, 0, 8, 1),
+        (1e-3, 1e-3, 8, 1),
+        (0.01, 0, 1, 1),
+    ],
 )
 def test_only_samples_that_cost_much_more_than_passing_them_on_are_split(
     seconds, overhead, workers, pieces

@@ -143,18 +143,26 @@ class Board(OpenFile):
 
     def posted(self) -> int:
         """How many pieces have been posted."""
-        return self._add(0, 0)[1]
+        count: int = _HEADER.unpack(os.pread(self.descriptor, _HEADER.size, 0))[1]
+        return count
 
     def post(self, piece: int, worker: int, parts: Sequence[Any]) -> int:
-        """Store a piece's parts. Returns how many pieces are posted with it."""
-        sizes = [memoryview(part).nbytes for part in parts]
-        parts = [struct.pack(f"<{len(sizes) + 1}Q", len(sizes), *sizes), *parts]
-        ends = list(itertools.accumulate(round_up(n, _ALIGNMENT) for n in [len(parts[0]), *sizes]))
-        offset = self._add(ends[-1], 0)[0] - ends[-1]
-        for part, start in zip(parts, [0, *ends], strict=False):
-            self._write(part, offset + start)
-        self.set_entry(piece, Entry(worker, offset, ends[-2] + sizes[-1]))
-        return self._add(0, 1)[1]
+        """Store a piece's parts, which are flat bytes. Returns how many pieces are now posted."""
+        sizes = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))
+        first = sizes.ljust(round_up(len(sizes), _ALIGNMENT), b"\0") + parts[0]
+        os.lockf(self.descriptor, os.F_LOCK, 0)
+        try:
+            start, posted, size = _HEADER.unpack(os.pread(self.descriptor, _HEADER.size, 0))
+            end = start
+            for part in (first, *parts[1:]):
+                end = round_up(end, _ALIGNMENT)
+                self._write(part, end)
+                end += len(part)
+            self.set_entry(piece, Entry(worker, start, end - start))
+            self._write(_HEADER.pack(round_up(end, _ALIGNMENT), posted + 1, size), 0)
+        finally:
+            os.lockf(self.descriptor, os.F_ULOCK, 0)
+        return int(posted) + 1
 
     def parts(self, entries: Sequence[Entry], copy: bool) -> list[list[Bytes]]:
         """The parts of these pieces. Without `copy`, they change when the board is used again."""
@@ -166,22 +174,10 @@ class Board(OpenFile):
         data = np.asarray(self._mapping)
         return [_split(data[entry.offset : entry.offset + entry.nbytes]) for entry in entries]
 
-    def _add(self, nbytes: int, pieces: int) -> tuple[int, int]:
-        """Add to the header's counters, and return them."""
-        os.lockf(self.descriptor, os.F_LOCK, 0)
-        try:
-            end, posted, size = _HEADER.unpack(os.pread(self.descriptor, _HEADER.size, 0))
-            if nbytes or pieces:
-                self._write(_HEADER.pack(end + nbytes, posted + pieces, size), 0)
-        finally:
-            os.lockf(self.descriptor, os.F_ULOCK, 0)
-        return end + nbytes, posted + pieces
-
     def _write(self, data: Any, offset: int) -> None:
-        rest = memoryview(data)
-        while rest:
-            written = os.pwrite(self.descriptor, rest, offset)
-            rest, offset = rest[written:], offset + written
+        written = os.pwrite(self.descriptor, data, offset)
+        if written < len(data):  # as at 2 GiB
+            self._write(memoryview(data)[written:], offset + written)
 
     def _read(self, nbytes: int, offset: int) -> Bytes:
         data, at = np.empty(nbytes, np.uint8), 0

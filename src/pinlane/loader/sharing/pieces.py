@@ -1,10 +1,11 @@
 """Fetched samples on their way from one worker to the one that collates them."""
 
 import io
+import operator
 import pickle
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from types import FunctionType
 from typing import Any
 
@@ -18,6 +19,7 @@ from pinlane.processes.exceptions import Failure
 from pinlane.system.sizes import KIB
 
 _OUT_OF_BAND_BYTES = 16 * KIB  # a smaller array is cheaper to copy than to write by itself
+_fields_of = operator.attrgetter(*(field.name for field in fields(Fetched)))  # pickle faster
 
 
 @dataclass(slots=True)
@@ -39,19 +41,19 @@ def dump(piece: Piece) -> list[Any]:
         watched = _Pickler(file, arrays).dump_watching(piece)
         piece.fetched = None
         if all(reference() is None for reference in watched):
-            return [file.getbuffer(), *arrays]
+            return [file.getvalue(), *arrays]
     except Exception:  # the collating worker fetches them itself, so nothing is lost
         piece.fetched = None
-    return [pickle.dumps(piece)]
+    return [pickle.dumps((None, piece.failure))]
 
 
 def load(parts: Sequence[Any]) -> Piece:
     """The piece that `dump` took apart. Its large arrays are views of `parts`."""
     try:
-        piece: Piece = pickle.loads(parts[0], buffers=parts[1:])
+        fetched, failure = pickle.loads(parts[0], buffers=parts[1:])
     except Exception:  # as above
         return Piece()
-    return piece
+    return Piece(fetched and Fetched(*fetched), failure)
 
 
 class _Pickler(pickle.Pickler):
@@ -67,7 +69,7 @@ class _Pickler(pickle.Pickler):
         self._watched: list[weakref.ref[Any]] = []
 
     def dump_watching(self, piece: Piece) -> list[weakref.ref[Any]]:
-        self.dump(piece)
+        self.dump((piece.fetched and _fields_of(piece.fetched), piece.failure))
         return self._watched
 
     def reducer_override(self, obj: Any) -> Any:

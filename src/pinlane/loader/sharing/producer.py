@@ -22,6 +22,7 @@ from pinlane.processes.schedule import Schedule
 from pinlane.system import cores, descriptors, limits
 
 FIRST_WINDOW = 4
+LOOK_SECONDS = 0.01  # how often a waiting trainer looks whether the window is too small
 INTERVAL_SECONDS = 0.15
 
 
@@ -42,7 +43,7 @@ class SharingProducer(ParallelProducer):
 
     def __init__(self, options: Options, delivery: Delivery, recorder: Recorder) -> None:
         super().__init__(options, delivery, recorder, SharingPool(options, delivery, recorder))
-        self._depth = 0
+        self._depth, self._first_pause = 0, LOOK_SECONDS
         self._spare = cores.SpareCores(lambda: recorder.fetch_cpu + recorder.collate)
         self._spare_descriptors = descriptors.spare()
         self._scaler = Scaler(cores.share()) if options.extra.auto_workers else None
@@ -88,16 +89,17 @@ class SharingProducer(ParallelProducer):
             self._scale(self._scaler)
         return super()._hand_out()
 
-    def _on_waiting(self) -> None:
-        """The trainer waits. If workers have nothing to take, and cores to run on, ask for more."""
-        if not (self._handed_out and self._pool.has_no_tickets()):
-            return
+    def _on_waiting(self) -> float:
+        """If the workers have nothing to take, and cores to run on, ask for more batches."""
         most, recorder = self._window_bounds()[1], self.recorder
-        if self._depth < most and len(self._schedule.pending) >= self._depth:
+        if not len(self._schedule.pending) >= self._depth < most:
+            return super()._on_waiting()
+        if self._pool.has_no_tickets():
             sleeps = recorder.fetch_cpu + recorder.collate < 0.2 * recorder.fetch
             if sleeps or self._spare.read() > 0.3:
                 self._depth = min(self._depth + max(self._depth // 4, 1), most)
                 self._top_up(0)
+        return LOOK_SECONDS
 
     def _window_bounds(self) -> tuple[int, int]:
         """How many batches are pending at first, and at most."""

@@ -7,7 +7,7 @@ from pinlane.loader.fetch.samples import fetches_whole_batches
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.sharing.messages import Report
 
-PIECE_SECONDS = 0.004  # a ticket costs about a fiftieth of this
+SHORTEST_PIECE, LONGEST_PIECE = 0.004, 0.02  # seconds; a ticket costs about 0.0001
 MAX_PIECES = 256
 FEW_WORKERS = 4  # so few can each have whole batches without much memory
 TRY_AGAIN_EVERY = 64
@@ -53,4 +53,7 @@ class Splitter:
         # An epoch's first batch is worth splitting in any case: the trainer is waiting for it.
         if overhead > limit * self._seconds and self._batches % TRY_AGAIN_EVERY:
             return samples
-        return max(least, round(PIECE_SECONDS / (self._seconds or 1e-9)), 1)
+        # Each worker's part of the batch is cut evenly, so that they all finish it together.
+        each = math.ceil(samples / workers)
+        even = math.ceil(each / max(math.ceil(each * self._seconds / LONGEST_PIECE), 1))
+        return max(least, even, round(SHORTEST_PIECE / (self._seconds or 1e-9)))
