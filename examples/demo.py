@@ -89,14 +89,14 @@ def train(name: str, loader: torch.utils.data.DataLoader) -> Run:
     return Run(losses, waiting, asked - began, pinlane.is_pinned(crops))
 
 
-def show(stock: Run, ours: Run) -> None:
+def show(theirs: Run, ours: Run) -> None:
     table = Table("", "torch", "pinlane")
-    for step in sorted(set(np.linspace(0, len(stock.losses) - 1, 5, dtype=int))):
-        table.add_row(f"loss, step {step + 1}", *(f"{r.losses[step]:.8f}" for r in (stock, ours)))
+    for step in sorted(set(np.linspace(0, len(theirs.losses) - 1, 5, dtype=int))):
+        table.add_row(f"loss, step {step + 1}", *(f"{r.losses[step]:.8f}" for r in (theirs, ours)))
     table.add_section()
-    table.add_row("waiting for data", *(f"{run.waiting_s:.2f} s" for run in (stock, ours)))
-    table.add_row("whole run", *(f"{run.total_s:.2f} s" for run in (stock, ours)))
-    table.add_row("batches pinned", *("yes" if run.pinned else "no" for run in (stock, ours)))
+    table.add_row("waiting for data", *(f"{run.waiting_s:.2f} s" for run in (theirs, ours)))
+    table.add_row("whole run", *(f"{run.total_s:.2f} s" for run in (theirs, ours)))
+    table.add_row("batches pinned", *("yes" if run.pinned else "no" for run in (theirs, ours)))
     Console().print(table)
 
 
@@ -117,10 +117,10 @@ def main(folder: Path | None, steps: int, batch_size: int) -> None:
     torch.set_num_threads(1)  # the model is tiny; leave the cores to the workers
     options = {"batch_size": batch_size, "shuffle": True, "num_workers": 2}
     can_pin = torch.accelerator.is_available()  # torch pins only where it finds a GPU
-    stock = train("torch", torch.utils.data.DataLoader(crops, pin_memory=can_pin, **options))
+    theirs = train("torch", torch.utils.data.DataLoader(crops, pin_memory=can_pin, **options))
     ours = train("pinlane", pinlane.DataLoader(crops, pin_memory=True, **options))
-    show(stock, ours)
-    if stock.losses != ours.losses:
+    show(theirs, ours)
+    if theirs.losses != ours.losses:
         raise click.ClickException("The losses differ. That is a bug in pinlane: please report it.")
     click.echo(f"All {steps} losses are equal, bit for bit.")
 

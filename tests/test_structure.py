@@ -1,6 +1,7 @@
 """The shape of the package: its layers, its public names, and what importing it costs."""
 
 import ast
+import graphlib
 import importlib
 import pkgutil
 import re
@@ -30,15 +31,20 @@ DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 WITHOUT_TORCH = {"transport", "processes", "memory", "accelerator", "system", "errors"}
 
 
+def imported_names(text):
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would escape these tests"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def imports():
     """(file, its layer, the dotted name imported), for every import in the package."""
     for path in sorted(SOURCE.rglob("*.py")):
         layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path, layer, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((path, layer, f"{node.module}.{alias.name}") for alias in node.names)
+        yield from ((path, layer, name) for name in imported_names(path.read_text()))
 
 
 def test_imports_go_down_the_layers_only():
@@ -50,6 +56,45 @@ def test_imports_go_down_the_layers_only():
     assert len(ours) > 100
     assert [(p, to) for p, layer, to in ours if DEPTH.get(to, 0) < DEPTH[layer]] == []
     assert {layer for _, layer, to in ours if to == "compute"} <= {"compute", "cli"}
+
+
+def import_graph(files):
+    """For each module, those of `files` that it imports, also in a function or only for types."""
+    graph = {module: set() for module in files}
+    for module, text in files.items():
+        for name in imported_names(text):
+            while name and name not in files:
+                name = name.rpartition(".")[0]
+            graph[module] |= {name} - {"", module}
+    return graph
+
+
+def test_no_imports_form_a_cycle():
+    files = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path.read_text()
+        for path in SOURCE.rglob("*.py")
+    }
+    graph = import_graph(files)
+    assert "pinlane.loader.engine" in graph["pinlane.loader.dataloader"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_cycle_through_a_function_would_be_found():
+    files = {"p.a": "def late():\n    from p import b", "p.b": "from p.a import late"}
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(import_graph(files)).prepare()
+
+
+def test_every_module_and_class_has_a_docstring():
+    missing = [
+        (str(path.relative_to(SOURCE)), getattr(node, "name", "the module"))
+        for path in SOURCE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert missing == []
 
 
 def test_lower_layers_import_no_torch_and_nobody_imports_its_private_modules():

@@ -1,3 +1,5 @@
+"""`python -m pinlane`."""
+
 from pinlane.cli.main import main
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ class OnlyByName(Sim):
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Set which back ends work, and which accelerator a fake of torch reports."""
+    """Set which backends work, and which accelerator a fake of torch reports."""
 
     def setup(working, kind=None, hip=None):
         def current_accelerator(check_available):

@@ -1,4 +1,4 @@
-"""What a back end gets for its two hooks, and for one fence more."""
+"""What a backend gets for its two hooks, and for one fence more."""
 
 import itertools
 

@@ -242,7 +242,7 @@ def test_a_loader_that_does_not_pin_starts_no_driver(rig):
     del os.environ["PINLANE_ACCELERATOR"]
     rig.fake_torch_build()
     assert sum(1 for _ in load(pin_memory=False)) == BATCHES
-    assert not rig.count("started"), "as with stock, so that forked workers may start it"
+    assert not rig.count("started"), "as with torch's loader, so that forked workers may start it"
 
 
 @pytest.mark.parametrize(
@@ -277,9 +277,9 @@ def test_mps_batches_too_small_for_a_slot_are_fenced_without_pin_memory(rig):
 @pytest.mark.parametrize("workers", [0, 2])
 @under("torch", PINLANE_ACCELERATOR="")
 def test_torch_itself_calls_the_batches_pinned(rig, workers):
-    stock = torch.utils.data.DataLoader(Numbered(), BATCH_SIZE, pin_memory=True)
+    by_torch = torch.utils.data.DataLoader(Numbered(), BATCH_SIZE, pin_memory=True)
     loader = load(num_workers=workers)
-    for ours, theirs in zip(loader, stock, strict=True):
+    for ours, theirs in zip(loader, by_torch, strict=True):
         assert all(tensor.is_pinned() for tensor in ours)
         assert ours[0].untyped_storage().resizable(), "torch's own storage, whose copies it tracks"
         assert all(map(torch.equal, ours, theirs))

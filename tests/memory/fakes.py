@@ -1,4 +1,4 @@
-"""Strict fakes of weaker back ends. Each hides some capabilities of a `Sim`."""
+"""Strict fakes of weaker backends. Each hides some capabilities of a `Sim`."""
 
 import itertools
 from contextlib import contextmanager

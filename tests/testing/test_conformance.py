@@ -1,4 +1,4 @@
-"""`check_accelerator`: every back end passes, and every check can fail."""
+"""`check_accelerator`: every backend passes, and every check can fail."""
 
 import ctypes
 import dataclasses
@@ -284,7 +284,7 @@ def test_sim_conforms(sim):
 
 
 def copies_of(rig):
-    """`start_copy` for a rig whose device is driven from outside the back end."""
+    """`start_copy` for a rig whose device is driven from outside the backend."""
 
     def start(array, side_stream):
         stream = [rig.stream()] if side_stream and rig.name != "mps" else []

@@ -145,7 +145,7 @@ class Gpu(AcceleratorHooks):
                 self._pinned.remove(ptr, nbytes)
             self._driver.unregister(ptr)
 
-    def current_streams(self) -> "Streams":
+    def current_streams(self) -> "CurrentStreams":
         """Each device has a current stream of its own, and a copy runs on its target's."""
         cuda = self._torch_cuda()
         started = cuda and cuda.is_initialized()
@@ -153,7 +153,7 @@ class Gpu(AcceleratorHooks):
             device: cuda.current_stream(device).cuda_stream if started else DEFAULT_STREAM
             for device in self._devices_in_use()
         }
-        return Streams(self, handles)
+        return CurrentStreams(self, handles)
 
     def record_stream_fence(self) -> Fence:
         return self.current_streams().record()
@@ -260,7 +260,7 @@ class Gpu(AcceleratorHooks):
             raise forked_error(self.name)
 
 
-class Streams(NamedTuple):
+class CurrentStreams(NamedTuple):
     """The streams that were current at some moment, by device."""
 
     gpu: Gpu

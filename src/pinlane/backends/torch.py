@@ -93,9 +93,9 @@ class TorchPool(AcceleratorHooks):
         """
         devices = list(range(self.device_count()))
         if len(devices) > 1:
-            for source in (self._module, self._torch.accelerator):
+            for api in (self._module, self._torch.accelerator):
                 with contextlib.suppress(*_UNSUPPORTED):
-                    return [device for device in devices if source.memory_reserved(device)]
+                    return [device for device in devices if api.memory_reserved(device)]
         return devices
 
     def device_count(self) -> int:

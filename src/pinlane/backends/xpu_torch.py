@@ -44,10 +44,12 @@ class RegisteringXpu(CapturingTorchPool):
         self._registered.discard(ptr, nbytes)
         self._registration.unpin_memory(ptr - ptr % PAGE_BYTES)
 
-    def current_streams(self) -> "Streams":
+    def current_streams(self) -> "CurrentStreams":
         """Each device has a current stream of its own, and a copy runs on its target's."""
         devices = self._devices_in_use() if self.runtime.is_initialized() else []
-        return Streams(self, {device: self.runtime.current_stream(device) for device in devices})
+        return CurrentStreams(
+            self, {device: self.runtime.current_stream(device) for device in devices}
+        )
 
     def record_stream_fence(self) -> Fence:
         return self.record_on({})
@@ -58,7 +60,7 @@ class RegisteringXpu(CapturingTorchPool):
         return AllOf([self._events.take(device, s.record_event) for device, s in streams.items()])
 
 
-class Streams(NamedTuple):
+class CurrentStreams(NamedTuple):
     """The streams that were current at some moment, by device."""
 
     backend: RegisteringXpu

@@ -32,6 +32,8 @@ _TYPESTRS = {
 
 
 class _Tensor(ctypes.Structure):
+    """DLTensor of dlpack.h."""
+
     _fields_ = (
         ("data", c_void_p),
         ("device_type", c_int32),
@@ -50,10 +52,14 @@ _OWNERSHIP = (("context", c_void_p), ("deleter", ctypes.PYFUNCTYPE(None, c_void_
 
 
 class _Legacy(ctypes.Structure):
+    """DLManagedTensor of dlpack.h."""
+
     _fields_ = (("tensor", _Tensor), *_OWNERSHIP)
 
 
 class _Versioned(ctypes.Structure):
+    """DLManagedTensorVersioned of dlpack.h."""
+
     _fields_ = (
         ("major", c_uint32),
         ("minor", c_uint32),

@@ -55,6 +55,8 @@ class _Side(NamedTuple):
 
 
 class _Pair(NamedTuple):
+    """One array to copy, and the one in `out` that receives it."""
+
     path: str
     source: _Side
     target: _Side

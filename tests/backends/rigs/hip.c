@@ -16,8 +16,8 @@
 #include "standin.h"
 
 _Static_assert((int)hipStreamCaptureModeRelaxed == RELAXED, "capture modes");
-_Static_assert(sizeof(hipPointerAttribute_t) == 32, "the back end's buffer for it");
-_Static_assert(sizeof(hipDeviceProp_t) == 1472, "the back end's buffer for it");
+_Static_assert(sizeof(hipPointerAttribute_t) == 32, "the backend's buffer for it");
+_Static_assert(sizeof(hipDeviceProp_t) == 1472, "the backend's buffer for it");
 
 static __thread int device;
 static __thread hipError_t last_error;

@@ -13,7 +13,7 @@ from tests.support import run_python
 
 CUDA = torch.device("cuda:0")
 
-# Stock torch says this of any RNN that it exports.
+# torch itself says this of any RNN that it exports.
 pytestmark = pytest.mark.filterwarnings("ignore:The tensor attributes self._flat_weights")
 
 

@@ -6,7 +6,7 @@ BETA_NOTICE = pytest.mark.filterwarnings("ignore:Sparse CS. tensor support is in
 
 
 def compressed(dense, layout, stored=None, index_dtype=torch.int64, reverse=False):
-    """`dense` with entries wherever `stored` says. `reverse` unsorts them, as stock addmm does."""
+    """`dense` with entries wherever `stored` says. `reverse` unsorts them, like torch's addmm."""
     stored = dense != 0 if stored is None else stored
     source, stored = (dense, stored) if layout == CSR else (dense.T, stored.T)
     major, minor = (stored.flip(1) if reverse else stored).nonzero().T

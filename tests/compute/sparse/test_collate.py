@@ -73,14 +73,14 @@ def test_everything_else_is_batched_as_torch_does():
             for i, row in enumerate(dense)
         ]
 
-    ours, stock = (
+    ours, theirs = (
         sparse.collate(nested(torch.Tensor.to_sparse)),
         default_collate(nested(torch.clone)),
     )
-    assert ours.pop("name") == stock.pop("name")
+    assert ours.pop("name") == theirs.pop("name")
     assert isinstance(ours["pair"], Pair)
     assert ours["pair"].features.is_sparse
-    torch.testing.assert_close(ours, stock, check_layout=False)
+    torch.testing.assert_close(ours, theirs, check_layout=False)
 
 
 def vector(size):

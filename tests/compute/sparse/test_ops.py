@@ -80,7 +80,7 @@ def test_a_product_is_fit_for_torchs_next_operator(kernels, layouts):
     result = sparse.addmm(*map(compressed, dense, layouts))
     assert_valid(result, layouts[0])
     result = result.to_sparse_csr()
-    # Stock's unsorted product makes this multiplication silently wrong.
+    # torch's unsorted product makes this multiplication silently wrong.
     torch.testing.assert_close((result * c.to_sparse_csr()).to_dense(), (c + a @ b) * c)
 
 

@@ -183,11 +183,11 @@ def test_a_zero_scale_hides_nan_as_in_torch(tmp_path):
 )
 def test_bad_arguments_get_torchs_own_error(tmp_path, call):
     a, b = torch.ones(3, 4), torch.ones(4, 5)
-    with pytest.raises(RuntimeError) as stock:
+    with pytest.raises(RuntimeError) as theirs:
         call(a, b)
     with tunable.apply(forced(tmp_path, small)), pytest.raises(RuntimeError) as ours:
         call(a, b)
-    assert str(ours.value) == str(stock.value)
+    assert str(ours.value) == str(theirs.value)
 
 
 @pytest.mark.parametrize("key", CpuTuner().validators())

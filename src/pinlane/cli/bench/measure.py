@@ -29,7 +29,7 @@ class Speed:
     consumed: int  # warm-up included
 
 
-def _parts(node: Any) -> Iterable[Any]:
+def _children(node: Any) -> Iterable[Any]:
     """The values directly inside a container or an object."""
     if isinstance(node, list | tuple):
         return node
@@ -51,7 +51,7 @@ def tensors(batch: Any) -> list[torch.Tensor]:
             found.append(node)
         elif not isinstance(node, _SCALARS) and id(node) not in seen:
             seen.add(id(node))
-            pending.extend(_parts(node))
+            pending.extend(_children(node))
     return found
 
 

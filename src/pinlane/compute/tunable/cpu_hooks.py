@@ -36,7 +36,7 @@ class Layer:
     on_untuned: Callable[[Gemm], None] | None = None
 
 
-class _Router:
+class _KernelChooser:
     """Finds the kernel for a call, and reports the calls that nothing has tuned."""
 
     def __init__(self, layers: list[Layer]) -> None:
@@ -90,7 +90,7 @@ class _Override:
 
     def __init__(self, name: str, *kinds: str) -> None:
         self._name, self._kinds = name, kinds
-        self._router = _Router([])
+        self._chooser = _KernelChooser([])
         self._recording = False
         self._sizes: _Sizes = {}
         self._library: torch.library.Library | None = None
@@ -99,10 +99,10 @@ class _Override:
         # waits for the GIL. A handle keeps it alive, for a few hundred bytes.
         self._registered: list[object] = []
 
-    def update(self, router: _Router) -> None:
-        """Use this router, and install or remove the override as it requires."""
-        self._router, self._recording = router, bool(router.recorders)
-        self._sizes = router.sizes(*self._kinds)
+    def update(self, chooser: _KernelChooser) -> None:
+        """Use this chooser, and install or remove the override as it requires."""
+        self._chooser, self._recording = chooser, bool(chooser.recorders)
+        self._sizes = chooser.sizes(*self._kinds)
         needed = self._recording or self._sizes
         if needed and self._library is None:
             self._register()
@@ -123,28 +123,28 @@ class _Override:
     def _product(self, a: Tensor, b: Tensor) -> Tensor:
         sizes = self._sizes
         likely = self._recording or ((count := a.numel()) in sizes and b.numel() in sizes[count])
-        if likely and (kernel := self._router.find(self._kinds[0], a, b)):
+        if likely and (kernel := self._chooser.find(self._kinds[0], a, b)):
             return kernel(a, b, None)
         return self._original(_CPU, a, b)
 
     def _addmm(self, c: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
         sizes = self._sizes
         likely = self._recording or ((count := a.numel()) in sizes and b.numel() in sizes[count])
-        if likely and (result := _tuned_addmm(self._router, c, a, b, **scales)) is not None:
+        if likely and (result := _tuned_addmm(self._chooser, c, a, b, **scales)) is not None:
             return result
         return self._original(_CPU, c, a, b, **scales) if scales else self._original(_CPU, c, a, b)
 
 
 def _tuned_addmm(
-    router: _Router, c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1
+    chooser: _KernelChooser, c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> Tensor | None:
     """`addmm` on a tuned kernel; None where torch's own has to run."""
     if c.dtype != a.dtype:
         return None
     if beta == 1 and alpha == 1 and c.shape == b.shape[1:]:
-        kernel = router.find(WITH_BIAS, a, b)
+        kernel = chooser.find(WITH_BIAS, a, b)
         return kernel(a, b, c.contiguous()) if kernel else None
-    kernel = router.find(PLAIN, a, b)
+    kernel = chooser.find(PLAIN, a, b)
     # Scaling afterwards would round a half product twice, or let it overflow first. With
     # alpha=0, BLAS does not read a and b, so their NaNs do not spread.
     if not kernel or a.dtype != torch.float32 or alpha == 0:
@@ -172,7 +172,7 @@ def is_active() -> bool:
 
 @contextlib.contextmanager
 def installed(layer: Layer) -> Iterator[None]:
-    """Route GEMMs through `layer` until the block ends."""
+    """Send GEMMs through `layer` until the block ends."""
     try:
         with _lock:
             _layers.append(layer)
@@ -185,6 +185,6 @@ def installed(layer: Layer) -> Iterator[None]:
 
 
 def _update() -> None:
-    router = _Router(_layers)
+    chooser = _KernelChooser(_layers)
     for override in _overrides:
-        override.update(router)
+        override.update(chooser)
