@@ -44,6 +44,7 @@ from pinlane.sanitizer import sanitize
 from pinlane.transfers.api import synchronize, to_device, to_host, wait
 
 if TYPE_CHECKING:
+    from pinlane.integrations.adoption import adopt, install, loader_stats
     from pinlane.loader.dataloader import DataLoader
     from pinlane.loader.fetch.seeding import sample_seed
     from pinlane.loader.shared_list import SharedList
@@ -56,6 +57,9 @@ _NEED_TORCH = {
     "SharedList": "pinlane.loader.shared_list",
     "SlowSample": "pinlane.loader.stats",
     "WorkerStats": "pinlane.loader.stats",
+    "adopt": "pinlane.integrations.adoption",
+    "install": "pinlane.integrations.adoption",
+    "loader_stats": "pinlane.integrations.adoption",
     "patch_torch": "pinlane.pinning.patch",
     "sample_seed": "pinlane.loader.fetch.seeding",
 }
@@ -78,15 +82,18 @@ __all__ = [
     "SlowSample",
     "WorkerError",
     "WorkerStats",
+    "adopt",
     "current_accelerator",
     "device_info",
     "dump_snapshot",
     "empty",
     "empty_cache",
     "from_dlpack",
+    "install",
     "is_bf16_supported",
     "is_pinned",
     "list_processes",
+    "loader_stats",
     "mem_get_info",
     "memory_stats",
     "patch_torch",

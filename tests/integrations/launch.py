@@ -28,7 +28,7 @@ def launch(program, *arguments, ranks=1, env=None, timeout=280):
     command = [sys.executable]
     if ranks > 1:
         command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command += ["-m", f"tests.integrations.programs.{program}", *map(str, arguments)]
     env = LOCAL_AND_QUIET | (env or {})
     paths = [env.get("PYTHONPATH"), os.environ.get("PYTHONPATH"), str(ROOT)]
@@ -56,7 +56,7 @@ def flat(batches):
     return [sample for batch in batches for sample in batch]
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
 

@@ -6,7 +6,7 @@ import click
 
 from pinlane.errors import PinlaneError
 
-COMMANDS = ("doctor", "bench", "snapshot", "tune")
+COMMANDS = ("run", "doctor", "bench", "snapshot", "tune")
 
 
 class _Commands(click.Group):

@@ -99,13 +99,14 @@ class Engine:
             producer.close("the loader has started new workers")
 
     def stats(self, loader: Loader) -> LoaderStats:
+        return self.stats_reader(loader)()
+
+    def stats_reader(self, loader: Loader) -> Callable[[], LoaderStats]:
+        """A function for later, which keeps neither the loader nor its data nor its slots alive."""
         self._notice_fork()
         route = "No epoch has begun." if self._delivery is None else self._delivery.route
-        recorder, options = self._recorder, self.options(loader)
-        stats = recorder.report(route)
-        workers = recorder.chosen_workers if options.extra.auto_workers else options.num_workers
-        known = Circumstances(options, workers, cores.share(), recorder.epochs, recorder.first_wait)
-        return dataclasses.replace(stats, advice=advise(stats, known))
+        options = Options.read(loader, self.read_extra(loader)).without_data()
+        return functools.partial(_stats, self._recorder, options, route)
 
     def close(self) -> None:
         """End all workers and unpin the slots. The next epoch starts anew."""
@@ -165,6 +166,13 @@ class Engine:
         """A forked child keeps the position, but the workers and slots are its parent's."""
         if self._generation != forks.generation:
             self._start_afresh()
+
+
+def _stats(recorder: Recorder, options: Options, route: str) -> LoaderStats:
+    stats = recorder.report(route)
+    workers = recorder.chosen_workers if options.extra.auto_workers else options.num_workers
+    known = Circumstances(options, workers, cores.share(), recorder.epochs, recorder.first_wait)
+    return dataclasses.replace(stats, advice=advise(stats, known))
 
 
 def _producer_class(options: Options) -> Callable[[Options, Delivery, Recorder], Producer]:

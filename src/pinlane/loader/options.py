@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import ChainDataset, IterableDataset
 
 from pinlane.loader.resume.position import is_stateful
 from pinlane.system import cores, torch_private
@@ -176,6 +176,13 @@ class Options:
         seed = self.extra.seed
         has_seed = seed is not None and not isinstance(seed, DrawnSeed)
         return has_seed or self.generator is not None or self.extra.track_rng
+
+    def without_data(self) -> "Options":
+        """A copy for advice, without the user's objects. Its dataset only answers `can_share`."""
+        dataset = () if can_share(self.fetch.dataset) else ChainDataset(())
+        fetch = dataclasses.replace(self.fetch, dataset=dataset, collate_fn=list)
+        samplers = dict.fromkeys(("sampler", "batch_sampler", "index_sampler"), ())
+        return dataclasses.replace(self, fetch=fetch, worker_init_fn=None, **samplers)  # type: ignore[arg-type]
 
     def check(self) -> None:
         """Refuse what torch's loader refuses only in `iter()`, with its type of error."""

@@ -100,6 +100,11 @@ def reported_length(loader: Any) -> Any:
     return loader._IterableDataset_len_called
 
 
+def forget_persistent_iterator(loader: Any) -> None:
+    """Make the next `iter()` start new workers. The old ones end with their iterator."""
+    loader._iterator = None
+
+
 def set_worker_info(**fields: Any) -> None:
     """Set what `get_worker_info()` returns, for which torch has no public way."""
     worker = pkgutil.resolve_name("torch.utils.data._utils:worker")

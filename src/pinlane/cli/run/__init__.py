@@ -1,0 +1,1 @@
+"""`pinlane run`: a Python program with `install()` in force."""

@@ -1,0 +1,114 @@
+"""The options of `pinlane run`, and how it becomes the program's own Python."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from pinlane.system import installed
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+
+
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As with Python, whatever follows `-m MODULE` is the program's."""
+        return super().parse_args(ctx, _separated(args, self.params))
+
+
+def _separated(words: list[str], options: list[click.Parameter]) -> list[str]:
+    """With "--" before a `-m` that ends our own options."""
+    flags = {name for each in options if getattr(each, "is_flag", False) for name in each.opts}
+    at = 0
+    while at < len(words) and words[at].startswith("--") and words[at] != "--":
+        at += 1 if words[at] in flags or "=" in words[at] else 2
+    is_module = at < len(words) and words[at].startswith("-m")
+    return [*words[:at], "--", *words[at:]] if is_module else words
+
+
+@click.command("run", cls=_Run, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--seed",
+    type=int,
+    metavar="N",
+    help="Make batches depend only on this and the epoch, and let workers fill them together.",
+)
+@click.option(
+    "--num-workers",
+    type=click.Choice(["auto"]),
+    help="Let each loader find its number of workers. That implies a seed.",
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Samples that each worker fetches at once.",
+)
+@click.option(
+    "--max-skipped-samples",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Failing samples that an epoch may leave out.",
+)
+@click.option(
+    "--max-worker-restarts",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Dead or timed-out workers that an iterator may replace.",
+)
+@click.option("--track-rng", is_flag=True, help="Keep augmentation the same after a restart.")
+@click.option(
+    "--snapshot-every-n-steps",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How often a dataset's own state is taken, for restarts.",
+)
+@click.option("--device", help="Deliver batches on this device, such as cuda.")
+@click.option(
+    "--fence",
+    type=click.Choice(["all_streams", "current_stream"]),
+    help="current_stream promises that batches are copied only on the stream current in next().",
+)
+@click.argument("program", nargs=-1, metavar="(SCRIPT | -m MODULE) [ARGS]...")
+def command(program: tuple[str, ...], **options: Any) -> None:
+    """Run a Python program, and iterate each of its torch DataLoaders with pinlane.
+
+    It behaves as `python SCRIPT ARGS` or `python -m MODULE ARGS` would, and covers the Python
+    processes that it starts. At exit each prints a table of its loaders on stderr.
+    """
+    if not program or program == ("-m",):
+        raise click.UsageError("Name a script, or a module after -m: pinlane run train.py")
+    installed.require_torch("pinlane run")
+    given = {name: value for name, value in options.items() if value is not None}
+    if not given["track_rng"]:
+        del given["track_rng"]
+    # The real interpreter runs the program, so nothing about it needs imitating. It imports
+    # `sitecustomize` from our folder as it starts, and so does every Python that it starts.
+    paths = [_STARTUP, *filter(None, [os.environ.get("PYTHONPATH")])]
+    added = {"PYTHONPATH": os.pathsep.join(paths), "PINLANE_RUN": json.dumps(given)}
+    _become([sys.executable, *_interpreter_flags(), *program], os.environ | added)
+
+
+def _interpreter_flags() -> list[str]:
+    """Those before `-m pinlane`, such as the `-u` that torchrun passes."""
+    flags = sys.orig_argv[1 : -len(sys.argv)]
+    if not flags or not flags[-1].endswith("m"):
+        return []
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise click.UsageError(
+            "With -E, -I or -S, Python would not load pinlane. Call pinlane.install() instead."
+        )
+    return flags[:-1] + ([] if flags[-1] == "-m" else [flags[-1][:-1]])
+
+
+def _become(arguments: list[str], environment: dict[str, str]) -> NoReturn:
+    if installed.POSIX:
+        os.execve(arguments[0], arguments, environment)
+    child = subprocess.Popen(arguments, env=environment)  # Windows cannot replace a process
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the child gets it too
+    sys.exit(child.wait())

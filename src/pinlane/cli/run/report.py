@@ -1,0 +1,179 @@
+"""What runs inside the program: `install()`, and the table of its loaders at exit."""
+
+import contextlib
+import functools
+import json
+import multiprocessing.util
+import os
+import sys
+import sysconfig
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from pinlane.integrations import adoption
+from pinlane.loader.engine import Engine, Loader
+from pinlane.loader.stats import LoaderStats
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_MOST_ROWS = 20
+
+
+@dataclass
+class Row:
+    """The loaders of one class that were made at one place."""
+
+    name: str
+    place: str
+    loaders: int = 0
+    batches: int = 0
+    wait: float = 0.0
+    total: float = 0.0
+    """Seconds of waiting and of training."""
+    busiest: LoaderStats | None = None
+    notes: dict[str, None] = field(default_factory=dict)
+    live: dict[Any, Callable[[], LoaderStats]] = field(default_factory=dict)
+    """For a weak reference to each engine, its stats. They are not yet in the sums."""
+
+    def add_up(self, everything: bool = False) -> None:
+        """Move the stats of loaders that are gone into the sums."""
+        for engine in [engine for engine in self.live if everything or engine() is None]:
+            stats = self.live.pop(engine)()
+            self.batches += stats.batches
+            self.wait += stats.wait_seconds
+            self.total += stats.wait_seconds + stats.train_seconds + stats.device_wait_seconds
+            if self.busiest is None or stats.batches >= self.busiest.batches:
+                self.busiest = stats
+
+
+class Report(adoption.Listener):
+    """Collects a row for each place. It keeps no loader, dataset or slot alive."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._places: dict[int, tuple[str, weakref.ref[Loader]]] = {}
+        self._rows: dict[tuple[str, str], Row] = {}
+        self._pid = 0
+
+    def on_made(self, loader: Loader) -> None:
+        """Note the caller's line as the loader's place, unless it has one."""
+        if id(loader) not in self._places:
+            watch = weakref.ref(loader, functools.partial(self._places.pop, id(loader)))
+            self._places[id(loader)] = _place(), watch
+
+    def on_drive(self, loader: Loader, engine: Engine) -> None:
+        row = self._row(loader)
+        if weakref.ref(engine) not in row.live:
+            row.add_up()
+            row.loaders += 1
+            if row.loaders == 2 and "seed" in self._options:
+                self.on_shortfall(loader, _SAME_SEED)
+        row.live[weakref.ref(engine)] = engine.stats_reader(loader)
+
+    def on_shortfall(self, loader: Loader, message: str) -> None:
+        """Not a warning, which the program's filters might hide or turn into an error."""
+        row = self._row(loader)
+        if self._options and message not in row.notes:
+            _write(f"pinlane run: {row.name} at {row.place} {message}\n")
+        row.notes[message] = None
+
+    def _row(self, loader: Loader) -> Row:
+        if self._pid != os.getpid():
+            self._pid, self._rows = os.getpid(), {}
+            # Unlike `atexit`, this also runs in a process that multiprocessing has forked.
+            multiprocessing.util.Finalize(None, self._print, exitpriority=0)
+        self.on_made(loader)  # one that was unpickled, or never ran torch's constructor
+        key = type(loader).__name__, self._places[id(loader)][0]
+        return self._rows.setdefault(key, Row(*key))
+
+    def _print(self) -> None:
+        for row in self._rows.values():
+            row.add_up(everything=True)
+        _write(_table(list(self._rows.values())))
+
+
+_SAME_SEED = (
+    "is made more than once, and with --seed each begins with the same random draws unless its "
+    "sampler is told the epoch."
+)
+
+
+def start(options: str) -> None:
+    """Call `install` with the options, which are JSON, and have the table printed at exit."""
+    given = json.loads(options)
+    adoption.listener = report = Report(given)
+    adoption.install(**given)
+    original = torch.utils.data.DataLoader.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Loader, *arguments: Any, **named: Any) -> None:
+        report.on_made(self)
+        original(self, *arguments, **named)
+
+    torch.utils.data.DataLoader.__init__ = __init__  # type: ignore[method-assign]
+
+
+def _place() -> str:
+    """The nearest line of the program's own code, or else of a library's."""
+    frame: FrameType | None = sys._getframe()
+    in_library = None
+    while frame is not None:
+        file, module = frame.f_code.co_filename, f"{frame.f_globals.get('__name__')}."
+        if not (module.startswith(("pinlane.", "torch.")) or _is_constructor(frame)):
+            if not file.startswith((*_LIBRARIES, "<frozen")):
+                inside = file.removeprefix(os.path.join(_directory(), ""))
+                return f"{inside}:{frame.f_lineno}" + (
+                    f" via {in_library[0]}" if in_library else ""
+                )
+            in_library = in_library or (module.partition(".")[0], f"{module[:-1]}:{frame.f_lineno}")
+        frame = frame.f_back
+    return in_library[1] if in_library else "?"
+
+
+def _directory() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been deleted
+        return ""
+
+
+def _is_constructor(frame: FrameType) -> bool:
+    """Whether this is the `__init__` of a loader's subclass, whose caller says more."""
+    return frame.f_code.co_name == "__init__" and issubclass(
+        type(frame.f_locals.get("self")), torch.utils.data.DataLoader
+    )
+
+
+def _table(rows: list[Row]) -> str:
+    """Plain text, with each sentence on one line, so that a log can be searched."""
+    shown = sorted(rows, key=lambda row: (not row.notes, -row.wait))[:_MOST_ROWS]
+    lines: list[tuple[tuple[str, ...], list[str]]] = [
+        (("loader", "made at", "batches", "waited"), [])
+    ]
+    for row in (row for row in rows if any(row is each for each in shown)):
+        name = row.name if row.loaders < 2 else f"{row.name} x{row.loaders}"
+        figures, remarks = ("-", "-"), [f"It {note}" for note in row.notes]
+        if row.busiest is not None:
+            figures = (str(row.batches), f"{row.wait / (row.total or 1.0):.0%}")
+            remarks.append(row.busiest.advice)
+        lines.append(((name, row.place, *figures), remarks))
+    widths = [max(len(cells[column]) for cells, _ in lines) for column in range(4)]
+    rank = os.environ.get("RANK")
+    text = ["", "pinlane run" + (f", rank {rank}" if rank else "")]
+    for cells, remarks in lines:
+        text.append("  ".join(map("{:{}{}}".format, cells, "<<>>", widths)))
+        text += [f"  {remark}" for remark in remarks]
+    if len(rows) > len(shown):
+        text.append(f"and {len(rows) - len(shown)} more places")
+    return "\n".join(text) + "\n"
+
+
+def _write(text: str) -> None:
+    """In one piece, since ranks share a terminal. The program may have closed its stderr."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(text)
+        sys.stderr.flush()

@@ -1,0 +1,62 @@
+"""The options of one call of `install` or `adopt`, and which of them can serve a given loader."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pinlane.loader.dataloader import DataLoader, extra_options
+from pinlane.loader.engine import Loader, draw_seed_for
+from pinlane.loader.options import EXTRA_NAMES, DrawnSeed, ExtraOptions, can_share
+
+
+class Choice:
+    """Checked options, for loaders that may not exist yet."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._given = dict(options)
+        if unknown := sorted(options.keys() - {*EXTRA_NAMES, "num_workers"}):
+            raise TypeError(
+                f"The options are {', '.join(EXTRA_NAMES)} and num_workers='auto'; "
+                f"got {', '.join(unknown)}. torch's own arguments stay each loader's."
+            )
+        if "num_workers" in options:
+            if self._given.pop("num_workers") != "auto":
+                raise ValueError(
+                    f"num_workers can only be 'auto' here; got {options['num_workers']!r}. "
+                    "Give a number to the loader itself."
+                )
+            self._given["auto_workers"] = True
+        ExtraOptions(**self._given)  # checks the values
+
+    def problems(self, loader: Loader) -> list[str]:
+        """For each option that cannot serve the loader, a sentence that follows its name."""
+        return [problem for name in self._given if (problem := self._problem(name, loader))]
+
+    def options_for(self, loader: Loader, before: ExtraOptions) -> ExtraOptions:
+        """The options that can serve the loader. A seed that was drawn `before` is kept."""
+        served = {n: value for n, value in self._given.items() if not self._problem(n, loader)}
+        extra = ExtraOptions(**served)
+        if extra.auto_workers and extra.seed is None:
+            seed = before.seed if isinstance(before.seed, DrawnSeed) else draw_seed_for(loader)
+            return dataclasses.replace(extra, seed=seed)
+        return extra
+
+    def _problem(self, name: str, loader: Loader) -> str | None:
+        value = self._given[name]
+        option = "num_workers='auto'" if name == "auto_workers" else f"{name}={value!r}"
+        if isinstance(loader, DataLoader):
+            if getattr(extra_options(loader), name) == value:
+                return None
+            return f"does not get {option}: a pinlane.DataLoader takes options in its constructor."
+        if name == "auto_workers" and not can_share(loader.dataset):
+            return (
+                f"does not get {option}: each worker's copy of its dataset has a position, so the "
+                f"batches depend on num_workers={loader.num_workers}."
+            )
+        try:
+            ExtraOptions(**{name: value}).check_dataset(loader.dataset)
+        except ValueError as error:
+            reason = re.sub(rf"^{name}\S*", "that", str(error))
+            return f"does not get {option}: {reason}"
+        return None

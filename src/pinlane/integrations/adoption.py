@@ -1,0 +1,270 @@
+"""`install`, `adopt` and `loader_stats`: pinlane's engine under loaders that others have made."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import torch
+
+from pinlane.integrations._choice import Choice
+from pinlane.integrations._wrappers import inner_loader
+from pinlane.loader.dataloader import DataLoader, extra_options
+from pinlane.loader.engine import Engine, Loader, engine_of
+from pinlane.loader.iterator import LoaderIterator
+from pinlane.loader.limitations import why_not_driven
+from pinlane.loader.options import ExtraOptions
+from pinlane.loader.stats import LoaderStats
+from pinlane.system import torch_private
+from pinlane.system.warn import warn
+
+T = TypeVar("T")
+
+_OWN_ITERATOR = "its class makes its own iterator"
+_STARTED_BEFORE = "torch had already started its persistent workers; adopt() would replace them"
+
+
+class Listener:
+    """Is told what becomes of each loader. This one warns; that of `pinlane run` makes a table."""
+
+    def on_drive(self, loader: Loader, engine: Engine) -> None:
+        """The engine has made an iterator for the loader."""
+
+    def on_shortfall(self, loader: Loader, message: str) -> None:
+        """The loader stays with torch, or lacks an option. Each message comes once."""
+        warn(f"{type(loader).__name__} {message}", RuntimeWarning, through="torch")
+
+
+@dataclass
+class _Record:
+    """What we know of one loader. It is kept here, so that the loader's attributes stay its own."""
+
+    watch: weakref.ref[Loader]
+    adopted: Choice | None = None
+    fitted: Choice | None = None
+    """The choice that `extra` was made from."""
+    extra: ExtraOptions = field(default_factory=ExtraOptions)
+    reason: str | None = None
+    """Why torch made its latest iterator."""
+    said: set[str] = field(default_factory=set)
+
+
+class Installation:
+    """What `install` returns. Leaving it as a context manager undoes the call."""
+
+    def __init__(self, choice: Choice) -> None:
+        self._choice = choice
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._choice in _installed:
+            _installed.remove(self._choice)
+        if not (_installed or any(record.adopted for record in list(_records.values()))):
+            _remove_hooks()
+
+
+listener = Listener()
+_installed: list[Choice] = []
+_records: dict[int, _Record] = {}  # by id, because a subclass may be unhashable
+_hooks: dict[tuple[type, str], tuple[Any, Any]] = {}  # the original and its replacement
+
+
+def install(**options: Any) -> Installation:
+    """From now on, iterate every torch DataLoader in this process with pinlane's engine.
+
+    That covers subclasses, and loaders that exist already. Their classes, attributes and batches
+    stay the same. A loader that the engine cannot drive, or that an option cannot serve, gives a
+    RuntimeWarning and goes on without. Running iterators and persistent workers are not touched.
+
+    Args:
+        options: Any of the extra arguments of `pinlane.DataLoader`, and `num_workers="auto"`.
+            If there are several calls, the latest that has not been undone counts.
+
+    Returns:
+        A context manager that undoes the call. It need not be used.
+
+    Raises:
+        TypeError: For an unknown option.
+        ValueError: If an option is out of range.
+
+    Example:
+        >>> loader = torch.utils.data.DataLoader(range(8), batch_size=4, num_workers=2)
+        >>> with install(max_worker_restarts=2):
+        ...     [batch.tolist() for batch in loader]
+        [[0, 1, 2, 3], [4, 5, 6, 7]]
+    """
+    choice = Choice(options)
+    _place_hooks()
+    _installed.append(choice)
+    return Installation(choice)
+
+
+def adopt(loader: T, **options: Any) -> T:
+    """Iterate one existing loader with pinlane's engine, in place.
+
+    Persistent workers that torch has started are replaced at the next `iter()`. A copy of the
+    loader is not adopted, so call this after a framework's `prepare` or `setup_dataloaders`.
+
+    Args:
+        loader: A torch DataLoader of any class, or a framework's wrapper around one.
+        options: As for `install`, whose options they replace for this loader.
+
+    Returns:
+        `loader`.
+
+    Raises:
+        TypeError: If `loader` is no DataLoader and wraps none, or for an unknown option.
+        ValueError: If an option is out of range, or cannot serve this loader.
+    """
+    choice, inner = Choice(options), inner_loader(loader, "adopt")
+    if problems := choice.problems(inner):
+        raise ValueError(f"This {type(inner).__name__} {problems[0]}")
+    if not isinstance(inner, DataLoader):
+        if options and (reason := why_not_driven(inner)):
+            raise ValueError(
+                f"This {type(inner).__name__} can have none of pinlane's options, because {reason}."
+            )
+        _place_hooks()
+        record = _record(inner)
+        if record.fitted is None or record.reason is not None:
+            torch_private.forget_persistent_iterator(inner)
+        record.adopted, record.reason = choice, None
+    return loader
+
+
+def loader_stats(loader: object) -> LoaderStats:
+    """Where the time and memory of a loader that pinlane drives have gone.
+
+    Args:
+        loader: A `pinlane.DataLoader`, a loader under `install` or `adopt`, or the wrapper that
+            Accelerate, Fabric, Ray, timm, PyG or WebDataset has put around one.
+
+    Raises:
+        TypeError: If `loader` is no DataLoader and wraps none.
+        ValueError: If pinlane does not drive it. The message says why.
+    """
+    inner = inner_loader(loader, "loader_stats")
+    record = _records.get(id(inner))
+    reason = why_not_driven(inner) or (record and record.reason)
+    if not reason and isinstance(inner, DataLoader):
+        return engine_of(inner, extra_options).stats(inner)
+    if not reason and (_choice_for(inner) or (record and record.fitted)):
+        return engine_of(inner, _last_options).stats(inner)
+    reason = reason or "neither install() nor adopt() covers it"
+    raise ValueError(f"pinlane does not drive this {type(inner).__name__}, because {reason}.")
+
+
+def _record(loader: Loader) -> _Record:
+    if (record := _records.get(id(loader))) is None:
+        watch = weakref.ref(loader, functools.partial(_records.pop, id(loader)))
+        record = _records.setdefault(id(loader), _Record(watch))
+    return record
+
+
+def _choice_for(loader: Loader) -> Choice | None:
+    if (record := _records.get(id(loader))) is not None and record.adopted is not None:
+        return record.adopted
+    # A loader that a dataset uses inside a worker is part of that dataset's own work.
+    return _installed[-1] if _installed and torch.utils.data.get_worker_info() is None else None
+
+
+def _last_options(loader: Loader) -> ExtraOptions:
+    return _record(loader).extra
+
+
+def _fit_options(loader: Loader, choice: Choice) -> None:
+    record = _record(loader)
+    if record.fitted is not choice:
+        for problem in choice.problems(loader):
+            _say(loader, problem)
+        record.extra, record.fitted = choice.options_for(loader, record.extra), choice
+
+
+def _say(loader: Loader, message: str) -> None:
+    if message not in (said := _record(loader).said):
+        listener.on_shortfall(loader, message)
+        said.add(message)
+
+
+def _leave_to_torch(loader: Any, reason: str) -> None:
+    if isinstance(loader, torch.utils.data.DataLoader) and _choice_for(loader):
+        record = _record(loader)
+        record.reason = record.reason or reason
+        _say(loader, f"stays with torch, because {record.reason}.")
+
+
+def _get_iterator(original: Callable[..., Any], loader: Loader) -> Any:
+    """In place of torch's method, which subclasses reach through `super()`."""
+    if (choice := _choice_for(loader)) is None or isinstance(loader, DataLoader):
+        return original(loader)
+    _record(loader).reason = why_not_driven(loader)
+    if _record(loader).reason is not None:
+        return original(loader)
+    _fit_options(loader, choice)
+    engine = engine_of(loader, _last_options)
+    iterator = engine.new_iterator(loader)
+    listener.on_drive(loader, engine)
+    return iterator
+
+
+def _get_our_iterator(original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+    """A `pinlane.DataLoader` needs no help, but is listed like any other."""
+    iterator = original(loader)
+    if (choice := _choice_for(loader)) is not None and why_not_driven(loader) is None:
+        for problem in choice.problems(loader):
+            _say(loader, problem)
+        listener.on_drive(loader, engine_of(loader, extra_options))
+    return iterator
+
+
+def _begin_our_epoch(
+    original: Callable[..., Any], iterator: Any, loader: Any, *more: Any, **named: Any
+) -> None:
+    """With persistent workers the options may have been chosen anew since the last epoch."""
+    if not isinstance(loader, DataLoader) and (choice := _choice_for(loader)) is not None:
+        _fit_options(loader, choice)
+    original(iterator, loader, *more, **named)
+
+
+def _noticing(reason: str) -> Callable[..., Any]:
+    """For a method of torch's iterators, so that no loader stays with torch unnoticed."""
+
+    def hook(
+        original: Callable[..., Any], iterator: Any, loader: Any, *more: Any, **named: Any
+    ) -> Any:
+        if not type(iterator).__module__.startswith("pinlane."):
+            _leave_to_torch(loader, why_not_driven(loader) or reason)
+        return original(iterator, loader, *more, **named)
+
+    return hook
+
+
+def _place_hooks() -> None:
+    _hook(torch.utils.data.DataLoader, "_get_iterator", _get_iterator)
+    _hook(DataLoader, "_get_iterator", _get_our_iterator)
+    _hook(LoaderIterator, "_reset", _begin_our_epoch)
+    _hook(torch_private.BaseIterator, "__init__", _noticing(_OWN_ITERATOR))
+    _hook(torch_private.BaseIterator, "_reset", _noticing(_STARTED_BEFORE))
+
+
+def _hook(owner: type, name: str, hook: Callable[..., Any]) -> None:
+    if (owner, name) not in _hooks:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def method(*arguments: Any, **named: Any) -> Any:
+            return hook(original, *arguments, **named)
+
+        _hooks[owner, name] = original, method
+        setattr(owner, name, method)
+
+
+def _remove_hooks() -> None:
+    """One that another library has wrapped since must stay. It passes everything on."""
+    for (owner, name), (original, method) in list(_hooks.items()):
+        if getattr(owner, name) is method:
+            setattr(owner, name, original)
+            del _hooks[owner, name]

@@ -1,0 +1,173 @@
+"""`pinlane run`: it is Python to the program, drives its loaders, and lists them."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from click.testing import CliRunner
+
+from pinlane.cli.main import main
+from pinlane.cli.run.command import command
+from pinlane.loader.options import EXTRA_NAMES
+from tests.integrations.launch import free_port
+from tests.support import ROOT
+
+RUN = ["-m", "pinlane", "run"]
+DESCRIBE = """
+    import sys
+    print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, sorted(globals()))
+    print(sys.flags, sys.stdout.write_through, "torch" in sys.modules, "pinlane" in sys.modules)
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Writes `program.py`, and runs Python with these arguments beside it."""
+
+    def run(source, *arguments, env=None):
+        (tmp_path / "program.py").write_text(textwrap.dedent(source))
+        paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+        result = subprocess.run(
+            [sys.executable, *arguments],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | (env or {}),
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=250,
+        )
+        return result.returncode, result.stdout, result.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "program", "ending", "status"),
+    [
+        ([], ["program.py", "--seed", "x", "--help", "-m", "--", ""], "", 0),
+        (["-u", "-O"], ["-m", "program", "--help", "--seed=x"], "sys.exit(3)", 3),
+        ([], ["-mprogram", "--", "a"], "1 / 0", 1),
+        ([], ["program.py"], "raise KeyboardInterrupt", -2),
+        ([], ["program.py"], "def (", 1),
+        ([], ["missing.py"], "", 2),
+    ],
+)
+def test_the_program_sees_and_ends_as_under_python(python, flags, program, ending, status):
+    source = f"{DESCRIBE}    {ending}"
+    expected = python(source, *flags, *program)
+    assert expected[0] == status
+    assert python(source, *flags, *RUN, "--track-rng", "--seed", "1", *program) == expected
+
+
+def test_another_sitecustomize_still_runs(python, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("MARK = 'theirs'")
+    source, env = "import sitecustomize; print(sitecustomize.MARK)", {"PYTHONPATH": "site"}
+    assert python(source, *RUN, "program.py", env=env) == (0, "theirs\n", "")
+
+
+def test_the_table_lists_every_loader_even_after_an_error(python):
+    source = """\
+        import weakref, pinlane
+        from pinlane import DataLoader as Ours  # so that pinlane is the one to import torch
+        from torch.utils.data import DataLoader, IterableDataset
+        from tests.loader.datasets import Table
+        from tests.loader.subclasses import Threads
+
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return iter(range(5))
+
+        class Mine(DataLoader):
+            def __init__(self):
+                super().__init__(range(7), num_workers=1)
+
+        mine = Mine()
+        list(mine)
+        for _ in range(3):
+            table = Table(2, int)
+            list(DataLoader(table))
+        table = weakref.ref(table)
+        list(DataLoader(Stream()))
+        list(DataLoader(range(3), num_workers=1, multiprocessing_context=Threads()))
+        list(Ours(range(4), max_skipped_samples=2))
+        print(pinlane.loader_stats(mine).batches, table())
+        raise OSError("the end")
+    """
+    status, out, err = python(source, "-Werror", *RUN, "--max-skipped-samples=2", "program.py")
+    assert (status, out) == (1, "7 None\n"), err
+    early, table = err.split("OSError: the end\n")
+    assert "program.py:21 does not get max_skipped_samples=2" in early
+    for row in [
+        r"Mine +program.py:15 +7 +\d+%\n  The trainer waits",
+        r"DataLoader x3 +program.py:19 +6 ",
+        r"DataLoader +program.py:21 +5 .*\n  It does not get max_skipped_samples=2",
+        r"DataLoader +program.py:22 +- +-\n  It stays with torch, because .* threads",
+        r"DataLoader +program.py:23 +4 ",
+    ]:
+        assert re.search(row, table), table
+
+
+CHILDREN = """
+    import multiprocessing, os, sys, torch
+
+    class Squares(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return index**2
+
+    def train(count):
+        loader = torch.utils.data.DataLoader(Squares(), None, num_workers=count)
+        assert type(iter(loader)).__module__.startswith("pinlane")
+        assert list(loader) == [0, 1, 4]
+
+    if __name__ == "__main__":
+        for method in sys.argv[1:]:
+            child = multiprocessing.get_context(method).Process(target=train, args=(0,))
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+        multiprocessing.set_start_method("spawn" if sys.argv[1:] else "fork", force=True)
+        train(1)
+"""
+
+
+@pytest.mark.full
+def test_children_are_covered_and_spawned_workers_find_the_scripts_classes(python):
+    status, _, err = python(CHILDREN, *RUN, "program.py", "fork", "spawn")
+    assert status == 0, err
+    assert len(re.findall(r"DataLoader +program.py:\d+ +3 ", err)) == 3
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("outside", ["torchrun", "pinlane"])
+def test_each_rank_of_torchrun_prints_its_table(python, outside):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={free_port()}"]
+    launcher = torchrun + RUN if outside == "torchrun" else RUN + torchrun
+    status, _, err = python(CHILDREN, *launcher, "program.py")
+    assert status == 0, err
+    assert sorted(re.findall(r"pinlane run, rank (\d)\n.*\nDataLoader ", err)) == ["0", "1"]
+
+
+def test_each_extra_option_has_a_flag():
+    assert {each.name for each in command.params} == {*EXTRA_NAMES, "num_workers", "program"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "Name a script"),
+        (["-m"], "Name a script"),
+        (["--concurrency", "0", "a.py"], "--concurrency"),
+        (["--concurency", "2", "a.py"], "No such option"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, words):
+    result = CliRunner().invoke(main, ["run", *arguments])
+    assert result.exit_code == 2
+    assert words in result.output
