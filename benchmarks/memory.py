@@ -59,7 +59,7 @@ def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
     elif group == "pin":
         yield row("GB/s", "gb_per_s", "memcpy", "copy_gb_per_s", at_least=0.9)
     else:
-        yield from against_torch("microseconds", "us", at_most=5)
+        yield from against_torch("microseconds", "us", at_most=2.5)
 
 
 @click.command(help=__doc__)
