@@ -41,7 +41,7 @@ lint: $(VENV)/.dev
 	$(PY) -m mypy
 
 # BENCH="waiting -r 9" runs one part, or more rounds. The results stay in build/bench.
-bench: $(VENV)/.bench $(VISION_VENV)/.vision
+bench: $(VENV)/.bench $(VISION_VENV)/.dali
 	$(FROM_SOURCE) $(PY) -m benchmarks --vision-python $(VISION_VENV)/bin/python $(BENCH)
 
 # Rewrites the tables and the chart of the README and docs/benchmarks.md from those results.
@@ -73,4 +73,8 @@ $(VISION_VENV)/.vision: pyproject.toml requirements/vision.txt
 	test -x $(VISION_VENV)/bin/python || $(PYTHON) -m venv $(VISION_VENV)
 	$(VISION_VENV)/bin/python -m pip install --quiet --disable-pip-version-check . -r requirements/vision.txt
 	$(VISION_VENV)/bin/python -m pip uninstall --quiet --yes pinlane
+	touch $@
+
+$(VISION_VENV)/.dali: $(VISION_VENV)/.vision requirements/dali.txt
+	$(VISION_VENV)/bin/python -m pip install --quiet --disable-pip-version-check -r requirements/dali.txt
 	touch $@

@@ -82,7 +82,8 @@ def cutmix(root: Path) -> Pipeline:
 
 def randaugment(root: Path) -> Pipeline:
     """timm's training transform and `fast_collate`, which leave the images as uint8."""
-    from timm.data import create_transform, fast_collate
+    from timm.data import create_transform
+    from timm.data.loader import fast_collate
 
     transform = create_transform(
         SIDE, is_training=True, auto_augment="rand-m9-mstd0.5-inc1", use_prefetcher=True
