@@ -1,13 +1,13 @@
 """Grain, set up to deliver a workload's batches in order and pinned by torch's allocator."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -19,9 +19,22 @@ PREFETCH = 2
 LARGE_BYTES = 2**18  # a smaller array is faster in a pickle than in a segment of its own
 
 
+def _convert(kind: type, function: Callable, nest: Any) -> Any:
+    """Convert the leaves of one kind. torch's pytree would miss those of a BatchEncoding."""
+    if isinstance(nest, kind):
+        return function(nest)
+    if isinstance(nest, Mapping):
+        return {key: _convert(kind, function, value) for key, value in nest.items()}
+    if isinstance(nest, list | tuple) and nest and not isinstance(nest[0], str):
+        return type(nest)(_convert(kind, function, value) for value in nest)
+    if dataclasses.is_dataclass(nest):
+        return type(nest)(**_convert(kind, function, vars(nest)))
+    return nest
+
+
 def _as_arrays(nest: Any) -> Any:
     """Grain moves only NumPy arrays through shared memory."""
-    return tree_map_only(torch.Tensor, torch.Tensor.numpy, nest)
+    return _convert(torch.Tensor, torch.Tensor.numpy, nest)
 
 
 def _sample(workload: Workload, number: int) -> Any:
@@ -34,7 +47,7 @@ def _batch(workload: Workload, position: int) -> Any:
 
 
 def _pinned(batch: Any) -> Any:
-    return pin_memory(tree_map_only(np.ndarray, torch.from_numpy, batch))
+    return pin_memory(_convert(np.ndarray, torch.from_numpy, batch))
 
 
 def _one_torch_thread(worker: int, workers: int) -> None:

@@ -117,7 +117,7 @@ def _show_medians(readings: Readings) -> None:
 @report.choose("-g", "--rows", "groups", among=GROUPS)
 @click.option("--workers", type=click.IntRange(min=1), default=2)
 @click.option("--chart", type=click.Path(dir_okay=False), help="Draw the speeds into this file.")
-@report.options(rounds=3, seconds=0.8)
+@report.options(rounds=3, seconds=0.6)
 def main(workloads, contenders, groups, workers, chart, rounds, seconds, fresh, json_path):
     pairs = [(GROUPS[g], w) for g in groups for w in workloads if w in GROUPS[g].workloads]
     plan = {

@@ -22,7 +22,8 @@ from benchmarks.workloads import MAIN, Workload
 
 SEED_WORKERS = 2
 MANY_WORKERS = 16
-SETTLE_FACTOR = 2  # "auto" may search for this many times as long as it is then timed
+SETTLE_FACTOR = 3  # "auto" may search for this many times as long as it is then timed
+COUNTS = (0, 1, 2, 3, 4, 8)
 START_METHODS = ("spawn", "forkserver")
 MODES = {"seed": {"seed": 0}, "default": {}}
 
@@ -81,11 +82,11 @@ def _auto_trial(name: str, workers: int | str, seconds: float) -> Trial:
     )
 
 
-def _auto_rows(readings: Readings, name: str, counts: range) -> Iterator[Row]:
+def _auto_rows(readings: Readings, name: str, counts: tuple[int, ...]) -> Iterator[Row]:
     figure, unit = ("share", shares.UNIT) if name == "uneven" else ("batches_per_s", "batches/s")
     fixed = {count: readings.median(f"auto/{name}/{count}", figure) for count in counts}
     best, ours = max(fixed, key=fixed.get), readings.median(f"auto/{name}/auto", figure)
-    note = f"the best count from 0 to {counts[-1]}"
+    note = f"the best of {', '.join(map(str, counts))}"
     yield Row(
         f"auto on {name}", unit, ours, f"{best} workers", fixed[best], at_least=0.9, note=note
     )
@@ -142,13 +143,16 @@ def _start_rows(readings: Readings, method: str, workers: int) -> Iterator[Row]:
     among=dict.fromkeys([*_SEED_WORKLOADS, *_EVEN_WORKLOADS, *_AUTO_WORKLOADS, *START_METHODS]),
 )
 @click.option(
-    "--workers",
-    type=click.IntRange(min=1),
-    default=8,
-    help="How many to start, and the largest fixed count that auto is held against.",
+    "--count",
+    "counts",
+    type=click.IntRange(min=0),
+    multiple=True,
+    default=COUNTS,
+    help="A fixed count of workers that auto is held against. Repeatable.",
 )
-@report.options(rounds=3, seconds=1.5)
-def main(groups, names, workers, rounds, seconds, fresh, json_path):
+@click.option("--workers", type=click.IntRange(min=1), default=8, help="How many to start.")
+@report.options(rounds=3, seconds=1.0)
+def main(groups, names, counts, workers, rounds, seconds, fresh, json_path):
     def chosen(group: str, among: dict) -> dict:
         return {name: among[name] for name in among if group in groups and name in names}
 
@@ -157,18 +161,18 @@ def main(groups, names, workers, rounds, seconds, fresh, json_path):
     methods = chosen("start", dict.fromkeys(START_METHODS))
     if not (seed or locked or auto or methods):
         raise click.UsageError("None of those rows has those workloads.")
-    counts = range(workers + 1)
     plan = _both_modes("seed", seed, SEED_WORKERS, seconds)
     plan |= _both_modes("locked", locked, MANY_WORKERS, seconds)
     for name, count in itertools.product(auto, ["auto", *counts]):
         plan[f"auto/{name}/{count}"] = _auto_trial(name, count, seconds)
-    readings = in_turns(plan, rounds, fresh)
+    once = [name for name in plan if not name.startswith("seed/")]
+    readings = in_turns(plan, rounds, fresh, once)
     starts = {
         f"start/{method}/{contender}": functools.partial(start, contender, method, workers)
         for method, contender in itertools.product(methods, ("pinlane", "torch"))
     }
     # Always fresh: a forked trial would inherit our fork server, which has imported torch already.
-    readings.update(in_turns(starts, rounds, fresh=True))
+    readings.update(in_turns(starts, rounds, fresh=True, once=starts))
     rows = [
         *(row for name in seed for row in _seed_rows(readings, name)),
         *(row for name in locked for row in _locked_rows(readings, name)),

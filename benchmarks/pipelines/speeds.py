@@ -25,6 +25,13 @@ def _can_run(contender: str, name: str) -> bool:
     return name != "webdataset" or contender not in PEERS  # Grain needs random access
 
 
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # its parent package
+        return False
+
+
 def _trial(contender: str, *arguments: object) -> Trial:
     if contender == "limit":
         return functools.partial(trials.limit, *arguments)
@@ -50,12 +57,15 @@ def _rows(readings: Readings, name: str) -> Iterator[Row]:
 @report.choose("-w", "--workload", "names", among=PIPELINES)
 @report.choose("-c", "--contender", "contenders", among=CONTENDERS)
 @click.option("--workers", type=click.IntRange(min=1, max=files.SHARDS), default=2)
-@report.options(rounds=3, seconds=1.5)
+@report.options(rounds=3, seconds=1.2)
 def main(names, contenders, workers, rounds, seconds, fresh, json_path):
     pairs = [(name, side) for name in names for side in contenders if _can_run(side, name)]
+    if ("imagefolder", "dali") in pairs and not is_installed("nvidia.dali"):
+        pairs.remove(("imagefolder", "dali"))
+        click.echo("DALI is left out, as it is not installed. `make bench` installs it.", err=True)
     if not pairs:
         raise click.UsageError("None of those contenders can run those workloads.")
-    if importlib.util.find_spec("torchvision") is None:
+    if not is_installed("torchvision"):
         raise click.ClickException("This needs torchvision. Run `make bench BENCH=pipelines`.")
     with tempfile.TemporaryDirectory(prefix="pinlane-bench-") as folder:
         files.write(root := Path(folder))

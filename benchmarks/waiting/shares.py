@@ -69,7 +69,7 @@ def _rows(readings: Readings, name: str) -> Iterator[Row]:
 @click.command(help=__doc__)
 @report.choose("-w", "--workload", "workloads", among=WORKLOADS)
 @report.choose("-c", "--contender", "contenders", among=CONTENDERS)
-@report.options(rounds=3, seconds=3.0)
+@report.options(rounds=3, seconds=2.0)
 def main(workloads, contenders, rounds, seconds, fresh, json_path):
     plan = {
         f"{name}/{label}": functools.partial(measure, setup, WORKLOADS[name], seconds)
