@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import random
 import statistics
 import time
@@ -123,4 +124,34 @@ def cached_empty(contender: str, nbytes: int, seconds: float) -> Reading:
     (taken,) = _median_seconds([call], seconds)
     block = call()
     _require_locked(block.nbytes)
+    return {"us": 1e6 * taken}
+
+
+def transfer(contender: str, kind: str, nbytes: int, seconds: float) -> Reading:
+    """Copy one tensor on the fake device, and wait for it. Its copies are plain memcpy calls."""
+    from tests.backends.rigs.lazydev import Lazydev
+
+    Lazydev()
+    os.environ["PINLANE_ACCELERATOR"] = "torch"
+    device, stream = torch.device("lazydev:0"), torch.accelerator.current_stream()
+    source = torch.rand(nbytes // 4)
+    pinned, moved = source.pin_memory(), source.to(device)
+    ours, stock = {
+        "pinned": (lambda: pinlane.to_device(pinned), lambda: pinned.to(device, non_blocking=True)),
+        "unpinned": (
+            lambda: pinlane.to_device(source),
+            lambda: source.pin_memory().to(device, non_blocking=True),
+        ),
+        "download": (lambda: pinlane.to_host(moved), lambda: moved.to("cpu", non_blocking=True)),
+    }[kind]
+    copy = ours if contender == "pinlane" else stock
+
+    def call() -> torch.Tensor:
+        result = copy()
+        stream.synchronize()
+        return result
+
+    (taken,) = _median_seconds([call], seconds)
+    if not torch.equal(call().cpu(), source):
+        raise RuntimeError("The copy differs from its source.")
     return {"us": 1e6 * taken}

@@ -11,6 +11,11 @@ from benchmarks.report import Row
 
 LIVE_BLOCKS = 64
 CONTENDERS = ("pinlane", "stock", "tuned")
+TRANSFERS = {
+    "pinned": "to_device of 16 KiB, pinned",
+    "unpinned": "to_device of 16 KiB, unpinned",
+    "download": "to_host of 16 KiB",
+}
 SIZES = {"4 KiB": 4096, "1 MiB": MIB, "8 MiB": 8 * MIB, "128 MiB": 128 * MIB}
 
 
@@ -25,6 +30,10 @@ def plan(seconds: float) -> dict[str, dict[str, partial]]:
         "pin": {
             f"pin_memory of {size}": partial(blocks.pin, nbytes=SIZES[size], seconds=seconds)
             for size in ("1 MiB", "8 MiB", "128 MiB")
+        },
+        "transfer": {
+            name: partial(blocks.transfer, kind=kind, nbytes=16 << 10, seconds=seconds)
+            for kind, name in TRANSFERS.items()
         },
         "empty": {
             f"cached empty of {size}, and release": partial(

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from pinlane.loader.shared_list import SharedList
     from pinlane.loader.stats import LoaderStats, SlowSample, WorkerStats
     from pinlane.pinning.patch import patch_torch
+    from pinlane.transfers.offload import offload, restore
 
 _NEED_TORCH = {
     "DataLoader": "pinlane.loader.dataloader",
@@ -60,7 +61,9 @@ _NEED_TORCH = {
     "adopt": "pinlane.integrations.adoption",
     "install": "pinlane.integrations.adoption",
     "loader_stats": "pinlane.integrations.adoption",
+    "offload": "pinlane.transfers.offload",
     "patch_torch": "pinlane.pinning.patch",
+    "restore": "pinlane.transfers.offload",
     "sample_seed": "pinlane.loader.fetch.seeding",
 }
 
@@ -96,11 +99,13 @@ __all__ = [
     "loader_stats",
     "mem_get_info",
     "memory_stats",
+    "offload",
     "patch_torch",
     "pin_in_place",
     "pin_memory",
     "record_history",
     "register_accelerator",
+    "restore",
     "sample_seed",
     "sanitize",
     "set_memory_limit",

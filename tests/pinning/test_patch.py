@@ -125,7 +125,81 @@ def test_the_torch_back_end_does_not_recurse(rig):
         pinned = torch.ones(8).pin_memory()
         assert pinned.is_pinned()
         assert pinlane.memory_stats().requested_bytes == pinned.nbytes
+        assert torch.empty(4, pin_memory=True).is_pinned()
         stock = torch.utils.data.DataLoader(torch.arange(8), 4, num_workers=1, pin_memory=True)
         batches = list(stock)
         assert pinlane.memory_stats().requested_bytes == pinned.nbytes + 8 * 8
     assert all(tensor.is_pinned() for tensor in (pinned, *batches))
+
+
+FACTORIES = {
+    "empty": lambda **options: torch.empty(3, 1, 2, dtype=torch.half, **options).fill_(1),
+    "no items": lambda **options: torch.empty(0, 2, **options),
+    "format": lambda **o: torch.empty(2, 3, 2, 2, memory_format=torch.channels_last, **o).zero_(),
+    "strided": lambda **options: torch.empty_strided((2, 2), (8, 2), **options).zero_(),
+    "like": lambda **options: torch.ones_like(torch.ones(2, 3).t(), **options),
+    "random": lambda **o: torch.randn(5, generator=torch.Generator().manual_seed(1), **o),
+    "tensor": lambda **options: torch.tensor([[1, 2]], **options),
+    "arange": lambda **options: torch.arange(7, **options),
+    "gradient": lambda **options: torch.zeros(4, requires_grad=True, **options),
+    "method": lambda **options: torch.ones(2).long().new_full((3,), 7, **options),
+}
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_factories_pin_through_the_hooks(sim, name):
+    expected = FACTORIES[name]()
+    with pinlane.patch_torch():
+        made = FACTORIES[name](pin_memory=True)
+        assert not pinlane.is_pinned(FACTORIES[name](pin_memory=False))
+    assert pinlane.is_pinned(made)
+    assert_same(made, expected)
+    assert (made.stride(), made.requires_grad) == (expected.stride(), expected.requires_grad)
+    assert made.is_leaf
+
+
+def test_factories_keep_to_the_limit_on_any_thread_until_exit(host):
+    original, errors = torch.empty, []
+
+    def too_much():
+        with pytest.raises(pinlane.OutOfPinnedMemoryError) as caught:
+            torch.empty(64 << 20, dtype=torch.uint8, pin_memory=True)
+        errors.append(caught.type)
+
+    pinlane.set_memory_limit("1MiB")
+    with pinlane.patch_torch():
+        thread = threading.Thread(target=too_much)
+        thread.start()
+        thread.join()
+    assert errors == [pinlane.OutOfPinnedMemoryError]
+    assert torch.empty is original
+    assert "new_empty" not in vars(torch.Tensor)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("first", ["inside", "outside"])
+def test_torchs_tables_of_factories_work_wherever_they_were_built(first):
+    code = f"""
+        import pickle, pinlane, torch
+
+        def make(x):
+            return torch.zeros(2) + torch.arange(2) + x.new_ones(2) + torch.tensor([1.0, 1.0])
+
+        def check():
+            with torch.device("meta"):
+                assert torch.empty(2).is_meta
+            torch.compiler.reset()
+            x = torch.ones(1)
+            assert torch.compile(make, backend="aot_eager", fullgraph=True)(x).tolist() == [2, 3]
+            assert torch.jit.script(make)(x).tolist() == [2, 3]
+            assert pickle.loads(pickle.dumps(torch.zeros))(1).tolist() == [0]
+
+        if {first == "outside"}:
+            check()
+        with pinlane.patch_torch():
+            check()
+            pinning = torch.compile(lambda: torch.ones(2, pin_memory=True), backend="eager")
+            assert pinlane.is_pinned(pinning())
+        check()
+        """
+    run_python(code, env={"PINLANE_ACCELERATOR": "sim"})

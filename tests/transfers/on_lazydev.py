@@ -1,5 +1,7 @@
 """Run by test_via_torch.py, in a process whose torch has the fake device."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -134,3 +136,67 @@ def test_a_batch_that_is_due_during_a_capture_leaves_the_capture_alone(rig, monk
                 call()
         uploader.close()
     assert not any(upload.fence.done() for upload in uploads)
+
+
+def test_a_state_dict_that_is_kept_is_not_overwritten_by_the_next_offload(rig):
+    model = pinlane.offload(torch.nn.Linear(2, 2).to("lazydev"))
+    kept = model.state_dict()
+    expected = kept["weight"].clone()
+    pinlane.restore(model).weight.data += 1
+    assert_same(pinlane.offload(model).weight.detach(), expected + 1)
+    assert_same(kept["weight"], expected)
+
+
+def test_a_restored_models_buffers_make_way_at_the_limit(rig):
+    first, second = (torch.nn.Linear(1024, 1024).to("lazydev") for _ in range(2))
+    pinlane.set_memory_limit("6MiB")
+    pinlane.restore(pinlane.offload(first))
+    assert pinlane.is_pinned(pinlane.offload(second))
+
+
+def test_a_model_larger_than_the_limit_is_restored_from_the_heap(rig):
+    model = torch.nn.Linear(1024, 2048)
+    expected = model.weight.detach().clone()
+    pinlane.set_memory_limit("2MiB")
+    assert_same(pinlane.restore(model, "lazydev:1").weight.detach().cpu(), expected)
+
+
+def test_a_tensor_that_torch_cannot_swap_is_named_and_nothing_moves(rig):
+    model = torch.nn.Linear(2, 3).to("lazydev")
+    held = weakref.ref(model.bias)
+    with pytest.raises(pinlane.PinlaneError, match=r"shape \(3,\).*weak reference"):
+        pinlane.offload(model)
+    assert model.weight.device == held().device == torch.device("lazydev:0")
+
+
+def test_a_distributed_wrapper_is_refused(rig):
+    model = torch.nn.Linear(2, 2).to("lazydev")
+    kind = torch.nn.parallel.DistributedDataParallel
+    wrapper = kind.__new__(kind)  # the fake device has no process group
+    torch.nn.Module.__init__(wrapper)
+    wrapper.module = model
+    with pytest.raises(TypeError, match="stop averaging gradients"):
+        pinlane.offload(wrapper)
+
+
+def test_saved_activations_keep_to_the_limit(rig):
+    def gradient():
+        x = torch.ones(1 << 19).to("lazydev").requires_grad_()
+        with torch.autograd.graph.save_on_cpu(pin_memory=True, device_type="lazydev"):
+            loss = (x * x).sum()
+        held = pinlane.memory_stats().requested_bytes
+        loss.backward()
+        return held, set(x.grad.cpu().tolist())
+
+    with pinlane.patch_torch():
+        assert gradient() == (4 << 20, {2})
+        pinlane.set_memory_limit("1MiB")
+        with pytest.raises(pinlane.OutOfPinnedMemoryError):
+            gradient()
+
+
+def test_weights_that_lie_in_one_storage_are_restored_into_one(rig):
+    flat = torch.arange(20.0).to("lazydev")
+    model = pinlane.restore(pinlane.offload(torch.nn.ParameterList([flat[:7], flat[7:]])))
+    assert model[0].untyped_storage() is model[1].untyped_storage() is not flat.untyped_storage()
+    assert_same(model[1].detach().cpu(), torch.arange(7.0, 20.0))

@@ -86,6 +86,8 @@ def test_on_a_fake_device_with_torchs_own_streams():
         "tests/transfers/test_into.py",
         "tests/transfers/test_small_floats.py",
         "tests/transfers/test_staging.py",
+        "tests/transfers/test_offload.py",
+        "tests/integrations/test_dcp.py",
         "tests/arrays",
         "tests/backends/test_devices_with_loader.py",
     )

@@ -158,7 +158,9 @@ def from_torch_pool(hooks: AcceleratorHooks, nbytes: int) -> torch.UntypedStorag
     def allocate() -> torch.UntypedStorage:
         try:
             with hooks.around_torch_pool():
-                block = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+                block = torch_private.unpatched_empty(
+                    nbytes, dtype=torch.uint8, device="cpu", pin_memory=True
+                )
             return block.untyped_storage()
         except RuntimeError as error:
             raise OutOfPinnedMemoryError(

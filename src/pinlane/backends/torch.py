@@ -9,6 +9,7 @@ from pinlane.accelerator.detect import is_pinned_for_torch
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
 from pinlane.accelerator.hooks import AcceleratorHooks, RawAllocator
 from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError
+from pinlane.system import torch_private
 from pinlane.system.sizes import format_size
 
 # How torch and its extensions say that a device does not offer something.
@@ -57,7 +58,9 @@ class TorchPool(AcceleratorHooks):
     def allocate(self, nbytes: int) -> int:
         torch = self._torch
         try:
-            block = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            block = torch_private.unpatched_empty(
+                nbytes, dtype=torch.uint8, device="cpu", pin_memory=True
+            )
         except RuntimeError as error:
             raise OutOfPinnedMemoryError(
                 f"torch could not pin {format_size(nbytes)} for {self.torch_device_type}: {error}"

@@ -112,10 +112,19 @@ def pinned_copies(
     place: placing.Place = placing.place,
     *,
     even_pinned: bool = False,
+    keep_alignment: bool = False,
 ) -> list[Any]:
-    """Replace the dense host arrays in this list by pinned copies, and return it."""
+    """Replace the dense host arrays in this list by pinned copies, and return it.
+
+    CPU kernels round differently at another alignment. With `keep_alignment` each array keeps its
+    own, and shares a storage only with those that it overlaps.
+    """
     extents = [leaves.extent(array) for array in arrays]
-    regions = leaves.regions(extents)
+    regions = leaves.regions(extents, 0 if keep_alignment else math.inf)
+    if keep_alignment:
+        regions = [
+            r if r.misaligned else r._replace(lead=r.start % ALIGNMENT_BYTES) for r in regions
+        ]
     if hooks is not None and not even_pinned:
         regions = [r for r in regions if not placing.covers(hooks, r.start, r.nbytes)]
     requests = [layout.contents(region, extents) for region in regions]

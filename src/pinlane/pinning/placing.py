@@ -64,6 +64,13 @@ def allocate(hooks: AcceleratorHooks | None, nbytes: int) -> Bytes:
     return in_slot(nbytes) if in_slot else np.empty(nbytes, np.uint8)
 
 
+def new_storage(hooks: AcceleratorHooks, nbytes: int) -> Any:
+    """A pinned torch storage."""
+    if uses_torch_pool(hooks):
+        return leaves.adapter().from_torch_pool(hooks, nbytes)
+    return leaves.adapter().storage(allocate(hooks, nbytes))
+
+
 def place(hooks: AcceleratorHooks | None, requests: Sequence[Contents]) -> list[Placed]:
     """Make room for regions. Small ones of like size share a block, and never a large one's."""
     torch_pool = hooks if hooks is not None and uses_torch_pool(hooks) else None

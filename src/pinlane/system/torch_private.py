@@ -22,6 +22,10 @@ NAMES = {
     "set_neg": "torch._C:_set_neg",
     "no_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
     "make_subclass": "torch:Tensor._make_subclass",
+    "can_set_data": "torch:_has_compatible_shallow_copy_type",
+    "is_view": "torch:Tensor._is_view",
+    "unpatched_empty": "torch._C:_VariableFunctions.empty",
+    "register_script_builtin": "torch.jit._builtins:_register_builtin",
     "coo_indices": "torch:Tensor._indices",
     "coo_values": "torch:Tensor._values",
     "jagged_sizes": "torch.nested._internal.nested_tensor:_tensor_symint_registry",
@@ -81,6 +85,13 @@ def own_tensors(module: Any) -> dict[str, Any]:
     return {
         n: t for n, t in (*module._parameters.items(), *module._buffers.items()) if t is not None
     }
+
+
+def reattach_hooks(tensor: Any) -> None:
+    """`swap_tensors` leaves a tensor's hooks with the Python object, where autograd misses them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
 
 
 def apply_to(module: Any, convert: Any) -> None:

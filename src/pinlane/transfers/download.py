@@ -60,7 +60,7 @@ def _plan(sources: dict[int, OnDevice], keep_storages: bool) -> Iterator[_Downlo
         chosen = [positions[index] for index in region.indices]
         payload = sum([extents[index].form.nbytes for index in region.indices])
         # A few columns of a matrix span nearly all of it, and are cheaper to copy one by one.
-        if len(chosen) > 1 and 2 * payload >= region.nbytes:
+        if len(chosen) > 1 and (keep_storages or 2 * payload >= region.nbytes):
             yield _Download(sources[chosen[0]], chosen, layout.contents(region, extents), region)
             continue
         for position in chosen:

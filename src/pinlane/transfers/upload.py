@@ -1,5 +1,6 @@
 """A nest on its way to a device."""
 
+import math
 from typing import Any, NamedTuple
 
 from pinlane.arrays import leaves
@@ -31,11 +32,15 @@ class Upload:
         ]
         self._positions = [index for index, array in enumerate(arrays) if array is not None]
         self._extents = [_aligned_extent(arrays[index]) for index in self._positions]
-        regions = leaves.regions(self._extents)
         if keep_storages:
+            # Unpinned neighbours, as in a checkpoint's file, go apart so that each is aligned.
+            pinned = all(
+                coalesce.pinned_range(link.hooks, *e.range) for e in self._extents if e.nbytes
+            )
+            regions = leaves.regions(self._extents, math.inf if pinned else 0)
             bundles = [coalesce.alone(link.hooks, region) for region in regions]
         else:
-            bundles = list(coalesce.bundles(link.hooks, regions))
+            bundles = list(coalesce.bundles(link.hooks, leaves.regions(self._extents)))
         self._sent = [self._send(sender, bundle) for bundle in bundles]
         self.fence = sender.last.fence if sender.last else None
 

@@ -14,11 +14,14 @@ from benchmarks.lockdev import add_device
 
 @cache
 def _install():
-    source, current = (
+    return add_device(
         Path(__file__).with_name("lazydev.cpp"),
-        torch.accelerator.current_device_index,
+        "-O0",
+        device_count=lambda: 2,
+        current_device=torch.accelerator.current_device_index,
+        current_stream=torch.accelerator.current_stream,
+        stream=lambda stream: stream,
     )
-    return add_device(source, "-O0", device_count=lambda: 2, current_device=current)
 
 
 class Lazydev:
