@@ -131,6 +131,8 @@ def transfer(contender: str, kind: str, nbytes: int, seconds: float) -> Reading:
     """Copy one tensor on the fake device, and wait for it. Its copies are plain memcpy calls."""
     from tests.backends.rigs.lazydev import Lazydev
 
+    if contender == "tuned":
+        torch._C._accelerator_setAllocatorSettings(TUNED)
     Lazydev()
     os.environ["PINLANE_ACCELERATOR"] = "torch"
     device, stream = torch.device("lazydev:0"), torch.accelerator.current_stream()

@@ -65,6 +65,8 @@ def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
         yield row("peak locked MiB", "locked_mib", "live peak", "asked_mib", at_most=1.35)
         yield from against_torch("driver allocations per 1,000, warm", "calls_per_1000")
         yield from against_torch("mean microseconds per allocation, warm", "mean_replace_us")
+    elif group == "transfer":
+        yield from against_torch("microseconds", "us", at_most=5)
     elif group == "pin":
         yield row("GB/s", "gb_per_s", "memcpy", "copy_gb_per_s", at_least=0.9)
     else:

@@ -7,6 +7,7 @@ import torch
 
 import pinlane
 from pinlane.accelerator.fences import fencing
+from pinlane.arrays.nests import Nest
 from pinlane.transfers import in_flight
 from pinlane.transfers.uploader import Uploader
 from tests.backends.rigs import choice
@@ -200,3 +201,19 @@ def test_weights_that_lie_in_one_storage_are_restored_into_one(rig):
     model = pinlane.restore(pinlane.offload(torch.nn.ParameterList([flat[:7], flat[7:]])))
     assert model[0].untyped_storage() is model[1].untyped_storage() is not flat.untyped_storage()
     assert_same(model[1].detach().cpu(), torch.arange(7.0, 20.0))
+
+
+@pytest.mark.parametrize("prepare", [torch.clone, torch.Tensor.pin_memory, pinlane.pin_memory])
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_one_plain_tensor_needs_no_nest(rig, monkeypatch, prepare, non_blocking):
+    expected = torch.randn(2, 3, 1, 1).as_strided((2, 3, 1, 1), (3, 1, 3, 3))
+    source = prepare(expected)
+    with monkeypatch.context() as patch:
+        patch.delattr(Nest, "__init__")
+        moved = pinlane.to_device(source)
+        assert not in_flight.transfers()[-1].fence.done()
+        del source
+        back = pinlane.to_host(moved, non_blocking)
+    pinlane.wait(back)
+    assert_same(back, expected)
+    assert back.stride() == moved.stride() == expected.stride()

@@ -15,6 +15,7 @@ from pinlane.system.sizes import format_size
 
 CONJUGATE, NEGATIVE, REQUIRES_GRAD = 1, 2, 4
 
+_CPU = torch.device("cpu")
 _SHARED = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
 NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {getattr(torch, n): np.dtype(n) for n in _SHARED}
 TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
@@ -52,16 +53,22 @@ def is_dense(tensor: Any) -> bool:
 
 
 def is_plain(obj: Any) -> bool:
-    """Whether it is a dense and contiguous tensor that is nothing but its bytes.
+    """Whether it is a tensor on the host of which `is_only_bytes` holds."""
+    return type(obj) is torch.Tensor and obj.is_cpu and is_only_bytes(obj)
+
+
+def is_only_bytes(tensor: torch.Tensor) -> bool:
+    """Whether a tensor of no subclass, on any device, is nothing but contiguous bytes.
 
     So it has no gradient, lazy sign or attributes, and no mode would make it fake.
     """
     return (
-        is_dense(obj)
-        and obj.is_contiguous()
-        and not (obj.requires_grad or obj.is_conj() or obj.is_neg() or obj.__dict__)
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
         and not torch_private.dispatch_depth()
-        and obj.data_ptr() != 0
+        and tensor.data_ptr() != 0
     )
 
 
@@ -154,20 +161,29 @@ def _flagged(tensor: torch.Tensor, flags: int) -> torch.Tensor:
 
 def from_torch_pool(hooks: AcceleratorHooks, nbytes: int) -> torch.UntypedStorage:
     """Pinned bytes whose copies torch tracks, as long as views are made of this very storage."""
+    return empty_in_torch_pool(hooks, (nbytes,), torch.uint8, nbytes).untyped_storage()
+
+
+def empty_in_torch_pool(
+    hooks: AcceleratorHooks, shape: tuple[int, ...], dtype: torch.dtype, nbytes: int
+) -> torch.Tensor:
+    """A tensor of torch's own pinned pool, counted against the limit. `nbytes` is its size."""
+    made: list[torch.Tensor] = []
 
     def allocate() -> torch.UntypedStorage:
         try:
             with hooks.around_torch_pool():
-                block = torch_private.unpatched_empty(
-                    nbytes, dtype=torch.uint8, device="cpu", pin_memory=True
+                made.append(
+                    torch_private.unpatched_empty(shape, dtype=dtype, device=_CPU, pin_memory=True)
                 )
-            return block.untyped_storage()
+            return made[-1].untyped_storage()
         except RuntimeError as error:
             raise OutOfPinnedMemoryError(
                 f"torch could not pin {format_size(nbytes)} for {hooks.name}: {error}"
             ) from error
 
-    return foreign.adopt(nbytes, allocate)
+    foreign.adopt(nbytes, allocate)
+    return made.pop()
 
 
 def as_bytes(source: torch.UntypedStorage) -> torch.Tensor:

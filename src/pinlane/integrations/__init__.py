@@ -1,3 +1,3 @@
-"""Helpers for frameworks that would swap pinlane's DataLoader for torch's own."""
+"""Helpers for training frameworks, and for torch's distributed checkpoints."""
 
 __all__ = ["accelerate", "dcp", "lightning", "ray", "transformers"]

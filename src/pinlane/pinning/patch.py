@@ -10,7 +10,7 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from pinlane.arrays import leaves
-from pinlane.pinning import pin
+from pinlane.pinning import pin, placing
 from pinlane.system import forks, torch_private
 from pinlane.system.warn import deprecated
 
@@ -142,7 +142,7 @@ def _make_pinned(factory: Callable[..., Any], args: Any, kwargs: dict[str, Any])
     is_empty = "empty" in factory.__name__ and not torch.are_deterministic_algorithms_enabled()
     requires_grad = made.requires_grad
     if is_empty and leaves.is_plain(made.requires_grad_(False)):  # its pages are never touched
-        pinned = pin.empty(made.shape, made.dtype).as_strided_(made.shape, made.stride())
+        pinned = pin.empty_like(placing.pinning_accelerator(), made)
     else:
         pinned = pin.pin_memory(made.detach())
     return pinned.requires_grad_() if requires_grad else pinned

@@ -65,13 +65,17 @@ def pin_memory(obj: T, device: object = None) -> T:
 def _pin_plain(tensor: Any) -> Any:
     """The commonest call, without the cost of a nest. None leaves it to the general way."""
     hooks, nbytes = placing.pinning_accelerator(), tensor.nbytes
-    if not hooks or placing.uses_torch_pool(hooks):
+    if hooks is None:
         return None
     if placing.covers(hooks, tensor.data_ptr(), nbytes):
-        return None
-    buffer = placing.allocate(hooks, nbytes)
-    pinned = leaves.adapter().contiguous(buffer, 0, tensor.shape, tensor.dtype)
-    return pinned.copy_(tensor) if pinned.stride() == tensor.stride() else None
+        return tensor
+    return empty_like(hooks, tensor).copy_(tensor)
+
+
+def empty_like(hooks: AcceleratorHooks | None, tensor: Any) -> Any:
+    """`empty_tensor` for a contiguous tensor, whose axes of size 1 may have any stride."""
+    pinned, strides = empty_tensor(hooks, tuple(tensor.shape), tensor.dtype), tensor.stride()
+    return pinned if pinned.stride() == strides else pinned.as_strided_(tensor.shape, strides)
 
 
 def pin_for(hooks: AcceleratorHooks, obj: Any) -> Any:
@@ -232,7 +236,9 @@ def empty_tensor(hooks: AcceleratorHooks | None, shape: tuple[int, ...], dtype: 
     """`empty` of a torch dtype, for a given accelerator or, with None, in a worker."""
     tensors, nbytes = leaves.adapter(), math.prod(shape) * dtype.itemsize
     if hooks is not None and placing.uses_torch_pool(hooks):
-        storage = tensors.from_torch_pool(hooks, nbytes or ALIGNMENT_BYTES)
+        if nbytes:
+            return tensors.empty_in_torch_pool(hooks, shape, dtype, nbytes)
+        storage = tensors.from_torch_pool(hooks, ALIGNMENT_BYTES)
         return tensors.view_of_storage(storage, 0, tensors.contiguous_form(shape, dtype))
     if hooks is not None and nbytes and (typestr := tensors.TYPESTRS.get(dtype)):
         return tensors.from_numpy(pools.allocator_for(hooks).allocate(nbytes, shape, typestr))

@@ -24,6 +24,7 @@ NAMES = {
     "make_subclass": "torch:Tensor._make_subclass",
     "can_set_data": "torch:_has_compatible_shallow_copy_type",
     "is_view": "torch:Tensor._is_view",
+    "unpatched_is_pinned": "torch._C:TensorBase.is_pinned",
     "unpatched_empty": "torch._C:_VariableFunctions.empty",
     "register_script_builtin": "torch.jit._builtins:_register_builtin",
     "coo_indices": "torch:Tensor._indices",

@@ -1,5 +1,7 @@
 """`to_device`, `to_host`, `wait` and `synchronize`."""
 
+import sys
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from pinlane.accelerator import devices
@@ -52,6 +54,8 @@ def to_device(obj: Any, device: object = None, *, out: Any = None) -> Any:
     Example:
         >>> batch = pinlane.to_device({"image": torch.rand(3, 8, 8)})
     """
+    if out is None and _is_tensor(obj) and (moved := _single().to_device(obj, device)) is not None:
+        return moved
     found = Nest(obj, links.open_array)
     found.refuse_iterators("to_device")
     if out is None and FAKE in map(leaves.locate, found.leaves):
@@ -93,6 +97,12 @@ def to_host(obj: Any, non_blocking: bool = False, *, out: Any = None) -> Any:
         >>> state = pinlane.to_host(model.state_dict())
         >>> pinlane.to_host(model.state_dict(), out=state)  # later, with no allocation
     """
+    if (
+        out is None
+        and _is_tensor(obj)
+        and (back := _single().to_host(obj, non_blocking)) is not None
+    ):
+        return back
     hooks = current_accelerator()
     links.has_arrays(hooks)
     nest = leaves.take_apart(obj, links.open_array)
@@ -107,6 +117,18 @@ def to_host(obj: Any, non_blocking: bool = False, *, out: Any = None) -> Any:
             results[index] = copy
         result = nest.replace(results)
     return result if non_blocking else _after(result, begun)
+
+
+def _is_tensor(obj: object) -> bool:
+    """Of no subclass."""
+    return type(obj) is getattr(sys.modules.get("torch"), "Tensor", None)
+
+
+@cache
+def _single() -> Any:
+    from pinlane.transfers import single
+
+    return single
 
 
 def _after(result: T, transfers: list[Transfer]) -> T:

@@ -151,7 +151,8 @@ def report() -> None:
 
 def before_reading(ranges: Sequence[AddressRange], *, writing: bool = False) -> None:
     """pinlane is about to use host memory itself, so the copies that would race must end."""
-    if racing := [t for t in transfers() if (writing or t.copy.fills_host) and t.touches(ranges)]:
+    listed = transfers() if _queues else ()
+    if racing := [t for t in listed if (writing or t.copy.fills_host) and t.touches(ranges)]:
         wait(racing)
 
 

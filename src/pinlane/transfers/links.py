@@ -23,9 +23,9 @@ def link_to(device: Any, hooks: AcceleratorHooks | None = None) -> Link | None:
     """None stands for the host. `hooks` replaces the current accelerator."""
     kind, index = devices.parse(device)
     link: Link | None = None
-    if kind == "meta":
+    if kind is None or kind == "meta":
         hooks = hooks or current_accelerator()
-    elif hooks is None or kind not in (None, hooks.name, hooks.torch_device_type):
+    elif hooks is None or kind not in (hooks.name, hooks.torch_device_type):
         hooks = devices.resolve(device).hooks
     if kind == "meta":
         link = via_torch().link(hooks, kind, index)

@@ -55,6 +55,8 @@ class TorchStream(NamedTuple):
     def record(self) -> Fence:
         if self.stream is None:
             return PASSED
+        if torch.accelerator.current_device_index() == self.device.index:  # twice as fast
+            return _events.take(self.device, self.stream.record_event)
         with torch.accelerator.device_index(self.device.index):
             return _events.take(self.device, self.stream.record_event)
 
