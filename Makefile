@@ -7,7 +7,7 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check -c constraints.t
 PYTEST := $(PY) -m pytest -q -n 2 --dist worksteal
 FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo test test-all test-vision test-gpu lint bench bench-docs bench-gpu bench-gpu-tiny soak wheel
+.PHONY: demo test test-all test-vision test-gpu lint docs bench bench-docs bench-gpu bench-gpu-tiny soak wheel
 
 demo: $(VENV)/.dev
 	$(PY) examples/demo.py $(FOLDER)
@@ -40,6 +40,10 @@ lint: $(VENV)/.dev
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 
+# Any warning, such as a broken link, fails. Open build/site/index.html to read the result.
+docs: $(VENV)/.docs
+	$(PY) -m mkdocs build --strict
+
 # BENCH="waiting -r 9" runs one part, or more rounds. The results stay in build/bench.
 bench: $(VENV)/.bench $(VISION_VENV)/.dali
 	$(FROM_SOURCE) $(PY) -m benchmarks --vision-python $(VISION_VENV)/bin/python $(BENCH)
@@ -63,7 +67,11 @@ $(VENV)/.bench: $(VENV)/.dev requirements/bench.txt
 	$(PIP) -r requirements/bench.txt
 	touch $@
 
-$(VENV)/.all: $(VENV)/.bench requirements/all.txt requirements/apart.txt
+$(VENV)/.docs: $(VENV)/.dev requirements/docs.txt
+	$(PIP) -r requirements/docs.txt
+	touch $@
+
+$(VENV)/.all: $(VENV)/.bench $(VENV)/.docs requirements/all.txt requirements/apart.txt
 	$(PIP) -r requirements/all.txt
 	$(PIP) --no-deps --upgrade --target $(VENV)/apart -r requirements/apart.txt
 	touch $@

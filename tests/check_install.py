@@ -13,7 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WITHOUT_TORCH = """
-import importlib.util, numpy, pinlane
+import importlib.metadata, importlib.util, numpy, pinlane
+assert importlib.metadata.version("pinlane") == pinlane.__version__
 assert importlib.util.find_spec("torch") is None
 assert pinlane.is_pinned(pinlane.pin_memory({"a": numpy.ones(9)}))
 """

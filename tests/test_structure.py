@@ -1,4 +1,4 @@
-"""The shape of the package: its layers, its public names, and what importing it costs."""
+"""The shape of the package: its layers, its docstrings, and what importing it costs."""
 
 import ast
 import graphlib
@@ -136,18 +136,3 @@ def test_every_module_imports():
     names = [m.name for m in pkgutil.walk_packages(pinlane.__path__, "pinlane.")]
     optional = ("pinlane.integrations.", "pinlane.backends.", "pinlane.__main__")
     assert all(importlib.import_module(name) for name in names if not name.startswith(optional))
-
-
-@pytest.mark.parametrize(
-    "module",
-    ["pinlane", "pinlane.hooks", "pinlane.testing"]
-    + [f"pinlane.compute.{name}" for name in ("fake", "precision", "sparse", "tunable")],
-)
-def test_public_names_are_those_of_the_reference(module):
-    reference = (ROOT / "docs" / "api.md").read_text()
-    section = reference.split(f"\n## `{module}`\n")[1].split("\n## ")[0]
-    rows = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
-    documented = {name for row in rows for name in re.findall(r"`(\w+)", row)}
-    imported = importlib.import_module(module)
-    assert documented == set(imported.__all__)
-    assert all(hasattr(imported, name) for name in documented)

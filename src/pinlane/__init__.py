@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from pinlane.pinning.patch import patch_torch
     from pinlane.transfers.offload import offload, restore
 
+__version__ = "0.2.0"
+
 _NEED_TORCH = {
     "DataLoader": "pinlane.loader.dataloader",
     "LoaderStats": "pinlane.loader.stats",

@@ -4,6 +4,7 @@ import importlib
 
 import click
 
+import pinlane
 from pinlane.errors import PinlaneError
 
 COMMANDS = ("run", "doctor", "bench", "snapshot", "tune")
@@ -33,6 +34,6 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands)
-@click.version_option(package_name="pinlane")
+@click.version_option(pinlane.__version__, prog_name="pinlane")
 def main() -> None:
     """Device-agnostic pinned memory, and a DataLoader built on it."""

@@ -4,7 +4,6 @@ import contextvars
 import importlib
 import sys
 from dataclasses import dataclass
-from importlib import metadata
 
 import pinlane
 from pinlane.accelerator import registry
@@ -71,7 +70,7 @@ def examine() -> Report:
     """Look at every backend and the limits, and run the self-test."""
     torch_error = _load_torch()
     versions = {
-        "pinlane": next((d.version for d in metadata.distributions(name="pinlane")), "from source"),
+        "pinlane": pinlane.__version__,
         "python": sys.version.split()[0],
         "torch": None if torch_error else str(sys.modules["torch"].__version__),
     }
