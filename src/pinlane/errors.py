@@ -2,11 +2,11 @@
 
 
 class PinlaneError(Exception):
-    """Base of every pinlane error."""
+    """The base class of every pinlane error."""
 
 
 class AcceleratorUnavailableError(PinlaneError):
-    """An accelerator, or a capability of one, was asked for and is not there."""
+    """An accelerator, or a capability of one, was asked for but is not available."""
 
 
 class OutOfPinnedMemoryError(PinlaneError, MemoryError):
@@ -18,4 +18,4 @@ class WorkerError(PinlaneError, RuntimeError):
 
 
 class RaceError(PinlaneError):
-    """The sanitizer saw the host and a copy, or two copies, touch the same bytes unordered."""
+    """The sanitizer found a race between the host and a copy, or between two copies."""

@@ -21,7 +21,7 @@ def current_accelerator() -> AcceleratorHooks:
     one that is detected. Without a device it is "host".
 
     Returns:
-        Its AcceleratorHooks.
+        Its AcceleratorHooks, which has its `name`, and the vendor's own API as `runtime`.
 
     Raises:
         AcceleratorUnavailableError: The accelerator that was named cannot be used.

@@ -14,13 +14,15 @@ class DeviceInfo:
     """A description of one device. A field is None where the driver does not report it."""
 
     name: str | None = None
+    """The product name."""
     architecture: str | None = None
+    """Such as "sm_90", "gfx942" or "x86_64"."""
     core_count: int | None = None
     """In the vendor's unit: multiprocessors, compute units, GPU cores or usable CPUs."""
     total_memory: int | None = None
     """Bytes."""
     supports_bf16: bool | None = None
-    """Whether bfloat16 works at all, be it by emulation."""
+    """Whether bfloat16 works, in hardware or by emulation."""
     native_bf16: bool | None = None
     """Whether the hardware computes in bfloat16."""
 

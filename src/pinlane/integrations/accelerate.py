@@ -15,7 +15,22 @@ __all__ = ["prepare", "skip_first_batches"]
 def prepare(
     accelerator: accelerate.Accelerator, *objects: Any, device_placement: list[bool] | None = None
 ) -> Any:
-    """`accelerator.prepare(*objects)`, except that pinlane's loaders stay pinlane's."""
+    """Call `accelerator.prepare(*objects)`, but keep pinlane's loaders from becoming torch's.
+
+    Args:
+        accelerator: The `accelerate.Accelerator`.
+        objects: Models, optimizers, loaders and schedulers, as for `accelerator.prepare`.
+        device_placement: As for `accelerator.prepare`.
+
+    Returns:
+        The prepared objects, in the same order.
+
+    Raises:
+        TypeError: The first argument is not an Accelerator.
+
+    Example:
+        >>> model, optimizer, loader = prepare(accelerator, model, optimizer, loader)
+    """
     if not isinstance(accelerator, accelerate.Accelerator):
         raise TypeError(
             f"The first argument must be the Accelerator; got a {type(accelerator).__name__}. "
@@ -29,7 +44,21 @@ def prepare(
 
 
 def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
-    """Accelerate's function of this name, except that a pinlane loader stays one."""
+    """Call Accelerate's function of this name, but keep a pinlane loader from becoming torch's.
+
+    Args:
+        dataloader: A `pinlane.DataLoader`, or what `prepare` made of one.
+        num_batches: How many batches to skip.
+
+    Returns:
+        A loader that starts after those batches.
+
+    Raises:
+        TypeError: `dataloader` is not pinlane's.
+
+    Example:
+        >>> rest = skip_first_batches(loader, 100)
+    """
     inner = _inner(dataloader)
     if not isinstance(inner, DataLoader):
         raise TypeError(

@@ -15,7 +15,11 @@ __all__ = ["callbacks"]
 def callbacks(package: str = "lightning.pytorch") -> list[Any]:
     """pinlane's callbacks, for a Trainer of `lightning.pytorch` or of `pytorch_lightning`.
 
-    Pass them as `Trainer(callbacks=...)` only where pinlane is imported without being installed.
+    Lightning adds them by itself wherever pinlane is installed. Pass them as
+    `Trainer(callbacks=...)` only where pinlane is imported without being installed.
+
+    Args:
+        package: The package that the Trainer comes from.
     """
     return [_new_callback(package)]
 

@@ -20,12 +20,24 @@ def prepare_data_loader(
     move_to_device: bool = True,
     auto_transfer: bool = True,
 ) -> DataLoader[T]:
-    """A loader of this worker's share, on this worker's device. Call it in the training function.
+    """Shard a loader over Ray Train's workers. Call it in the training function.
 
     As with Ray's, an iterable dataset must shard itself, and `loader.sampler.set_epoch(epoch)`
     reshuffles. The loader makes the copies to the device, so it knows when each has ended.
-    `auto_transfer` is Ray's switch for copying on a second stream. The loader chooses its streams
-    itself, and the batches are the same with either value.
+
+    Args:
+        data_loader: A `pinlane.DataLoader`.
+        add_dist_sampler: Give it a `DistributedSampler`, if it has none.
+        move_to_device: Deliver batches on this worker's device.
+        auto_transfer: Ray's switch for copying on a second stream. It has no effect, since the
+            loader chooses its streams itself.
+
+    Returns:
+        A pinlane loader of this worker's share.
+
+    Raises:
+        TypeError: `data_loader` is not pinlane's.
+        ValueError: Sharding would replace a custom sampler.
     """
     if not isinstance(data_loader, DataLoader):
         kind = type(data_loader)

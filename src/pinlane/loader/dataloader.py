@@ -23,23 +23,25 @@ _NEWER = ("seed", "concurrency", "max_skipped_samples", "snapshot_every_n_steps"
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """torch's DataLoader, with workers that write straight into pinned memory.
 
-    It takes all of torch's arguments and gives the same batches. These are the extra ones:
+    It is a subclass of torch's, takes all its arguments and gives the same batches. It is also a
+    context manager that calls `close()`. Only the new or extended arguments are listed here.
 
     Args:
         num_workers: As in torch, or "auto" to let the loader find the number. That implies a seed.
         seed: Make every batch depend only on this and the epoch, whichever worker fetches it. The
-            workers then fill the oldest batch together, so one slow sample stalls nobody.
+            workers then fill the oldest batch together, so a slow sample does not stall the rest.
         concurrency: How many samples each worker fetches at once, on threads or, for an
-            `async def __getitem__`, as tasks. Without workers the trainer's process does.
-        max_skipped_samples: How many samples whose `__getitem__` raised an epoch may leave out.
-        device: Deliver batches on this device, each copied while the last is in use.
+            `async def __getitem__`, as tasks. Without workers, the training process fetches them.
+        max_skipped_samples: How many samples an epoch may leave out because `__getitem__` raised.
+        device: Deliver batches on this device, each copied while the one before is in use. It
+            implies `pin_memory=True`.
         fence: "current_stream" promises that batches are copied to the device only on the stream
             that is current in `next()`, which lets more backends skip a copy.
         max_worker_restarts: How many dead or timed-out workers an iterator may replace.
         track_rng: Keep random augmentation the same after a resume or a restart.
-        snapshot_every_n_steps: How often a dataset's own `state_dict()` is taken. None chooses
-            by what it costs.
-        newer_arguments: Those that only a newer torch has. They are passed on to it.
+        snapshot_every_n_steps: How often a dataset's own `state_dict()` is taken. With None, the
+            loader chooses from what it costs.
+        newer_arguments: Arguments that only a newer torch has. They are passed on to it.
 
     Raises:
         ValueError: If an option is out of range, or two exclude each other.
@@ -171,11 +173,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         engine.tracker.load_state_dict(engine.options(self), state_dict)
 
     def stats(self) -> LoaderStats:
-        """Where time and memory have gone, with one sentence of advice."""
+        """Return the loader's statistics so far, with advice. They print as a table."""
         return _engine(self).stats(self)
 
     def close(self) -> None:
-        """End the workers and unpin the slots. Kept batches stay valid; `iter()` starts anew."""
+        """End the workers and unpin the loader's buffers.
+
+        Batches that you have kept stay valid, and the loader can be iterated again.
+        """
         _engine(self).close()
         self._iterator = None
 

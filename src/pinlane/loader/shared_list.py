@@ -22,6 +22,17 @@ class SharedList(Sequence[T]):
 
     Reading a Python list writes to its items' reference counts, so each forked worker slowly
     copies all of it. Here the items are pickles in shared memory, and each read makes a new object.
+
+    Args:
+        items: Any iterable. It is read once.
+
+    Raises:
+        TypeError: An item cannot be pickled.
+
+    Example:
+        >>> records = SharedList({"path": f"{n}.jpg"} for n in range(1000))
+        >>> records[7]
+        {'path': '7.jpg'}
     """
 
     def __init__(self, items: Iterable[T]) -> None:

@@ -18,7 +18,7 @@ class SlowSample:
     """A sample that took long to fetch."""
 
     index: Any
-    """Of an iterable dataset: the item's position in its worker's stream."""
+    """Its index. For an iterable dataset, its position in its worker's stream."""
     seconds: float
 
 
@@ -34,30 +34,39 @@ class WorkerStats:
 
 @dataclass(frozen=True)
 class LoaderStats:
-    """Totals over all epochs since the loader was made."""
+    """What `DataLoader.stats()` and `loader_stats` return: totals since the loader was made.
+
+    It prints as a table.
+    """
 
     batches: int
+    """Batches delivered."""
     bytes: int
-    """Of arrays that came through a slot or were pinned."""
+    """The size of the arrays that came through a worker's shared buffer or were pinned."""
     wait_seconds: float
     """Time that the trainer spent inside `next()`, waiting for data."""
     train_seconds: float
     """Time that it spent between two calls of `next()`."""
     fetch_seconds: float
-    """Summed over workers, like `collate_seconds`."""
+    """Time spent in the dataset, summed over the workers and their concurrent fetches."""
     collate_seconds: float
+    """Time spent collating, summed over the workers."""
     slowest: tuple[SlowSample, ...]
+    """Up to five of the slowest samples. Empty for a dataset with `__getitems__`."""
     spills: int
-    """Batches that outgrew their slot, which then had to be pinned anew."""
+    """Batches that outgrew their buffer, which then had to be pinned again."""
     unpinned_batches: int
-    """Batches that were to be pinned and could not be."""
+    """Batches that should have been pinned and could not be."""
     restarts: int
+    """Workers that were replaced."""
     workers: tuple[WorkerStats, ...]
+    """The worker processes."""
     advice: str
+    """One sentence on what to change."""
     route: str = ""
-    """Whether batches are lent in their slots or copied out of them, and why."""
+    """A sentence that says why batches are "lent" in the workers' buffers, or "copied" out."""
     device_wait_seconds: float = 0.0
-    """Time inside `next()` spent waiting for the device. It is no part of `wait_seconds`."""
+    """Time inside `next()` spent waiting for the device. It is not part of `wait_seconds`."""
     fetch_cpu_seconds: float = 0.0
     """The part of `fetch_seconds` for which the fetching threads ran on a core."""
     skipped: tuple[Any, ...] = ()

@@ -28,10 +28,13 @@ class MemoryStats:
     reserved_bytes: int
     """Bytes pinned, caches included. The limit applies to this."""
     peak_reserved_bytes: int
+    """The highest `reserved_bytes` so far."""
     driver_allocations: int
     """Calls so far that allocated or registered memory."""
     driver_frees: int
+    """Calls so far that freed or unregistered memory."""
     limit_bytes: int | None
+    """The limit, or None if there is none."""
 
 
 @dataclass(eq=False)

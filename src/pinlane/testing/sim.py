@@ -25,6 +25,8 @@ MEMORY_BYTES = 16 * GIB  # what it reports; the bytes come from the host's heap
 class Sim(MappedMemory, StreamOwner[SimStream]):
     """The `sim` backend, on which memory that is reused too early gives wrong data every time.
 
+    It copies real bytes, but a copy runs only when something waits for it.
+
     Example:
         >>> with pinlane.use_accelerator("sim") as sim:
         ...     on_device = pinlane.to_device(np.arange(3))
