@@ -15,6 +15,7 @@ from pinlane.errors import PinlaneError
 from pinlane.loader.collate.errors import note, short
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.fetch.fetcher import never_stop_iteration
+from pinlane.loader.fetch.samples import check_awaitable
 from pinlane.loader.options import Options
 from pinlane.loader.resume.epoch import Epochs
 from pinlane.loader.resume.order import Draw
@@ -54,6 +55,7 @@ class Producer(ABC):
     profiler_name: str
 
     def __init__(self, options: Options, delivery: Delivery, recorder: Recorder) -> None:
+        check_awaitable(options.fetch)
         self.options = options
         self.delivery = delivery
         self.recorder = recorder

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import ChainDataset, IterableDataset
+from torch.utils.data import ChainDataset, IterableDataset, default_collate, default_convert
 
 from pinlane.loader.resume.position import is_stateful
 from pinlane.system import cores, torch_private
@@ -103,6 +103,8 @@ class FetchOptions:
     concurrency: int = 1
     skips: bool = False
     """Whether a sample that fails is left out of its batch."""
+    awaits: bool = True
+    """Whether a sample that is a coroutine is awaited."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,10 @@ class Options:
             seeded=extra.seed is not None,
             concurrency=int(extra.concurrency),
             skips=bool(extra.max_skipped_samples),
+            # torch's loader passes coroutines on, and the user's own code may await them.
+            awaits=extra.concurrency > 1
+            or loader.collate_fn is default_collate
+            or (loader.collate_fn is default_convert and loader.num_workers > 0),
         )
         auto = extra.auto_workers
         return cls(

@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from pinlane import DataLoader, WorkerError, sample_seed
 from tests.loader.datasets import Bulk, ResumableStream, Stream, Table, filled
@@ -100,6 +100,16 @@ def test_an_async_dataset_gives_the_same_at_any_concurrency(wrap):
     assert runs[0][0][1][0].tolist() == [4, 5, 6, 7]
     assert_same(runs[1], runs[0])
     assert_same(runs[2], runs[0])
+
+
+def test_workers_await_an_unbatched_sample():
+    assert [index for index, _ in DataLoader(Remote(4), None, num_workers=1)] == [0, 1, 2, 3]
+
+
+@with_and_without_workers
+def test_a_stack_of_async_datasets_is_refused(workers):
+    with pytest.raises(TypeError, match="StackDataset cannot await"):
+        list(DataLoader(StackDataset(Remote(4), Table(4)), 2, num_workers=workers))
 
 
 def fails_at_5_and_6(index):

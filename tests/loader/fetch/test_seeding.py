@@ -252,6 +252,26 @@ def test_without_a_seed_sample_seed_follows_torchs_generator(workers):
     assert len({*seeds(0), *seeds(1)}) == 24
 
 
+def test_samples_behind_subsets_have_seeds_of_their_own():
+    dataset = Subset(Subset(Table(8, seed_of), range(8)), range(8))
+    assert len(set(torch.cat(list(DataLoader(dataset, 4))).tolist())) == 8
+
+
+def test_getitems_has_one_seed_and_warns_if_it_asks_twice():
+    class Once(Table):
+        def __getitems__(self, indices):
+            return [sample_seed()] * len(indices)
+
+    class ForEach(Table):
+        def __getitems__(self, indices):
+            return [sample_seed() for _ in indices]
+
+    once = list(DataLoader(Once(8), 4, seed=0))
+    assert once[0][0] != once[1][0]
+    with pytest.warns(UserWarning, match="the same throughout one call of __getitems__"):
+        assert_same(list(DataLoader(ForEach(8), 4, seed=0)), once)
+
+
 def test_sample_seed_is_refused_outside_a_fetch():
     list(DataLoader(Table(2, seed_of)))
     with pytest.raises(PinlaneError, match="only while pinlane's DataLoader is fetching"):

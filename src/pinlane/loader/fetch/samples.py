@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from time import perf_counter, thread_time
 from typing import Any
 
-from torch.utils.data import StackDataset, Subset, default_collate
+from torch.utils.data import StackDataset, Subset
 
 from pinlane.loader.collate.errors import note, short
 from pinlane.loader.fetch import event_loop
-from pinlane.loader.fetch.seeding import Seeds, current_seed, seed_globals
+from pinlane.loader.fetch.seeding import Seeds, current_seed, seed_globals, seed_of_batch
 from pinlane.loader.options import FetchOptions
 
 
@@ -50,7 +50,9 @@ def fetches_whole_batches(options: FetchOptions) -> bool:
         return False
     if options.seeded or options.concurrency > 1 or options.skips:
         return _has_own_getitems(options.dataset)
-    return bool(getattr(options.dataset, "__getitems__", None)) and not _is_async(options.dataset)
+    # A Subset's own loop is the same as ours. A StackDataset's fetches in another order.
+    dataset = _inside_subsets(options.dataset)
+    return bool(getattr(dataset, "__getitems__", None)) and not _is_async(dataset)
 
 
 def _has_own_getitems(dataset: Any) -> bool:
@@ -63,10 +65,22 @@ def _is_async(dataset: Any) -> bool:
     return any(map(inspect.iscoroutinefunction, methods))
 
 
+def check_awaitable(options: FetchOptions) -> None:
+    """Refuse a dataset whose samples would be tuples or dicts with coroutines inside."""
+    dataset = _inside_subsets(options.dataset)
+    if options.awaits and type(dataset) is StackDataset and _is_async(dataset):
+        raise TypeError(
+            "A StackDataset cannot await a dataset with `async def __getitem__`. Write one "
+            "dataset whose own `async def __getitem__` awaits the parts."
+        )
+
+
+def _inside_subsets(dataset: Any) -> Any:
+    return _inside_subsets(dataset.dataset) if type(dataset) is Subset else dataset
+
+
 def _unwrapped(dataset: Any) -> list[Any]:
-    if type(dataset) is Subset:
-        return _unwrapped(dataset.dataset)
-    if type(dataset) is StackDataset:
+    if type(dataset := _inside_subsets(dataset)) is StackDataset:
         parts = dataset.datasets
         return [
             d for p in (parts.values() if isinstance(parts, dict) else parts) for d in _unwrapped(p)
@@ -81,8 +95,7 @@ class SampleReader:
         """For an iterable dataset, `dataset` gives the next item whatever the index."""
         self.dataset = dataset
         self.whole_batches = fetches_whole_batches(options)
-        # torch's loader hands coroutines to `collate_fn`, and one of the user's may await them.
-        self.awaits = options.concurrency > 1 or options.collate_fn is default_collate
+        self.awaits = options.awaits
         self.is_async = self.awaits and not options.iterable and _is_async(dataset)
         self._iterable, self._skips = options.iterable, options.skips
         # Threads share the generators, so seeding those for each sample would make draws repeat.
@@ -167,6 +180,7 @@ class SampleReader:
     def _call_getitems(self, indices: Sequence[Any], seeds: Seeds) -> Any:
         if self._seeds_globals:
             seed_globals(seeds.of(0))
+        current_seed.set(seed_of_batch(seeds))
         samples = self.dataset.__getitems__(indices)
         return (
             event_loop.wait_for(samples)

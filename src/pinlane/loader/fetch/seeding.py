@@ -1,6 +1,7 @@
 """Each sample's seed, which depends on its place in the epoch and not on who fetches it."""
 
 import hashlib
+import itertools
 import pickle
 import random
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from pinlane.errors import PinlaneError
+from pinlane.system.warn import warn
 
 _MASK = 0xFFFFFFFF  # NumPy takes no larger seed, and torch's CPU generator ignores the rest
 
@@ -26,7 +28,8 @@ def sample_seed() -> int:
     generators, it is repeatable with `concurrency` above 1.
 
     Returns:
-        An integer from 0 to 2**32 - 1. No two samples of an epoch get the same.
+        An integer from 0 to 2**32 - 1. No two samples of an epoch get the same, except within
+        one call of a dataset's `__getitems__`, which has one seed and warns if it asks twice.
 
     Raises:
         PinlaneError: If pinlane's loader is not fetching a sample in this thread or task.
@@ -75,6 +78,22 @@ class Seeds(NamedTuple):
     def from_place(self, place: int) -> "Seeds":
         """Those of the samples from this place on."""
         return Seeds(self.key, self.first + place * self.step, self.step)
+
+
+def seed_of_batch(seeds: Seeds) -> Callable[[], int]:
+    """What `sample_seed()` calls inside `__getitems__`, where samples cannot be told apart."""
+    calls = itertools.count()
+
+    def seed() -> int:
+        if next(calls) == 1:
+            warn(
+                "sample_seed() is the same throughout one call of __getitems__, so its samples "
+                "may get the same draws. Call it once there, and draw for all samples from one "
+                "generator; or remove the dataset's __getitems__. For a StackDataset, pass seed=."
+            )
+        return seeds.of(0)
+
+    return seed
 
 
 def seed_globals(seed: int) -> None:
