@@ -82,7 +82,13 @@ plugins:
         python:
           paths: [src]
           options:
-            extensions: [docs/site/hooks.py:ExampleSections]
+            extensions:
+              - docs/site/hooks.py:ContextManagers
+              - docs/site/hooks.py:ExampleSections
+              - docs/site/hooks.py:InstanceAttributes
+            docstring_options:  # or each line of a long `Returns:` would be a value of its own
+              returns_multiple_items: false
+              returns_named_value: false
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3

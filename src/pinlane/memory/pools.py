@@ -136,7 +136,7 @@ def snapshot() -> build.Snapshot:
     """Describe all pinned memory or, inside `use_mem_pool`, that pool's.
 
     Returns:
-        Plain data in torch's shape: "segments" with their blocks, and under "device_traces" the
+        A dict like torch's, with the "segments" and their blocks, and under "device_traces" the
         events that `record_history` has kept.
 
     Example:
