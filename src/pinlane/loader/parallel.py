@@ -117,6 +117,7 @@ class ParallelProducer(Producer):
             num_workers=self.options.num_workers,
             world=world(),
             track_rng=self.options.extra.track_rng,
+            snapshot_every_n_steps=self.options.extra.snapshot_every_n_steps,
             epoch=self._epoch(),
         )
 

@@ -1,7 +1,10 @@
 """Datasets with a `state_dict()` of their own."""
 
 import io
+import multiprocessing
+import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from pinlane import DataLoader
 from tests.loader.datasets import ResumableStream, noise
+from tests.loader.resume.test_moments import Buffered, Summing
 from tests.loader.resume.test_resuming import WORKERS, check_every_step
 
 pytestmark = pytest.mark.usefixtures("host")
@@ -63,3 +67,51 @@ def test_state_may_include_the_global_generators(options):
 
     # Before its first batch the dataset has given no state.
     check_every_step(make, next_epoch=False, skip_start=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"track_rng": True}, {"seed": 1}, WORKERS[2] | {"track_rng": True}, WORKERS[1] | {"seed": 1}],
+)
+@pytest.mark.parametrize("kind", [Buffered, Summing])
+def test_batches_since_the_last_snapshot_are_replayed(kind, options):
+    check_every_step(lambda: DataLoader(kind(), 4, snapshot_every_n_steps=2, **options))
+
+
+class Heavy(ResumableStream):
+    """Counts the calls for its state, each of which takes as long as many batches."""
+
+    def __init__(self):
+        super().__init__(60, int)
+        self.calls = multiprocessing.Value("i", 0)
+
+    def state_dict(self):
+        self.calls.value += 1
+        time.sleep(0.05)
+        return super().state_dict()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("every", "calls"), [(None, range(1, 6)), (20, range(3, 6))])
+def test_costly_state_is_taken_seldom_and_still_resumes(every, calls, workers):
+    loader = DataLoader(Heavy(), None, num_workers=workers, snapshot_every_n_steps=every)
+    batches = iter(loader)
+    assert [next(batches) for _ in range(50)] == list(range(50))
+    assert loader.dataset.calls.value in calls
+    resumed = DataLoader(Heavy(), None, num_workers=workers)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(range(50, 60))
+
+
+def test_restarted_worker_replays_from_the_last_snapshot():
+    died = multiprocessing.Value("b", False, lock=False)
+
+    def sample(index):
+        if index == 7 and not died.value:
+            died.value = True
+            os._exit(1)
+        return index
+
+    options = {"num_workers": 1, "max_worker_restarts": 1, "snapshot_every_n_steps": 5}
+    with pytest.warns(RuntimeWarning, match="exit"):
+        assert list(DataLoader(ResumableStream(10, sample), None, **options)) == list(range(10))

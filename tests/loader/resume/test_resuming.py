@@ -1,16 +1,16 @@
 import io
+import itertools
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.utils.data as stock
 
 from pinlane import DataLoader
-from tests.loader.datasets import ResumableStream, Stream, Table, noise, seed_all
-from tests.support import assert_same, run_python
-
-SAMPLE = Path(__file__).parent / "samples" / "state-v1.pt"
+from tests.loader.datasets import Bundle, ResumableStream, Stream, Table, noise, seed_all
+from tests.support import assert_same
 
 
 def noisy(index):
@@ -157,15 +157,25 @@ def test_resumed_loader_can_be_saved_again():
     assert sorted(seen) == list(range(12))
 
 
-def test_out_of_order_resumes_with_each_batch_once():
+@pytest.mark.parametrize("workers", [2, 0])
+def test_out_of_order_resumes_with_each_batch_once(workers):
     release = torch.multiprocessing.Event()
     data = Table(10, lambda index: index if index or release.wait(20) else -1)
-    loader = DataLoader(data, num_workers=2, in_order=False)
+
+    def make(rank, workers):
+        sampler = stock.DistributedSampler(range(20), 2, rank, shuffle=False)
+        return DataLoader(Table(20, lambda index: data[index // 2]), 1, None, sampler,
+                          num_workers=workers, in_order=False)
+
+    loader = make(0, 2)
     batches = iter(loader)
     seen = [int(next(batches)) for _ in range(4)]
-    loader.load_state_dict(stored(loader.state_dict()))
+    state, resumed = stored(loader.state_dict()), make(0, workers)
     release.set()
-    assert sorted(seen + [int(batch) for batch in loader]) == list(range(10))
+    resumed.load_state_dict(state)
+    assert sorted(seen + [int(batch) for batch in resumed]) == list(range(10))
+    with pytest.warns(UserWarning, match="out-of-order position of rank 0"):
+        make(1, workers).load_state_dict(state)
 
 
 def test_sampler_that_does_not_repeat_is_refused_until_the_state_is_dropped():
@@ -186,7 +196,7 @@ def test_sampler_that_does_not_repeat_is_refused_until_the_state_is_dropped():
     ("change", "message"),
     [
         ({"batch_size": 3}, "batch_size was 2 and is now 3"),
-        ({"num_workers": 1}, "num_workers was 0 and is now 1"),
+        ({"seed": 1}, "seed was None and is now 1"),
         ({"shuffle": True}, "sampler was 'SequentialSampler' and is now 'RandomSampler'"),
         ({"dataset": range(9)}, r"len\(dataset\) was 8 and is now 9"),
     ],
@@ -197,33 +207,54 @@ def test_state_from_another_configuration_is_refused_by_name(change, message):
         DataLoader(**options | change).load_state_dict(DataLoader(**options).state_dict())
 
 
-def test_foreign_newer_and_damaged_states_are_refused():
-    loader = DataLoader(range(8))
-    state = loader.state_dict()
-    for bad, message in [
-        ({"_num_yielded": 3}, "not what pinlane"),
-        (state | {"version": 99}, "Upgrade pinlane"),
-        (state | {"streams": None}, "damaged"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            loader.load_state_dict(bad)
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda n: np.str_(n),
+        lambda n: (np.int64(n), 224),
+        lambda n: n / 2,
+        lambda n: b"%d" % n,
+        lambda n: {"file": Path(str(n))},
+        lambda n: torch.tensor([n, 0]),
+        lambda n: frozenset({"a", "b", n}),
+        lambda n: Bundle(n, []),
+        lambda n: Key(n),
+    ],
+)
+def test_checksum_of_the_order_covers_any_key(key):
+    def make(order):
+        return DataLoader(Table(4, lambda _: 0), 2, sampler=[key(n) for n in order])
+
+    first, same, other = make([0, 1, 2, 3]), make([0, 1, 2, 3]), make([0, 2, 1, 3])
+    next(iter(first))
+    same.load_state_dict(first.state_dict())
+    other.load_state_dict(first.state_dict())
+    assert len(list(same)) == 1
+    with pytest.raises(ValueError, match="did not repeat"):
+        iter(other)
 
 
-def sample_loader():
-    return DataLoader(
-        Table(12, noisy), 2, True, num_workers=2, persistent_workers=True, track_rng=True
-    )
+class Key:
+    """Its `repr` is only an address."""
+
+    def __init__(self, number):
+        self.number = number
 
 
-def test_stored_state_of_version_1_resumes_in_a_new_process():
-    run_python(f"""
-        import torch
-        from tests.loader.resume.test_resuming import assert_same, sample_loader
-        saved = torch.load({str(SAMPLE)!r}, weights_only=True)
-        loader = sample_loader()
-        loader.load_state_dict(saved["state"])
-        assert_same(list(loader), saved["remaining"])
-    """)
+@pytest.mark.parametrize("options", [*WORKERS[::2], {"sampler": Shuffled()}])
+@pytest.mark.parametrize("stop_after", [[7, 7], [9, 3, 8], [1, 1, 14]])
+def test_script_that_seeds_once_never_repeats_an_epochs_order(stop_after, options):
+    state, seen = {}, []
+    for samples in [*stop_after, 21]:
+        seed_all(7)
+        loader = DataLoader(range(7), None, "sampler" not in options, **options)
+        loader.load_state_dict(state)
+        endless = itertools.chain.from_iterable(itertools.repeat(loader))
+        seen += itertools.islice(endless, samples)
+        state = loader.state_dict()
+    epochs = [tuple(seen[first : first + 7]) for first in range(0, len(seen) - 6, 7)]
+    assert all(sorted(epoch) == list(range(7)) for epoch in epochs)
+    assert len(set(epochs)) == len(epochs) >= 5
 
 
 @pytest.mark.parametrize("batch_size", [2, None])
@@ -243,12 +274,6 @@ def test_epoch_set_after_iter_resumes(batch_size, options):
         resumed.load_state_dict(stored(state))
         assert_same(next(iter(resumed)), next(batches))
         state = resumed.state_dict()
-
-
-def test_out_of_order_position_of_another_rank_warns():
-    loader = DataLoader(range(8), num_workers=2, in_order=False)
-    with pytest.warns(UserWarning, match="out-of-order position of rank 1"):
-        loader.load_state_dict(loader.state_dict() | {"rank": 1, "ahead": [2]})
 
 
 class Skipping:

@@ -78,6 +78,9 @@ class Fetcher:
         """Drop the dataset's iterator, so that a generator's `finally` and `with` blocks end."""
         self._stream.items = None
 
+    def has_run_out(self) -> bool:
+        return self._ended
+
     def is_stateful(self) -> bool:
         return is_stateful(self._dataset) or is_stateful(self._stream.items)
 

@@ -11,7 +11,7 @@ from torch.utils.data.graph_settings import apply_random_seed
 
 from pinlane.loader.fetch.seeding import derive
 from pinlane.loader.options import DrawnSeed, Options
-from pinlane.loader.resume import hugging_face, randomness
+from pinlane.loader.resume import hugging_face, randomness, repeats
 from pinlane.loader.resume.order import Order, set_epoch
 from pinlane.loader.resume.position import (
     DatasetState,
@@ -35,6 +35,11 @@ def world() -> World:
     if dist.is_available() and dist.is_initialized():
         return World(dist.get_world_size(), dist.get_rank())
     return World(1, 0)
+
+
+def dataset_copies(options: Options) -> int:
+    """How many positions in the dataset an epoch has."""
+    return 1 if options.shares_batches else max(options.num_workers, 1)
 
 
 class Epochs:
@@ -64,6 +69,8 @@ class Epochs:
             return
         if saved is None:
             position.begun, position.sampler_epochs = True, self.order.epochs()
+            if position.rewind is not None and position.at_iter is not None:
+                randomness.restore(position.at_iter)
             self._draw(position, None)
             yield position
             return
@@ -71,6 +78,8 @@ class Epochs:
         afterwards: RngState | None = ambient
         try:
             afterwards = self._replay(saved, ambient)
+            if afterwards is ambient:
+                saved.rewind = repeats.watch(saved.epoch_starts, randomness.capture())
             yield saved
         finally:
             if afterwards is not None:
@@ -80,7 +89,7 @@ class Epochs:
         """Without workers: note the generators that the sampler's first draw will use."""
         if self._options.extra.track_rng:
             position.fetch_began = position.delivered.workers[0].batches, randomness.capture()
-        if position.at_first_pull is None:
+        if position.at_first_pull is None and not position.with_workers:
             position.at_first_pull = randomness.capture(self.order.generators)
 
     def _number(self, position: Position, asked: int | None) -> None:
@@ -123,14 +132,14 @@ class Epochs:
         """Returns what the global generators are to be afterwards; None to leave them be."""
         assert saved.at_iter is not None
         generators, when_saved = self.order.generators, saved.at_iter
-        pulled = saved.begun and (self._workers > 0 or saved.delivered.sampler.position > 0)
+        pulled = saved.begun and (saved.with_workers or saved.delivered.sampler.position > 0)
         randomness.restore(saved.at_iter, generators)
         self.base_seed = saved.base_seed
         self._draw(saved, saved.delivered.sampler.state)
         if saved.at_first_pull is not None:
             randomness.restore(saved.at_first_pull, generators)
             self.order.set_epochs(saved.at_first_pull.get("sampler_epochs", []))
-        elif not self._workers:
+        elif not saved.with_workers:
             if saved.begun and saved.rng is not None:
                 randomness.restore(saved.rng)
             saved.at_first_pull = randomness.capture(generators)
@@ -146,8 +155,7 @@ class Epochs:
 
     def upcoming(self, last: Position) -> Position:
         """An epoch that would begin now, after `last`."""
-        copies = 1 if self._options.shares_batches else max(self._workers, 1)
-        workers, sampler = (WorkerPosition(),) * copies, SamplerPosition()
+        workers, sampler = (WorkerPosition(),) * dataset_copies(self._options), SamplerPosition()
         if last.finished:  # a state from the middle of an abandoned epoch would skip samples
             sampler = SamplerPosition(state=self.order.sampler_state())
             datasets_live_on = self.base_seed is not None or not self._workers
@@ -155,6 +163,8 @@ class Epochs:
                 ended = last.with_dataset_state().delivered.workers
                 workers = tuple(WorkerPosition(start=carried_over(worker)) for worker in ended)
         at_iter = randomness.capture(self.order.generators)
+        if last.rewind is not None:
+            at_iter = repeats.avoid(last.rewind, at_iter)
         seed = self._options.extra.seed
         if isinstance(seed, DrawnSeed) and last.seed is not None:
             seed = last.seed
@@ -166,6 +176,9 @@ class Epochs:
             seed=None if seed is None else int(seed),
             base_seed=self.base_seed,
             at_iter=at_iter,
+            with_workers=self._workers > 0,
+            epoch_starts=repeats.with_epoch(last.epoch_starts, at_iter) if seed is None else [],
+            rewind=last.rewind,
         )
 
     def _draw(self, position: Position, sampler_state: dict[str, Any] | None) -> None:
@@ -173,9 +186,11 @@ class Epochs:
         first_seed = None
         if self.base_seed is None:
             first_seed = self.datapipe_seed = self._seed_datapipe()
-            self.order.start(None if self._workers else sampler_state)
+            self.order.start(None if position.with_workers else sampler_state)
             self.base_seed = randomness.draw_seed(self._generator)
-        if self._workers:  # torch drops its first iterator here
+        if position.salt:
+            self.base_seed = derive(self.base_seed, position.salt) >> 1
+        if position.with_workers:  # torch drops its first iterator here
             self.order.start(sampler_state)
             seed = self._seed_datapipe()
             # New workers get the first seed.

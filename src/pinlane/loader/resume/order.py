@@ -1,11 +1,9 @@
 """The batches of indices of one epoch, in torch's order, and how to find a place in them again."""
 
-import array
 import contextlib
 import copy
 import itertools
 import operator
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +13,9 @@ from torch.utils.data import BatchSampler
 
 from pinlane.loader.fetch.seeding import PrivateGenerators, Seeds, derive, seed_globals
 from pinlane.loader.options import Options
+from pinlane.loader.resume import checksums
 from pinlane.loader.resume.position import Position, SamplerPosition, is_stateful, unsaved
+from pinlane.loader.resume.shards import ShardedOrder
 
 _DRAW_AT_ONCE = (
     *(BatchSampler, data.SequentialSampler, data.RandomSampler, data.DistributedSampler),
@@ -44,6 +44,7 @@ class Order:
         self._loader_generator = options.generator
         self._private: contextlib.AbstractContextManager[None] = _AS_THEY_ARE
         self._seeds = Seeds()
+        self._sharded = ShardedOrder.of(options)
         self._chain = list(sampler_chain(self._sampler))
         candidates = (
             options.generator,
@@ -118,23 +119,23 @@ class Order:
 
     def seek(self) -> None:
         """Skip what has been delivered. Draws indices, and fetches no sample."""
-        goal = self._position.delivered.sampler
+        position = self._position
+        if self._sharded is not None and (position.resized_from or position.offset):
+            self._divide_the_rest(self._sharded)
+        goal, old_checksum = position.delivered.sampler, 0
         if self._iterable or goal.state is not None:
             self._last = goal
         if "exhausted" in (goal.state or {}):
             next(self._batches, None)  # the short last batch, which takes the sampler to its end
             self._batches = iter(())
-        while self._last.position < goal.position and self._draw():
-            pass
-        if self._last.position != goal.position or (
-            self._last.checksum != goal.checksum and not self._position.other_rank
-        ):
-            raise ValueError(
-                f"Cannot resume: the sampler did not repeat the {goal.position} batches of indices "
-                "that came before the saved state, so samples would be lost or repeated. Seed it "
-                "as it was, or give it state_dict() and load_state_dict(). To start the epoch "
-                "afresh instead, call load_state_dict({})."
-            )
+        while self._last.position < goal.position and (drawn := self._draw()):
+            if position.old_checksum:
+                old_checksum = checksums.of_keys(drawn.indices, old_checksum, as_version_1=True)
+        is_same = goal.checksum in (self._last.checksum, old_checksum or None)
+        if self._last.position != goal.position or not (is_same or position.other_rank):
+            raise _not_repeated(goal)
+        position.delivered = position.delivered._replace(sampler=self._last)
+        position.old_checksum = False
         # Drawn now, while the generators are as they were when the sampler first used them.
         drawn = self._draw()
         if drawn is None and goal.state is not None and not goal.position:
@@ -150,6 +151,23 @@ class Order:
                 return drawn
             self._position.delivered = delivered.reaching(drawn.sampler)  # before the resume
         return None
+
+    def _divide_the_rest(self, sharded: ShardedOrder) -> None:
+        """Draw only what the ranks had not taken when the job changed its size."""
+        position, taken = self._position, self._position.delivered.sampler
+        if (old := position.resized_from) is not None:
+            indices = sharded.indices(old, position.offset)[: taken.samples]
+            if checksums.of_keys(indices, 0) != taken.checksum:
+                raise _not_repeated(taken)
+            position.offset += len(indices) * old.replicas
+        batches = sharded.batches(position.offset)
+        if old is not None:
+            yielded = len(self._sampler) - len(batches)  # so that it reaches len() as ever
+            position.delivered = position.delivered._replace(
+                sampler=SamplerPosition(), yielded=yielded
+            )
+        self._batches, position.resized_from = iter(batches), None
+        self._seeds = self._seeds._replace(first=self._seeds.first + position.offset)
 
     def _draw(self) -> Draw | None:
         if self._stateful is None and self._position.at_first_pull is not None:
@@ -180,7 +198,7 @@ class Order:
         elif self._stateful:
             state = _states(self._stateful)
         elif not self._iterable:
-            checksum = _sum(indices, checksum)
+            checksum = checksums.of_keys(indices, checksum)
         count = operator.length_hint(indices, 1) if self._batched else 1
         self._last = SamplerPosition(position + 1, checksum, state, samples + count)
         return Draw(indices, self._last, self._seeds.from_place(samples), count)
@@ -234,13 +252,10 @@ def _states(parts: dict[str, Any]) -> dict[str, Any]:
         return unsaved("sampler", error)
 
 
-def _sum(indices: Any, checksum: int) -> int:
-    """Covers integers, strings and tuples of them: other keys have no stable bytes."""
-    if hasattr(indices, "tolist"):
-        indices = indices.tolist()
-    keys = indices if type(indices) in (list, tuple, range) else (indices,)
-    try:
-        return zlib.crc32(array.array("q", keys), checksum)
-    except (TypeError, OverflowError):
-        parts = (part for key in keys for part in (key if type(key) is tuple else (key,)))
-        return zlib.crc32(ascii([p for p in parts if type(p) in (int, str)]).encode(), checksum)
+def _not_repeated(goal: SamplerPosition) -> ValueError:
+    return ValueError(
+        f"Cannot resume: the sampler did not repeat the {goal.position} batches of indices "
+        "that came before the saved state, so samples would be lost or repeated. Seed it "
+        "as it was, or give it state_dict() and load_state_dict(). To start the epoch "
+        "afresh instead, call load_state_dict({})."
+    )

@@ -57,6 +57,12 @@ class WorkerPosition(NamedTuple):
         taken_after: int = (self.now or {}).get("taken_after", self.batches)
         return self.batches - taken_after
 
+    def without_later_batches(self) -> "WorkerPosition":
+        """The list of batches since the snapshot grows with those that are prefetched."""
+        if self.now is None or "since" not in self.now:
+            return self
+        return self._replace(now=self.now | {"since": self.now["since"][: self.behind()]})
+
     def exhausted(self) -> bool:
         """Also true after a short last batch, when the dataset may have reset its state already."""
         return self.ended or "exhausted" in (self.now or {})
@@ -117,6 +123,20 @@ class Delivered(NamedTuple):
         return self._replace(sampler=last, ahead=ahead)
 
 
+class Shard(NamedTuple):
+    """A DistributedSampler's `num_replicas` and `rank`."""
+
+    replicas: int
+    rank: int
+
+
+class Rewind(NamedTuple):
+    """After a resume: states of the global generators that earlier epochs began with."""
+
+    marks: set[int]
+    instead: RngState
+
+
 @dataclass
 class Position:
     """One epoch: how it began, and what has been delivered of it."""
@@ -140,6 +160,18 @@ class Position:
     """Without workers, the trainer runs between `iter()` and the sampler's first draw."""
     rng: RngState | None = None
     """The trainer's generators, to be put back when resuming with `track_rng`."""
+    with_workers: bool = False
+    """Whether the order was drawn as torch's loader draws it when it has workers."""
+    salt: int = 0
+    """If set, it makes the workers' seeds differ from those of the rank that saved the state."""
+    offset: int = 0
+    """How many samples all ranks had taken when the job last changed its size."""
+    epoch_starts: list[int] = field(default_factory=list)
+    """Marks of the global generators at the start of each epoch so far."""
+    old_checksum: bool = False
+    """Whether the sampler's checksum is that of format version 1."""
+    rewind: Rewind | None = None
+    resized_from: Shard | None = None
     resumed: bool = False
     other_rank: bool = False
     previous: Delivered | None = None

@@ -1,5 +1,6 @@
 """The state of Python's, NumPy's and torch's generators, as plain data."""
 
+import base64
 import contextlib
 import random
 import struct
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 RngState = dict[str, Any]
-"""What `capture` returns."""
+"""What `capture` returns. Its bytes are in Base64, so that JSON can hold it."""
 
 
 def seed_worker(base_seed: int, worker: int) -> None:
@@ -30,9 +31,11 @@ def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
     """The three global generators, and any others."""
     version, words, gauss = random.getstate()
     return {
-        "python": [version, struct.pack(f"<{len(words)}I", *words), gauss],
+        "python": [version, as_text(struct.pack(f"<{len(words)}I", *words)), gauss],
         "numpy": _plain(np.random.get_state(legacy=False)),
-        "torch": [g.get_state().numpy().tobytes() for g in (torch.default_generator, *generators)],
+        "torch": [
+            as_text(g.get_state().numpy().tobytes()) for g in (torch.default_generator, *generators)
+        ],
     }
 
 
@@ -41,15 +44,14 @@ def restore(
 ) -> None:
     """Undo `capture`, except for the keys in `but`."""
     if "python" not in but:
-        version, words, gauss = state["python"]
-        random.setstate((version, struct.unpack(f"<{len(words) // 4}I", words), gauss))
+        random.setstate(_of_python(state))
     if "numpy" not in but:
         np.random.set_state(_arrays(state["numpy"]))
     if "torch" not in but:
         for generator, data in zip(
             (torch.default_generator, *generators), state["torch"], strict=False
         ):
-            generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+            generator.set_state(_tensor(data))
 
 
 @contextlib.contextmanager
@@ -74,13 +76,45 @@ def same_globals(one: RngState, other: RngState) -> bool:
     )
 
 
+def as_text(value: Any) -> Any:
+    """The value with its bytes in Base64."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, dict):
+        return {key: as_text(item) for key, item in value.items()}
+    return [as_text(item) for item in value] if isinstance(value, list) else value
+
+
+def is_valid(state: Any) -> bool:
+    """Whether `restore` would take it, once it is text. No global generator changes."""
+    try:
+        state = as_text(state)
+        random.Random().setstate(_of_python(state))
+        bits = getattr(np.random, state["numpy"]["bit_generator"])()
+        np.random.RandomState(bits).set_state(_arrays(state["numpy"]))
+        torch.Generator().set_state(_tensor(state["torch"][0]))
+        return all(len(_tensor(data)) for data in state["torch"])
+    except Exception:
+        return False
+
+
+def _of_python(state: RngState) -> tuple[Any, ...]:
+    version, text, gauss = state["python"]
+    words = base64.b64decode(text)
+    return version, struct.unpack(f"<{len(words) // 4}I", words), gauss
+
+
+def _tensor(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    return [value.dtype.str, value.tobytes()] if isinstance(value, np.ndarray) else value
+    return [value.dtype.str, as_text(value.tobytes())] if isinstance(value, np.ndarray) else value
 
 
 def _arrays(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _arrays(item) for key, item in value.items()}
-    return np.frombuffer(value[1], value[0]) if isinstance(value, list) else value
+    return np.frombuffer(base64.b64decode(value[1]), value[0]) if isinstance(value, list) else value

@@ -1,104 +1,71 @@
-"""The format of `DataLoader.state_dict()`: plain data, described in docs/resuming.md."""
+"""The format of `DataLoader.state_dict()`: plain data, described in docs/resuming.md.
+
+`torch.distributed.checkpoint` shapes it. That loads into the nested keys of a fresh state, so all
+that varies in shape is inside tuples, which it stores whole. And where ranks share a key it keeps
+any one rank's value, key by key, so each rank's position is also in one piece under "sealed".
+"""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
 from pinlane.errors import PinlaneError
-from pinlane.loader.options import DrawnSeed, Options
+from pinlane.loader.options import Options
+from pinlane.loader.resume import checksums, version_1
 from pinlane.loader.resume.epoch import world
 from pinlane.loader.resume.position import Delivered, Position, SamplerPosition, WorkerPosition
-from pinlane.system.warn import warn
+from pinlane.loader.resume.shards import ShardedOrder
 
 FORMAT = "pinlane.DataLoader"
 VERSION = 2
 
-_FIELDS = (
-    *("begun", "base_seed", "sampler_epochs", "at_iter", "at_first_pull", "rng"),
-    *("epoch", "epoch_was_set", "sampler_epoch", "seed"),
+Fields = dict[str, Any]
+"""A state's content, without its format, version and seal."""
+
+_OF_POSITION = (
+    *("begun", "epoch", "epoch_was_set", "sampler_epoch", "sampler_epochs", "seed", "base_seed"),
+    *("salt", "offset", "with_workers", "epoch_starts", "old_checksum"),
 )
-_SINCE_2 = {"epoch": 0, "epoch_was_set": False, "sampler_epoch": 0, "seed": None, "skipped": 0}
-"""The keys that version 1 lacks, and what its states mean by that."""
+_GENERATORS = ("at_iter", "at_first_pull", "rng")
+_NAMES = (
+    *("config", "rank", "shard", "yielded", "next_worker", "skipped", "ahead", "sampler"),
+    *("streams", *_OF_POSITION, *_GENERATORS),
+)
 
 
-def encode(position: Position, options: Options, rank: int) -> dict[str, Any]:
-    """A position as a state. It shares nothing with the loader, since callers edit it."""
+def fields_of(position: Position, options: Options) -> Fields:
     workers, sampler, ahead, yielded, next_worker, skipped = position.delivered
     for error in ((sampler.state or {}).get("error"), *map(WorkerPosition.error, workers)):
         if error:
             raise PinlaneError(f"{error} Make it return plain data, or the loader cannot resume.")
-    state = {"format": FORMAT, "version": VERSION, "config": _config(options), "rank": rank}
-    state |= {name: getattr(position, name) for name in _FIELDS}
-    state |= {"yielded": yielded, "next_worker": next_worker, "ahead": sorted(ahead)}
-    state["skipped"] = skipped
-    state["sampler"] = sampler._asdict()
-    state["streams"] = [worker._asdict() for worker in workers]
-    return _copy(state)  # type: ignore[no-any-return]
+    sharded = ShardedOrder.of(options)
+    return {
+        "config": config(options),
+        "rank": world().rank,
+        "shard": None if sharded is None else list(sharded.shard()),
+        "yielded": yielded,
+        "next_worker": next_worker,
+        "skipped": skipped,
+        "ahead": sorted(ahead),
+        "sampler": sampler._asdict(),
+        "streams": [worker.without_later_batches()._asdict() for worker in workers],
+    } | {name: getattr(position, name) for name in (*_OF_POSITION, *_GENERATORS)}
 
 
-def decode(state: Mapping[str, Any], options: Options) -> Position:
-    """The position in a state. Raises ValueError unless a loader with `options` can resume it."""
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-        found = f"keys {list(state)[:6]}" if isinstance(state, Mapping) else type(state).__name__
-        raise ValueError(
-            f"This is not what pinlane's DataLoader.state_dict() returns: got {found}."
-        )
-    if state.get("version") not in (1, VERSION):
-        raise ValueError(
-            f"This loader state has format version {state.get('version')!r}, and this pinlane "
-            f"reads up to version {VERSION}. Upgrade pinlane."
-        )
-    try:
-        _check_config(state["config"], _config(options))
-        state = _copy((_SINCE_2 if state["version"] == 1 else {}) | dict(state))
-        _check_seed(state["seed"], options.extra.seed)
-        delivered = Delivered(
-            workers=tuple(WorkerPosition(**worker) for worker in state["streams"]),
-            sampler=SamplerPosition(**state["sampler"]),
-            ahead=dict.fromkeys(state["ahead"]),
-            yielded=state["yielded"],
-            next_worker=state["next_worker"],
-            skipped=state["skipped"],
-        )
-        position = Position(
-            delivered,
-            resumed=True,
-            other_rank=state["rank"] != world().rank,
-            **{name: state[name] for name in _FIELDS},
-        )
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"This loader state is damaged: {error!r}. Use another.") from error
-    if position.other_rank:
-        _forget_generators(position)
-    return position
+def position_of(fields: Fields) -> Position:
+    delivered = Delivered(
+        workers=tuple(WorkerPosition(**worker) for worker in fields["streams"]),
+        sampler=SamplerPosition(**fields["sampler"]),
+        ahead=dict.fromkeys(fields["ahead"]),
+        yielded=fields["yielded"],
+        next_worker=fields["next_worker"],
+        skipped=fields["skipped"],
+    )
+    own = {name: fields[name] for name in (*_OF_POSITION, *_GENERATORS)}
+    return Position(delivered, resumed=True, **own)
 
 
-def _check_seed(saved: int | None, seed: int | None) -> None:
-    if saved != seed and not (saved is not None and isinstance(seed, DrawnSeed)):
-        _check_config({"seed": saved}, {"seed": seed})
-
-
-def _forget_generators(position: Position) -> None:
-    """Another rank's would give both the same augmentation and dropout."""
-    position.rng = None
-    for worker in position.delivered.workers:
-        for state in (worker.start, worker.now):
-            if state:
-                state.pop("rng", None)
-
-
-def warn_of_other_rank(position: Position, saved_rank: int) -> None:
-    """Lightning gives every rank the state of the first, which is enough for a position."""
-    own_state = any(worker.resumable() for worker in position.delivered.workers)
-    if position.other_rank and (own_state or position.delivered.ahead):
-        what = "dataset's state" if own_state else "out-of-order position"
-        warn(
-            f"Rank {world().rank} is resuming from the {what} of rank {saved_rank}. "
-            "Unless all ranks have the same state, save and load one for each."
-        )
-
-
-def _config(options: Options) -> dict[str, Any]:
+def config(options: Options) -> dict[str, Any]:
     """All that the meaning of a saved position depends on. The keys are part of the format."""
     dataset, iterable = options.fetch.dataset, options.fetch.iterable
     size: Any = getattr(options.batch_sampler, "batch_size", None)
@@ -117,17 +84,90 @@ def _config(options: Options) -> dict[str, Any]:
     }
 
 
-def _check_config(saved: Mapping[str, Any], config: dict[str, Any]) -> None:
-    changes = [
-        f"{name} was {saved[name]!r} and is now {value!r}"
-        for name, value in config.items()
-        if saved[name] != value
-    ]
-    if changes:
+def write(fields: Fields, options: Options) -> dict[str, Any]:
+    """A state. It shares nothing with the loader, since callers edit it."""
+    state = _copy(fields)
+    state["streams"] = tuple(state["streams"])
+    state["sampler"]["state"] = _boxed(state["sampler"]["state"])
+    state |= {name: _boxed(state[name]) for name in _GENERATORS}
+    sums = {name: checksums.of_data(state[name]) for name in _NAMES}
+    whole = None
+    if state["config"]["world size"] > 1:  # the checkpoint's loader writes into the two dicts
+        whole = state | {"config": dict(state["config"]), "sampler": dict(state["sampler"])}
+    serves_any_rank = (
+        ShardedOrder.of(options) is not None and options.in_order and not options.extra.track_rng
+    )
+    sealed = {"any rank" if serves_any_rank else f"rank {world().rank}": (sums, whole)}
+    return {"format": FORMAT, "version": VERSION, **state, "sealed": sealed}
+
+
+def read(state: Mapping[str, Any]) -> Fields:
+    """A copy of the content of a state of any version. Raises ValueError unless it is sound."""
+    if not isinstance(state, Mapping) or not _is(state.get("format"), FORMAT):
+        found = f"keys {list(state)[:6]}" if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(
-            f"This state is from a loader with another configuration: {'; '.join(changes)}. "
-            "Build the loader as it was, or start the epoch afresh without the state."
+            f"This is not what pinlane's DataLoader.state_dict() returns, or its 'format' is "
+            f"damaged: got {found}."
         )
+    version = state.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"This loader state has format version {version}, and this pinlane reads up to "
+            f"version {VERSION}. Upgrade pinlane."
+        )
+    if _is(version, 1) and "sealed" not in state:
+        _refuse(version_1.damaged_keys(state))
+        return version_1.upgrade(_copy(dict(state)))
+    _refuse([] if _is(version, VERSION) else ["version"])
+    fields = _copy(_unsealed(state))
+    fields["sampler"]["state"] = _unboxed(fields["sampler"]["state"])
+    return fields | {name: _unboxed(fields[name]) for name in _GENERATORS}  # type: ignore[no-any-return]
+
+
+def _unsealed(state: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        [(sums, whole)] = state["sealed"].values()
+        source = dict(state if whole is None else whole)
+        expected = {name: int(sums[name]) for name in _NAMES}
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        _refuse(["sealed"])
+    _refuse([n for n in _NAMES if n not in source or checksums.of_data(source[n]) != expected[n]])
+    if whole is not None:
+        _refuse_leftover(state, whole["config"]["world size"])
+    return {name: source[name] for name in _NAMES}
+
+
+def _refuse_leftover(state: Mapping[str, Any], ranks: int) -> None:
+    """With `allow_partial_load`, a rank that the checkpoint lacks keeps its fresh sealed part."""
+    config = state.get("config")
+    saved = config.get("world size") if isinstance(config, Mapping) else None
+    _refuse([] if type(saved) is int else ["config"])
+    if saved != ranks:
+        raise ValueError(
+            f"This loader state has no position for this rank: in its 'config' the world size was "
+            f"{saved} and is now {ranks}. Give the rank another rank's whole state, or start the "
+            "epoch afresh without the state."
+        )
+
+
+def _refuse(damaged: list[str]) -> None:
+    if damaged:
+        raise ValueError(
+            f"This loader state is damaged or was edited, in {', '.join(map(repr, damaged))}. "
+            "Use another checkpoint, or start the epoch afresh without the state."
+        )
+
+
+def _is(value: Any, expected: Any) -> bool:
+    return type(value) is type(expected) and bool(value == expected)
+
+
+def _boxed(value: Any) -> tuple[Any] | None:
+    return None if value is None else (value,)
+
+
+def _unboxed(box: Any) -> Any:
+    return None if box is None else box[0]
 
 
 def _copy(value: Any) -> Any:
@@ -137,4 +177,6 @@ def _copy(value: Any) -> Any:
         return {key: _copy(item) for key, item in value.items()}
     if kind is list:
         return [_copy(item) for item in value]
+    if kind is tuple:
+        return tuple(map(_copy, value))
     return value if kind in (int, str, bytes, bool, float, type(None)) else copy.deepcopy(value)

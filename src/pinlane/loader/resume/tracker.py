@@ -9,10 +9,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from pinlane.loader.options import Options, check_integer
-from pinlane.loader.resume import randomness, state_format
-from pinlane.loader.resume.epoch import Epochs, world
+from pinlane.loader.resume import fitting, randomness, state_format
+from pinlane.loader.resume.epoch import Epochs
 from pinlane.loader.resume.order import set_epoch
 from pinlane.loader.resume.position import Position
+from pinlane.system.warn import warn
 
 
 class Moment(NamedTuple):
@@ -48,7 +49,9 @@ class Tracker:
     @contextlib.contextmanager
     def begin(self, options: Options, epochs: Epochs) -> Iterator[Position]:
         """Give the position of a new epoch, which becomes the latest if the block succeeds."""
-        saved = None if self.loaded is None else state_format.decode(self.loaded, options)
+        saved = None
+        if self.loaded is not None:
+            saved = fitting.fit(state_format.read(self.loaded), options).position
         with epochs.begin(self.position, saved) as position:
             yield position
         self.position.overruled, self.position, self.loaded = False, position, None
@@ -66,9 +69,8 @@ class Tracker:
         self._persistent = lambda: None
 
     def state_dict(self, options: Options) -> dict[str, Any]:
-        if self.loaded is not None:
-            loaded = state_format.decode(self.loaded, options)
-            return state_format.encode(loaded, options, self.loaded["rank"])
+        if (loaded := self.loaded) is not None:
+            return state_format.write(state_format.read(loaded), options)
         moment, position = _moment.get(), dataclasses.replace(self.position)
         if moment.before_latest_batch and not position.finished:
             position.delivered = position.previous or position.delivered
@@ -78,15 +80,17 @@ class Tracker:
             position = position.with_dataset_state()
         if options.extra.track_rng:
             position.rng = position.rng_before_fetch() or randomness.capture()
-        return state_format.encode(position, options, world().rank)
+        return state_format.write(state_format.fields_of(position, options), options)
 
     def load_state_dict(self, options: Options, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and not state:
             self.loaded, self.position.overruled = None, False
             return
-        position = state_format.decode(state, options)
-        state_format.warn_of_other_rank(position, state["rank"])
-        self.loaded = state_format.encode(position, options, state["rank"])
+        fields = state_format.read(state)
+        loaded = state_format.write(fields, options)
+        for warning in fitting.fit(fields, options).warnings:
+            warn(warning)
+        self.loaded = loaded
         self.position.overruled = True
 
     def _next_epoch(self, options: Options, last: Position, number: int | None) -> Position:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,7 +20,8 @@ from pinlane.loader.fetch.seeding import Seeds, derive
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.resume import randomness
 from pinlane.loader.resume.epoch import World, carried_over, seed_datapipe
-from pinlane.loader.resume.position import DatasetState, WorkerPosition, unsaved
+from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.resume.snapshots import Snapshots, pickled
 from pinlane.loader.worker import messages
 from pinlane.loader.worker.messages import BeginEpoch, FetchBatch, Reply
 from pinlane.processes.channel import WorkerEnd
@@ -47,6 +47,7 @@ class WorkerJob:
     num_workers: int
     world: World
     track_rng: bool
+    snapshot_every_n_steps: int | None
     epoch: BeginEpoch
     """The epoch that a new worker joins."""
 
@@ -82,6 +83,7 @@ class BatchMaker:
         self._ended = False
         self.broken: Failure | None = None
         """Set when the worker could not start. Every batch then gets this error."""
+        self._count_from(start.position.batches)
         self._set_up(start.position)
 
     def _set_up(self, position: WorkerPosition) -> None:
@@ -121,8 +123,9 @@ class BatchMaker:
             state = self.fetcher.dataset_state(rng=True)
             if self._job.fetch.iterable and not self._ended:
                 state.pop("dataset", None)  # from the middle of an abandoned epoch
-            start = _pickled(carried_over(WorkerPosition(now=state)))
+            start = pickled(carried_over(WorkerPosition(now=state)))
             self._ended = False
+            self._count_from(0)
             self.fetcher.begin(WorkerPosition(), self._enter(request))
         except Exception as error:
             note(error, "While starting an epoch, before any index was fetched.")
@@ -162,10 +165,23 @@ class BatchMaker:
         kept = self.writer.end()
         if packed is not None:
             self._custom.adapt(self._packer.copied_bytes, self._packer.placed_bytes, kept)
-        ended, state = packed is None and failure is None, None
-        if (rng := self._job.track_rng or ended) or self.fetcher.is_stateful():
-            state = _pickled(self.fetcher.dataset_state(rng or self._job.fetch.seeded))
-        return Reply(packed, failure, ended, state, skipped, self.fetcher.timing)
+        ended = packed is None and failure is None
+        return Reply(packed, failure, ended, self._state(ended), skipped, self.fetcher.timing)
+
+    def _count_from(self, batches: int) -> None:
+        self._batches = batches
+        self._snapshots = Snapshots(self._job.snapshot_every_n_steps, self._job.num_workers)
+
+    def _state(self, ended: bool) -> bytes | None:
+        """What a resume or a replacement needs after this batch. None if the last will do."""
+        job, fetcher = self._job, self.fetcher
+        self._batches += not ended
+        if not fetcher.is_stateful():
+            return pickled(fetcher.dataset_state(rng=True)) if job.track_rng or ended else None
+        if not (self._snapshots.is_due() or fetcher.has_run_out()):
+            return None
+        ask = functools.partial(fetcher.dataset_state, rng=False)
+        return self._snapshots.take(ask, self._batches, job.track_rng or job.fetch.seeded or ended)
 
     def _pack(self, batch: Any, indices: Any) -> PackedBatch | None:
         """None when an iterable dataset has run out."""
@@ -175,10 +191,3 @@ class BatchMaker:
             if not self._job.fetch.iterable:
                 note(error, f"While sending the dataset's indices {short(indices)}.")
             raise
-
-
-def _pickled(state: DatasetState | None) -> bytes:
-    try:
-        return pickle.dumps(state, 5)
-    except Exception as error:
-        return pickle.dumps(unsaved("dataset", error))

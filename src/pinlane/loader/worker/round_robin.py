@@ -1,7 +1,6 @@
 """Workers that take turns as torch's do: each batch goes to the worker that it names."""
 
 import dataclasses
-import pickle
 from collections import deque
 
 from pinlane.errors import WorkerError
@@ -9,6 +8,7 @@ from pinlane.loader.collate.errors import short
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.options import Options
 from pinlane.loader.pending import PendingBatch
+from pinlane.loader.resume import snapshots
 from pinlane.loader.resume.position import WorkerPosition, is_stateful
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker import messages
@@ -123,7 +123,7 @@ class RoundRobinPool(WorkerPool):
 
     def _take_message(self, worker: Worker, message: bytearray) -> PendingBatch | None:
         reply = messages.decode_reply(message)
-        state = None if reply.dataset_state is None else pickle.loads(reply.dataset_state)
+        state = None if reply.dataset_state is None else snapshots.unpack(reply.dataset_state)
         if worker.beginning:
             epoch, worker.beginning = worker.beginning, None
             worker.position = WorkerPosition(start=state)
@@ -134,6 +134,8 @@ class RoundRobinPool(WorkerPool):
         if reply.ended:
             worker.position = WorkerPosition(batches, True, start, state)
         else:
+            if state is None and not self._job.fetch.iterable:
+                snapshots.note_batch(worker.position, pending.draw)
             worker.position = WorkerPosition(batches + 1, ended, start, state or now)
         pending.position = worker.position
         worker.note_layout(reply)

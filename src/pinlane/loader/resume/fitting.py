@@ -1,0 +1,120 @@
+"""Fitting a saved position to a loader that may have another rank, size or number of workers."""
+
+from typing import Any, NamedTuple
+
+from pinlane.loader.options import DrawnSeed, Options, can_share
+from pinlane.loader.resume import state_format
+from pinlane.loader.resume.epoch import dataset_copies, world
+from pinlane.loader.resume.position import Position, Shard, WorkerPosition
+from pinlane.loader.resume.shards import ShardedOrder
+from pinlane.loader.resume.state_format import Fields
+
+_WORKERS = ("num_workers", "persistent_workers")
+_SIZES = ("world size", "num_replicas", "batch_size")
+
+
+class Fit(NamedTuple):
+    """A position for this loader, and what the user should know about it."""
+
+    position: Position
+    warnings: list[str]
+
+
+def fit(fields: Fields, options: Options) -> Fit:
+    """Raises ValueError, naming the settings, unless the loader can resume these fields exactly."""
+    position, sharded = state_format.position_of(fields), ShardedOrder.of(options)
+    was, now = fields["config"] | {"seed": position.seed}, state_format.config(options)
+    seed = options.extra.seed
+    now["seed"] = position.seed if isinstance(seed, DrawnSeed) and was["seed"] is not None else seed
+    shard = None if sharded is None else sharded.shard()
+    saved_shard = None if shard is None else _saved_shard(fields, shard)
+    if shard is not None and saved_shard is not None:
+        was["num_replicas"], now["num_replicas"] = saved_shard.replicas, shard.replicas
+    changed = [name for name in now if was[name] != now[name]]
+    _refuse(changed, was, now, position, options, can_resize=saved_shard is not None)
+
+    position.other_rank = fields["rank"] != world().rank or saved_shard != shard
+    if position.other_rank:
+        _forget_generators(position)
+        # Another rank's bad samples must not use up this one's allowance.
+        position.delivered = position.delivered._replace(skipped=0)
+    if shard is not None and saved_shard is not None and saved_shard.rank != shard.rank:
+        position.salt = shard.rank + 1
+    if "num_replicas" in changed or "batch_size" in changed:
+        position.resized_from = saved_shard
+    copies = dataset_copies(options)
+    if changed or copies != len(position.delivered.workers):
+        fresh = (WorkerPosition(),) * copies
+        position.delivered = position.delivered._replace(workers=fresh, next_worker=0)
+        if options.extra.track_rng and position.seed is None:
+            what = _describe(changed, was, now) or "concurrency has changed"
+            warning = (
+                f"Resuming in the same order, but {what}. "
+                "So random augmentation will differ from an unbroken run's, despite track_rng. "
+                "With seed= it would not."
+            )
+            return Fit(position, [warning])
+    return Fit(position, _other_rank_warnings(position, fields["rank"]))
+
+
+def _saved_shard(fields: Fields, shard: Shard) -> Shard:
+    """Version 1 did not record it. A wrong guess at another size fails the order's checksum."""
+    if fields["shard"] is not None:
+        return Shard(*fields["shard"])
+    saved, place = Shard(fields["config"]["world size"], fields["rank"]), world()
+    if saved.replicas != place.size:
+        return saved
+    return shard if saved.rank == place.rank else Shard(shard.replicas, saved.rank)
+
+
+def _refuse(
+    changed: list[str],
+    was: dict[str, Any],
+    now: dict[str, Any],
+    position: Position,
+    options: Options,
+    can_resize: bool,
+) -> None:
+    reasons = {}
+    if not can_share(options.fetch.dataset):
+        why = "Each worker has its own position in an iterable dataset, or in one with a state."
+        reasons |= dict.fromkeys((*_WORKERS, *_SIZES), why)
+    elif not can_resize:
+        why = "Only torch's DistributedSampler can divide the rest of an epoch anew."
+        reasons |= dict.fromkeys(_SIZES, why)
+    elif not options.in_order and position.begun:
+        why = "With in_order=False one rank cannot tell which samples the others have had."
+        reasons |= dict.fromkeys(_SIZES, why)
+    if refused := [name for name in changed if name in reasons or name not in (*_WORKERS, *_SIZES)]:
+        whys = "".join(dict.fromkeys(f"{reasons[name]} " for name in refused if name in reasons))
+        raise ValueError(
+            "This state is from a loader with another configuration: "
+            f"{_describe(refused, was, now)}. {whys}"
+            "Build the loader as it was, or start the epoch afresh without the state."
+        )
+
+
+def _describe(names: list[str], was: dict[str, Any], now: dict[str, Any]) -> str:
+    return "; ".join(f"{name} was {was[name]!r} and is now {now[name]!r}" for name in names)
+
+
+def _forget_generators(position: Position) -> None:
+    """Another rank's would give both the same augmentation and dropout."""
+    position.rng = None
+    for worker in position.delivered.workers:
+        for state in filter(None, (worker.start, worker.now)):
+            rng = state.pop("rng", None)
+            if rng is not None and state.get("since") is not None:
+                state["replay_rng"] = rng
+
+
+def _other_rank_warnings(position: Position, saved_rank: int) -> list[str]:
+    """Some trainers give every rank the state of the first, which is enough for a position."""
+    own_state = any(worker.resumable() for worker in position.delivered.workers)
+    if not (position.other_rank and (own_state or position.delivered.ahead)):
+        return []
+    what = "dataset's state" if own_state else "out-of-order position"
+    return [
+        f"Rank {world().rank} is resuming from the {what} of rank {saved_rank}. "
+        "Unless all ranks have the same state, save and load one for each."
+    ]
