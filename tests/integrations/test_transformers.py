@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.integrations.launch import LOCAL_AND_QUIET, flat, launch
@@ -35,6 +37,40 @@ def test_each_sample_is_seen_once_an_epoch_after_resuming(ranks, step):
 def test_evaluation_and_prediction_see_each_sample_once(ranks):
     assert sorted(flat(flat(rank["ours"]["evaluated"] for rank in ranks))) == EVERY_SAMPLE
     assert ranks[0]["ours"]["predicted"] == EVERY_SAMPLE
+
+
+TRACKED, WORKERS = {"track_rng": True}, {"dataloader_num_workers": 2}
+REPEATABLE = {
+    "tracked": {"options": TRACKED},
+    "tracked workers": {"options": TRACKED, "arguments": WORKERS},
+    "tracked persistent workers": {
+        "options": TRACKED,
+        "arguments": WORKERS | {"dataloader_persistent_workers": True},
+    },
+    "tracked stream": {"options": TRACKED, "stream": True},
+    "seeded": {"options": {"seed": 5}},
+    "auto": {"options": {"num_workers": "auto"}},
+}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_augmentation_and_dropout_hold_across_a_resume(ranks):
+    reports = launch("with_transformers_seeds", ranks, json.dumps(REPEATABLE), ranks=ranks)
+    assert [list(report) for report in reports] == [list(REPEATABLE)] * ranks
+    for name, runs in flat(report.items() for report in reports):
+        whole = runs["0"]["seen"]
+        assert len(whole) == 14
+        for step, run in runs.items():
+            assert run == {"seen": whole[2 * int(step) :], "warnings": []}, (name, step)
+
+
+def test_checkpoint_without_a_loader_state_resumes_in_order_and_warns():
+    case = {"old": {"options": {"seed": 5}, "without states": True}}
+    [runs] = (report["old"] for report in launch("with_transformers_seeds", 1, json.dumps(case)))
+    whole = [batch[:2] for batch in runs.pop("0")["seen"]]
+    for step, run in runs.items():
+        assert [batch[:2] for batch in run["seen"]] == whole[2 * int(step) :]
+        assert len(run["warnings"]) == 1
 
 
 def test_misplaced_mixin_and_unknown_options_are_refused():

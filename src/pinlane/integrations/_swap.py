@@ -19,10 +19,14 @@ from pinlane.loader.engine import engine_of
 from pinlane.loader.options import DrawnSeed
 
 
-class _SeededLoader(DataLoader[Any]):
+class _WrappedLoader(DataLoader[Any]):
     """Follows the wrapper's `set_epoch`, which Accelerate passes on only to samplers."""
 
     wrapper: Callable[[], Any] | None = None
+    batches_per_round = 1
+    """How many batches the wrapper reads for each that it gives, and so how far it reads ahead."""
+    after_first_round: Callable[[], None] | None = None
+    """Called once, when the next iterator has given that many."""
     _counted = -1
     """The wrapper's epoch at the last `iter()`. It counts on by itself after a whole epoch."""
 
@@ -31,16 +35,16 @@ class _SeededLoader(DataLoader[Any]):
             if wrapper.iteration not in (self._counted, self._counted + 1):
                 self.set_epoch(wrapper.iteration)
             self._counted = wrapper.iteration
-        return super().__iter__()
+        batches, call = super().__iter__(), vars(self).pop("after_first_round", None)
+        return batches if call is None else _calling(call, self.batches_per_round, batches)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"wrapper": None}
 
 
-class _DispatchedLoader(_SeededLoader):
+class _DispatchedLoader(_WrappedLoader):
     """Its state stays at the start of a round: Accelerate asks while it reads the next one."""
 
-    batches_per_round = 1
     _round: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -69,8 +73,8 @@ def swap_loader(prepared: Any, options: Mapping[str, Any], share_seed: bool = Tr
     if isinstance(loader.seed, DrawnSeed) and share_seed and _is_sharded(loader):
         # Each rank takes its part of one order, so with two seeds some samples would be lost.
         loader.seed = broadcast_object_list([loader.seed])[0]
-    if rounds > 1 or loader.seed is not None:
-        kind = _DispatchedLoader if rounds > 1 else _SeededLoader
+    if rounds > 1 or loader.seed is not None or loader.track_rng:
+        kind = _DispatchedLoader if rounds > 1 else _WrappedLoader
         loader = kind(**arguments | {"seed": loader.seed})
     if loader.seed is not None:
         loader.wrapper = weakref.ref(prepared)
@@ -84,8 +88,15 @@ def swap_loader(prepared: Any, options: Mapping[str, Any], share_seed: bool = Tr
 def continue_epochs(whole: DataLoader[Any], rest: DataLoader[Any]) -> None:
     """Make the loader that skips some batches begin the epoch that the whole one would."""
     engine_of(rest, extra_options).count_epochs_like(engine_of(whole, extra_options))
-    if isinstance(whole, _SeededLoader) and isinstance(rest, _SeededLoader):
+    if isinstance(whole, _WrappedLoader) and isinstance(rest, _WrappedLoader):
         rest._counted = whole._counted
+
+
+def _calling(call: Callable[[], None], after: int, batches: Iterator[Any]) -> Iterator[Any]:
+    for count, batch in enumerate(batches, 1):
+        if count == after:
+            call()
+        yield batch
 
 
 def _is_sharded(loader: DataLoader[Any]) -> bool:

@@ -47,6 +47,29 @@ class _Hooks:
     def __reduce__(self) -> tuple[Any, ...]:  # the "ddp_spawn" strategy pickles its Trainer
         return _new_callback, (self.package,)
 
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        """After a change of size, count the epoch's batches anew, as the loader has done.
+
+        Lightning ends an epoch when its count reaches the loader's length, so the old count would
+        cut this one short.
+        """
+        if "pinlane.loader.dataloader" not in sys.modules:
+            return
+        from pinlane.loader.dataloader import DataLoader, extra_options
+        from pinlane.loader.engine import engine_of
+
+        combined, count = (
+            trainer.fit_loop._combined_loader,
+            trainer.fit_loop.epoch_loop.batch_progress,
+        )
+        for loader in combined.flattened:
+            if isinstance(loader, DataLoader):
+                position = engine_of(loader, extra_options).tracker.position
+                if position.offset and len(loader) == len(combined):
+                    shift = position.delivered.yielded - count.current.ready
+                    for name in ("ready", "started", "processed", "completed"):
+                        setattr(count.current, name, getattr(count.current, name) + shift)
+
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Ask the training loaders again, for the moment that Lightning will resume from."""
         if "pinlane.loader.resume.tracker" not in sys.modules:

@@ -1,12 +1,20 @@
 """The Transformers Trainer, which builds its own loaders."""
 
+import functools
+import pickle
 from collections.abc import Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch.utils.data import IterableDataset
+
 from pinlane.integrations._arguments import extra_arguments
 from pinlane.integrations._swap import continue_epochs, swap_loader
+from pinlane.loader.dataloader import DataLoader, extra_options
 from pinlane.loader.options import EXTRA_NAMES
+from pinlane.system.warn import warn
 
 __all__ = ["TrainerMixin"]
 
@@ -19,11 +27,24 @@ else:
 class TrainerMixin(_Base):  # type: ignore[misc]
     """Makes a Trainer load with pinlane: `class Mine(TrainerMixin, Trainer): ...`.
 
-    The `dataloader_*` training arguments apply as before. `loader_options` holds any of the
-    arguments that only pinlane's DataLoader has, such as `max_worker_restarts`.
+    The `dataloader_*` training arguments apply as before. With `seed`, `track_rng` or
+    `num_workers="auto"` among the options, each checkpoint also holds each rank's loader state,
+    so that `resume_from_checkpoint` goes on with the same augmentation.
+
+    Attributes:
+        loader_options: Any of the arguments that only pinlane's DataLoader has.
+
+    Example:
+        >>> class PinnedTrainer(TrainerMixin, transformers.Trainer):
+        ...     loader_options = {"seed": 0, "max_worker_restarts": 2}
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
+    _pinlane_checkpoint: str | None = None
+    """The checkpoint that is being resumed."""
+    _pinlane_rng_is_loaded = False
+    _pinlane_in_mid_epoch = False
+    """Whether the Trainer resumes in the middle of an epoch."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -45,10 +66,65 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         whole = self._with_pinlane(dataloader).base_dataloader
+        self._pinlane_in_mid_epoch = True
+        if self._load_loader_state(dataloader, num_batches):
+            # The unbroken run had read one round ahead when it saved its generators.
+            load = functools.partial(self._load_rng_state, self._pinlane_checkpoint)
+            whole.after_first_round = load
+            return dataloader
         rest = super().get_resumed_dataloader(dataloader, num_batches)
         swap_loader(rest, extra_arguments(whole), share_seed=False)
         continue_epochs(whole, rest.base_dataloader)
+        dataloader.dl_state_dict = {}  # it has no position to save until it is iterated itself
         return rest
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The Trainer's first step of resuming that is told the checkpoint's folder."""
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self._pinlane_checkpoint = checkpoint
+        self._pinlane_rng_is_loaded = self._pinlane_in_mid_epoch = False
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._pinlane_rng_is_loaded:
+            return
+        super()._load_rng_state(checkpoint)
+        self._pinlane_rng_is_loaded = True
+        if not (self._pinlane_in_mid_epoch or self.args.ignore_data_skip):
+            self._load_loader_state(self.callback_handler.train_dataloader, 0)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every rank runs this for every checkpoint that can be resumed."""
+        super()._save_rng_state(output_dir)
+        loader = self.callback_handler.train_dataloader
+        if _keeps_state(loader) and loader.state_dict():
+            # The wrapper's copy is from before its read-ahead, which an ended epoch does not have.
+            source = loader.base_dataloader if loader.end_of_dataloader else loader
+            torch.save(source.state_dict(), self._loader_state_file(output_dir))
+
+    def _load_loader_state(self, loader: Any, num_batches: int) -> bool:
+        """Whether the loader will go on from its saved state, after this many batches."""
+        if self._pinlane_checkpoint is None or not _keeps_state(loader):
+            return False
+        file, base = self._loader_state_file(self._pinlane_checkpoint), loader.base_dataloader
+        try:
+            base.load_state_dict(torch.load(file, weights_only=True))
+            saved = base.state_dict()["yielded"]
+            # Of a stream, the Trainer does not count which batches belong to the latest pass.
+            if saved != num_batches and not isinstance(base.dataset, IterableDataset):
+                raise ValueError(
+                    f"It is after {saved} batches, and the Trainer after {num_batches}."
+                )
+        except (FileNotFoundError, pickle.UnpicklingError, ValueError) as error:
+            base.load_state_dict({})
+            warn(
+                f"Resuming without the loader's state in {file}, as the Trainer does by itself, so "
+                f"random augmentation may differ from an unbroken run's. {error}"
+            )
+            return False
+        return True
+
+    def _loader_state_file(self, folder: str) -> Path:
+        return Path(folder, f"pinlane_loader_{self.args.process_index}.pth")
 
     def _with_pinlane(self, prepared: Any) -> Any:
         options = self.loader_options
@@ -62,3 +138,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "Set torch's arguments in TrainingArguments, as dataloader_num_workers and so on."
             )
         return swap_loader(prepared, options)
+
+
+def _keeps_state(loader: Any) -> bool:
+    """Without these options, the Trainer resumes exactly as it does with torch's loader."""
+    base = getattr(loader, "base_dataloader", None)
+    return isinstance(base, DataLoader) and (base.track_rng or extra_options(base).seed is not None)

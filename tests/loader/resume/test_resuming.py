@@ -164,8 +164,14 @@ def test_out_of_order_resumes_with_each_batch_once(workers):
 
     def make(rank, workers):
         sampler = stock.DistributedSampler(range(20), 2, rank, shuffle=False)
-        return DataLoader(Table(20, lambda index: data[index // 2]), 1, None, sampler,
-                          num_workers=workers, in_order=False)
+        return DataLoader(
+            Table(20, lambda index: data[index // 2]),
+            1,
+            None,
+            sampler,
+            num_workers=workers,
+            in_order=False,
+        )
 
     loader = make(0, 2)
     batches = iter(loader)

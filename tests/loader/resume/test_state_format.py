@@ -113,7 +113,24 @@ def nudged(value):
     return value[:-1] if isinstance(value, str | bytes | list | tuple) else value
 
 
-JUNK = [None, True, False, 0, 1, -1, 2**70, 0.5, "", "3", b"x", [], [0], {}, {"x": 1}, torch.ones(2)]
+JUNK = [
+    None,
+    True,
+    False,
+    0,
+    1,
+    -1,
+    2**70,
+    0.5,
+    "",
+    "3",
+    b"x",
+    [],
+    [0],
+    {},
+    {"x": 1},
+    torch.ones(2),
+]
 EDITS = st.just(None) | st.just(nudged) | st.sampled_from(JUNK).map(lambda junk: lambda _: junk)
 
 
@@ -126,7 +143,7 @@ def test_any_edit_is_refused_by_name_or_changes_nothing(name, data):
     try:
         loader.load_state_dict(edited(state, path, data.draw(EDITS)))
     except ValueError as error:
-        assert path[0] in str(error)
+        assert path[0] in str(error)  # noqa: PT017
     else:
         assert json.dumps(loader.state_dict()) == json.dumps(state)
 
@@ -139,8 +156,8 @@ def test_array_in_a_datasets_state_is_covered(array):
     next(iter(loader))
     state = loader.state_dict()
     loader.load_state_dict(copy.deepcopy(state))
+    path = ("streams", 0, "now", "dataset", "array")
     with pytest.raises(ValueError, match="damaged or was edited, in 'streams'"):
-        path = ("streams", 0, "now", "dataset", "array")
         loader.load_state_dict(edited(state, path, lambda array: array + 1))
 
 

@@ -1,4 +1,4 @@
-"""What resuming must know of Hugging Face's streams, without importing them.
+"""What resuming must know of Hugging Face's streams and samplers, without importing them.
 
 A stream of `datasets` applies a loaded state to every later pass, and ignores one of another epoch.
 """
@@ -19,6 +19,18 @@ def is_common_stream(dataset: object) -> bool:
     """Every rank reads all of it and keeps a part, so all ranks must make the same draws."""
     names = ((kind.__module__, kind.__name__) for kind in type(dataset).__mro__)
     return ("accelerate.data_loader", "IterableDatasetShard") in names
+
+
+def samples_skipped(sampler: Any) -> int:
+    """How many of this rank's samples Accelerate's `skip_first_batches` leaves out."""
+    kind = type(sampler)
+    if (kind.__module__, kind.__name__) != ("accelerate.data_loader", "SkipBatchSampler"):
+        return 0
+    whole = sampler.batch_sampler
+    size = getattr(whole, "batch_size", None) or 0
+    if getattr(whole, "split_batches", False):
+        size //= whole.num_processes
+    return int(sampler.skip_batches * size) + samples_skipped(whole)
 
 
 def streams_in(dataset: Any) -> list[Any]:

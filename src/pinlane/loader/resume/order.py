@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler
 
 from pinlane.loader.fetch.seeding import PrivateGenerators, Seeds, derive, seed_globals
 from pinlane.loader.options import Options
-from pinlane.loader.resume import checksums
+from pinlane.loader.resume import checksums, hugging_face
 from pinlane.loader.resume.position import Position, SamplerPosition, is_stateful, unsaved
 from pinlane.loader.resume.shards import ShardedOrder
 
@@ -78,7 +78,9 @@ class Order:
             if all(type(getattr(part, name, None)) is int for name in ("num_replicas", "rank")):
                 ranks, rank = part.num_replicas, part.rank
                 break
-        self._seeds = Seeds(key, rank, ranks)
+        self._seeds = Seeds(key, rank, ranks).from_place(
+            hugging_face.samples_skipped(self._sampler)
+        )
 
     def start_seeded(self, seed: int, position: Position) -> None:
         """Go to `position` in an order that depends only on `seed`. No generator is changed."""
