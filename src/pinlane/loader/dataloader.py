@@ -134,7 +134,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Set the epoch of the next `iter()`. Later ones count on from it.
 
         It is passed on to the sampler and the dataset if they have this method, in persistent
-        workers too.
+        workers too. It reaches the datasets inside a `Subset`, `ConcatDataset`, `StackDataset` or
+        `ChainDataset`.
 
         Raises:
             ValueError: If `epoch` is not an integer from 0 up.

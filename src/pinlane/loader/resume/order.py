@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -231,12 +231,31 @@ class Order:
 
 def set_epoch(options: Options, epoch: int) -> None:
     """Tell the dataset and the samplers, where they have the method."""
-    parts = {
-        id(part): part for part in (options.fetch.dataset, *sampler_chain(options.index_sampler))
-    }
-    for part in parts.values():
+    _tell([*_datasets_in(options.fetch.dataset), *sampler_chain(options.index_sampler)], epoch)
+
+
+def set_dataset_epoch(dataset: Any, epoch: int) -> None:
+    """Tell a worker's copy of the dataset."""
+    _tell(_datasets_in(dataset), epoch)
+
+
+def _tell(parts: Iterable[Any], epoch: int) -> None:
+    for part in {id(part): part for part in parts}.values():
         if callable(getattr(part, "set_epoch", None)):
             part.set_epoch(epoch)
+
+
+def _datasets_in(dataset: Any) -> Iterator[Any]:
+    """The datasets inside torch's wrappers. One with its own `set_epoch` answers for its parts."""
+    if callable(getattr(dataset, "set_epoch", None)):
+        yield dataset
+    elif isinstance(dataset, data.Subset):
+        yield from _datasets_in(getattr(dataset, "dataset", None))
+    elif isinstance(dataset, data.ConcatDataset | data.ChainDataset | data.StackDataset):
+        parts = getattr(dataset, "datasets", ())
+        if isinstance(parts, list | tuple | dict):  # a ChainDataset's generator would be used up
+            for part in parts.values() if isinstance(parts, dict) else parts:
+                yield from _datasets_in(part)
 
 
 def sampler_chain(sampler: Any, depth: int = 8) -> Iterator[Any]:

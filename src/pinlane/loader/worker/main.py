@@ -20,6 +20,7 @@ from pinlane.loader.fetch.seeding import Seeds, derive
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.resume import randomness
 from pinlane.loader.resume.epoch import World, carried_over, seed_datapipe
+from pinlane.loader.resume.order import set_dataset_epoch
 from pinlane.loader.resume.position import WorkerPosition
 from pinlane.loader.resume.snapshots import Snapshots, pickled
 from pinlane.loader.worker import messages
@@ -109,8 +110,8 @@ class BatchMaker:
         torch_private.set_worker_info(
             id=number, num_workers=job.num_workers, seed=epoch.base_seed + number, dataset=dataset
         )
-        if epoch.epoch_was_set and callable(getattr(dataset, "set_epoch", None)):
-            dataset.set_epoch(epoch.epoch)
+        if epoch.epoch_was_set:
+            set_dataset_epoch(dataset, epoch.epoch)
         if epoch.datapipe_seed is not None:
             seed_datapipe(dataset, epoch.datapipe_seed)
         return derive(epoch.base_seed, epoch.epoch, number)
