@@ -1,4 +1,4 @@
-"""Run a program of `programs/` on one or two ranks, and read what each rank reports."""
+"""Run a program of `programs/` on one rank or several, and read what each rank reports."""
 
 import contextlib
 import json
@@ -24,9 +24,9 @@ LOCAL_AND_QUIET = {
 }
 
 
-def launch(program, *arguments, ranks=1, env=None, timeout=280):
+def launch(program, *arguments, ranks=1, env=None, timeout=280, torchrun=False):
     command = [sys.executable]
-    if ranks > 1:
+    if torchrun or ranks > 1:
         command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command += ["-m", f"tests.integrations.programs.{program}", *map(str, arguments)]

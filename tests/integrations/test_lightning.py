@@ -20,6 +20,7 @@ ONE_RANK = {
     "epoch end of max_steps": {"saving": "epoch end", "trainer": BY_STEPS},
     "validation end": {"saving": "validation end", "loader": WORKERS},
     "tracked": {"loader": TRACKED},
+    "other workers": {"resumed with": WORKERS},
     "stream": {"stream": True},
     "stream with workers": {"stream": True, "loader": {"num_workers": 3}},
     "stream at validation end": {"stream": True, "saving": "validation end"},
@@ -32,6 +33,8 @@ TWO_RANKS = {
     "resumed twice": {"resumed before": True},
     "resumed twice with workers": {"resumed before": True, "loader": {"num_workers": 1}},
     "tracked": {"loader": TRACKED},
+    "smaller batches": {"resumed with": {"batch_size": 3, "num_workers": 1}},
+    "larger batches": {"loader": {"batch_size": 3}, "resumed with": {"batch_size": 6}},
 }
 
 

@@ -62,13 +62,15 @@ def trainer(ranks, **options):
 def fit(case, ranks, folder, saving, checkpoint=None):
     lightning.seed_everything(0, workers=True)
     data = Stream() if case.get("stream") else Noisy()
+    options = {"batch_size": 8 // ranks} | case.get("loader", {})
+    if checkpoint is not None:
+        options |= case.get("resumed with", {})
     loader = pinlane.DataLoader(
         data,
-        8 // ranks,
         shuffle=not case.get("stream"),
         pin_memory=True,
         max_worker_restarts=3,
-        **case.get("loader", {}),
+        **options,
     )
     validation = None
     if saving == "validation end":
