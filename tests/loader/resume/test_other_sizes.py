@@ -24,11 +24,11 @@ def check_change(make, was, now, epochs=1):
     """Resume from before, in and after the second epoch, and compare so many epochs."""
     seed_all(0)
     loader, states, batches = make(**was), [], []
-    list(loader)
+    count = sum(1 for _ in loader)
     states.append((0, loader.state_dict()))
     for batch in loader:
         batches.append(batch)
-        if len(batches) in (1, len(loader)):
+        if len(batches) in (1, count):
             states.append((len(batches), loader.state_dict()))
     later = [list(loader) for _ in range(epochs - 1)]
     for received, state in states:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,13 @@ class Holder:
     """Gives a checkpoint a state that was taken earlier."""
 
     def __init__(self, state):
-        self.state_dict, self.load_state_dict = lambda: state, None
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
 
 
 def through_json(state, loader, folder):
@@ -143,7 +150,9 @@ def test_any_edit_is_refused_by_name_or_changes_nothing(name, data):
     try:
         loader.load_state_dict(edited(state, path, data.draw(EDITS)))
     except ValueError as error:
-        assert path[0] in str(error)  # noqa: PT017
+        # A damaged checksum cannot be told from damage to the key that it covers.
+        names = (path[0], *path[3:4]) if path[0] == "sealed" else path[:1]
+        assert any(name in str(error) for name in names)  # noqa: PT017
     else:
         assert json.dumps(loader.state_dict()) == json.dumps(state)
 
@@ -199,14 +208,12 @@ def test_state_has_the_stored_samples_version_and_every_key_of_the_first():
     assert state.keys() >= stored_sample(1)["state"].keys()
 
 
-@settings(max_examples=300)
-@given(data=st.data())
-def test_version_1_state_with_a_value_of_another_type_is_refused(data):
+def test_version_1_state_with_a_value_of_another_type_is_refused():
     """It has no checksums, so only an edit that breaks its structure can be told."""
     state = stored_sample(1)["state"]
-    path = data.draw(st.sampled_from(list(paths(state))))
-    with pytest.raises(ValueError, match=rf"{path[0]}|{path[-1]} was"):
-        sample_loader().load_state_dict(edited(state, path, lambda _: [{"x": "y"}]))
+    for path in paths(state):
+        with pytest.raises(ValueError, match=rf"{path[0]}|{re.escape(str(path[-1]))} was"):
+            sample_loader().load_state_dict(edited(state, path, lambda _: [{"x": "y"}]))
 
 
 @pytest.mark.parametrize(

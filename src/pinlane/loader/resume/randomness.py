@@ -93,7 +93,8 @@ def is_valid(state: Any) -> bool:
         bits = getattr(np.random, state["numpy"]["bit_generator"])()
         np.random.RandomState(bits).set_state(_arrays(state["numpy"]))
         torch.Generator().set_state(_tensor(state["torch"][0]))
-        return all(len(_tensor(data)) for data in state["torch"])
+        has_gauss = isinstance(state["python"][2], float | None)  # `setstate` takes anything
+        return has_gauss and all(len(_tensor(data)) for data in state["torch"])
     except Exception:
         return False
 

@@ -16,7 +16,7 @@ _OF_DATASET = {"dataset", "iterator", "exhausted", "rng"}
 def damaged_keys(state: Mapping[str, Any]) -> list[str]:
     """The keys whose values are malformed; if there are none, those that contradict each other."""
     checks: dict[str, Callable[[Any], object]] = {
-        "config": lambda c: c.keys() == _CONFIG and _are_counts(c["num_workers"], c["world size"]),
+        "config": _is_config,
         "rank": _are_counts,
         "yielded": _are_counts,
         "next_worker": _are_counts,
@@ -90,6 +90,15 @@ def _passes(check: Callable[[Any], object], state: Mapping[str, Any], name: str)
 
 def _are_counts(*values: Any) -> bool:
     return all(type(value) is int and value >= 0 for value in values)
+
+
+def _is_config(config: Any) -> bool:
+    """Checks the settings that may change. The others must equal the loader's own."""
+    return (
+        config.keys() == _CONFIG
+        and _are_counts(config["num_workers"], config["world size"], config["batch_size"] or 0)
+        and type(config["persistent_workers"]) is bool
+    )
 
 
 def _is_sampler(sampler: Any) -> bool:
