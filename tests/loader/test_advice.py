@@ -1,6 +1,7 @@
 """Each piece of advice is followed, and the wait must fall. All waits here are sleeps."""
 
 import dataclasses
+import os
 import re
 import time
 
@@ -90,6 +91,35 @@ def test_cpu_time_against_wall_time_decides(workers, cores, totals, expected):
     stats = dataclasses.replace(loader.stats(), **base | totals)
     known = Circumstances(Options.read(loader, ExtraOptions()), workers, cores, 1, 0.0)
     assert expected in advise(stats, known)
+
+
+def spin(index):
+    until = time.thread_time() + 0.02
+    while time.thread_time() < until:
+        pass
+    return index
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_waiting_for_a_core_is_not_taken_for_waiting_for_storage():
+    core = min(os.sched_getaffinity(0))
+    on_one_core = {"num_workers": 4, "worker_init_fn": lambda _: os.sched_setaffinity(0, {core})}
+    with DataLoader(Table(48, spin), 2, persistent_workers=True, **on_one_core) as loader:
+        list(loader)
+        assert "every core in use" in loader.stats().advice
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_slow_sampler_is_named(workers):
+    sampler = map(sleeping(0.03), range(24))
+    assert "sampler is slow" in run(range(24), 0, sampler=sampler, num_workers=workers).advice
+
+
+def test_advice_names_what_following_it_takes():
+    slow = {"batch_size": 2, "seed": 0}
+    assert "sample_seed()" in run(Table(8, sleeping(0.02)), 0, **slow).advice
+    advice = run(Sharded(16, sleeping(0.04)), 0, num_workers="auto", **slow).advice
+    assert "shard the dataset by worker and raise num_workers from 1 to" in advice
 
 
 def test_the_stats_print_as_a_short_table():

@@ -20,6 +20,8 @@ class Circumstances(NamedTuple):
     epochs: int
     first_wait: float
     """The part of the waiting that was for each epoch's first batch, in seconds."""
+    queued: float = 0.0
+    """The part of the fetching that was spent waiting for a core, in seconds."""
 
 
 def advise(stats: LoaderStats, circumstances: Circumstances) -> str:
@@ -47,29 +49,43 @@ def _remedy(stats: LoaderStats, circumstances: Circumstances, seconds: float) ->
         samples = stats.batches * (options.fetch.batch_size or 1)
         if slowest[0].seconds > 10 * stats.fetch_seconds / samples:
             return f", much of it for one sample: look at index {slowest[0].index!r}"
+    later_wait = stats.wait_seconds - circumstances.first_wait
+    making = stats.fetch_seconds + stats.collate_seconds
+    if later_wait > max(_WORTH_SHARING_SECONDS * stats.batches, 4 * making, stats.wait_seconds / 2):
+        return ", but not for the dataset or collate_fn: see whether the sampler is slow"
     work = stats.fetch_seconds / concurrency + stats.collate_seconds
     cpu = stats.fetch_cpu_seconds + stats.collate_seconds
     if workers and work < 0.75 * workers * seconds and cpu < 0.75 * cores * seconds:
         return _for_idle_workers(stats, circumstances, work / stats.batches)
     if stats.collate_seconds > stats.fetch_seconds:
         return ", and collating takes longer than fetching: speed up collate_fn"
-    if cpu > 0.75 * cores * seconds:
+    if cpu > 0.75 * cores * seconds or circumstances.queued > 0.4 * stats.fetch_seconds:
         return " with every core in use, so no option helps: make the samples cheaper to fetch"
     # With this many times the fetchers, the trainer would not wait.
     factor = min(max(math.ceil(1.2 * seconds / (seconds - stats.wait_seconds or 1e-9)), 2), 32)
-    sleeping = 1 - stats.fetch_cpu_seconds / (stats.fetch_seconds or 1.0)
+    sleeping = 1 - (stats.fetch_cpu_seconds + circumstances.queued) / (stats.fetch_seconds or 1.0)
+    # Every worker runs through the whole of a stream that does not shard itself.
+    more = "shard the dataset by worker and raise" if options.fetch.iterable else "raise"
     if sleeping > 0.5 and cpu < 0.6 * max(workers, 1) * seconds:
         idle = f", and fetching is {sleeping:.0%} waiting, not computing"
-        if can_share(options.fetch.dataset):
-            return f"{idle}: pass concurrency={min(concurrency * factor, max(2 * concurrency, 64))}"
-        return f"{idle}: raise num_workers from {workers} to {max(workers, 1) * min(factor, 4)}"
+        if not can_share(options.fetch.dataset):
+            return (
+                f"{idle}: {more} num_workers from {workers} to {max(workers, 1) * min(factor, 4)}"
+            )
+        first = (
+            "draw any random numbers from sample_seed() and "
+            if options.wants_repeatable and concurrency == 1
+            else ""
+        )
+        wanted = min(concurrency * factor, max(2 * concurrency, 64))
+        return f"{idle}: {first}pass concurrency={wanted}"
     wanted = max(min(max(workers, 1) * factor, math.ceil(cores)), workers + 1)
-    return f" while cores are free: raise num_workers from {workers} to {wanted}"
+    return f" while cores are free: {more} num_workers from {workers} to {wanted}"
 
 
 def _for_idle_workers(stats: LoaderStats, circumstances: Circumstances, per_batch: float) -> str:
     """The trainer waits although the workers have time to spare."""
-    options, _, _, epochs, first_wait = circumstances
+    options, _, _, epochs, first_wait, _ = circumstances
     if first_wait > stats.wait_seconds / 2 and first_wait > 2 * per_batch * epochs:
         if epochs == 1:
             return ", most of it for the workers to start: measure a longer run"

@@ -56,6 +56,7 @@ class Engine:
         self._recorder = Recorder()
         self._producers = ThreadSafeWeakSet[Producer]()
         self._delivery: Delivery | None = None
+        self._last_route = "No epoch has begun."
         self._latest: Callable[[], Producer | None] = lambda: None
 
     def options(self, loader: Loader) -> Options:
@@ -104,7 +105,7 @@ class Engine:
     def stats_reader(self, loader: Loader) -> Callable[[], LoaderStats]:
         """A function for later, which keeps neither the loader nor its data nor its slots alive."""
         self._notice_fork()
-        route = "No epoch has begun." if self._delivery is None else self._delivery.route
+        route = self._last_route if self._delivery is None else self._delivery.route
         options = Options.read(loader, self.read_extra(loader)).without_data()
         return functools.partial(_stats, self._recorder, options, route)
 
@@ -115,6 +116,7 @@ class Engine:
             producer.close()
         self.tracker.forget_workers()
         if self._delivery is not None:
+            self._last_route = self._delivery.route
             self._delivery.close()
             self._delivery = None
         budget.collect()
@@ -170,8 +172,10 @@ class Engine:
 
 def _stats(recorder: Recorder, options: Options, route: str) -> LoaderStats:
     stats = recorder.report(route)
-    workers = recorder.chosen_workers if options.extra.auto_workers else options.num_workers
-    known = Circumstances(options, workers, cores.share(), recorder.epochs, recorder.first_wait)
+    workers = (options.extra.auto_workers and recorder.chosen_workers) or options.num_workers
+    known = Circumstances(
+        options, workers, cores.share(), recorder.epochs, recorder.first_wait, recorder.fetch_queued
+    )
     return dataclasses.replace(stats, advice=advise(stats, known))
 
 

@@ -108,7 +108,7 @@ class ConcurrentInlineProducer(InlineProducer):
             if timeout and monotonic() - began > timeout:
                 raise WorkerError(
                     f"DataLoader timed out after {timeout} seconds. "
-                    f"{self._reader.describe_oldest()}"
+                    f"{self._reader.explain_timeout()}"
                 )
             with contextlib.suppress(Empty):
                 self._news.get(timeout=min(timeout or 1.0, 1.0))

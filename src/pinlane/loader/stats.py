@@ -110,6 +110,8 @@ class Timing(NamedTuple):
     slowest_at: int = 0
     """The slowest sample's place in the batch, or in an iterable dataset's stream."""
     fetch_cpu: float = 0.0
+    fetch_queued: float = 0.0
+    """The part of `fetch` that was spent waiting for a core."""
 
 
 class Recorder:
@@ -118,7 +120,7 @@ class Recorder:
     def __init__(self) -> None:
         self.batches = self.bytes = self.spills = self.unpinned = self.restarts = 0
         self.wait = self.train = self.fetch = self.collate = self.device_wait = 0.0
-        self.fetch_cpu = self.first_wait = 0.0
+        self.fetch_cpu = self.fetch_queued = self.first_wait = 0.0
         self.epochs = 0
         self.chosen_workers = 0
         """The number that "auto" has come to, where the next epoch begins."""
@@ -133,6 +135,7 @@ class Recorder:
         self.batches += 1
         self.fetch += timing.fetch
         self.fetch_cpu += timing.fetch_cpu
+        self.fetch_queued += timing.fetch_queued
         self.collate += timing.collate
         if timing.slowest > self._slowest[0][0]:
             index = timing.slowest_at if options.iterable else indices

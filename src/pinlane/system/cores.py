@@ -1,6 +1,7 @@
 """How many cores this process can count on, and how many of them are idle."""
 
 import os
+import sys
 import time
 from collections.abc import Callable
 
@@ -10,6 +11,27 @@ from pinlane.system import limits
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 _FRESH_SECONDS = 0.1  # the kernel counts idle time in steps of ten milliseconds
+
+
+if sys.platform == "linux":
+    import resource
+
+    def switches() -> tuple[int, int]:
+        """How often this thread has left its core: to sleep, and because another took it."""
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        return usage.ru_nvcsw, usage.ru_nivcsw
+
+else:
+
+    def switches() -> tuple[int, int]:
+        """Only Linux counts a thread's context switches."""
+        return 0, 0
+
+
+def queued_share(before: tuple[int, int]) -> float:
+    """Of this thread's time off a core since `switches()`, about how much it waited for one."""
+    slept, displaced = (new - old for new, old in zip(switches(), before, strict=True))
+    return displaced / (slept + displaced or 1)
 
 
 def local_ranks() -> int:

@@ -149,6 +149,8 @@ def test_stats_say_whether_batches_are_lent_and_why_not(backend, sample, options
         loader = DataLoader(Table(3, sample), **{"num_workers": 1, "pin_memory": True} | options)
         assert len(list(loader)) == 3
         assert re.match(route, loader.stats().route)
+        loader.close()
+        assert re.match(route, loader.stats().route)
         sim.synchronize()
 
 

@@ -156,6 +156,43 @@ def test_a_timeout_shows_the_stuck_threads_stack(workers, tmp_path):
     assert next(batches).tolist() == [0, 1, 2, 3]
 
 
+def test_a_blocked_event_loop_is_shown_and_does_not_hold_up_later_loaders():
+    go = threading.Event()
+    try:
+        with pytest.raises(WorkerError, match=r"(?s)blocks the event loop.*in wait"):
+            list(DataLoader(AsyncTable(2, lambda index: go.wait()), concurrency=2, timeout=0.2))
+        assert len(list(DataLoader(AsyncTable(2, int), concurrency=2, timeout=20))) == 2
+    finally:
+        go.set()
+
+
+class CancelsOne(Table):
+    async def __getitem__(self, index):
+        read = asyncio.ensure_future(asyncio.sleep(0, index))
+        if index == 1:
+            read.cancel()
+        return await read
+
+
+@with_and_without_workers
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_cancellation_inside_the_dataset_is_an_error_of_that_sample(workers, concurrency):
+    options = {"num_workers": workers, "concurrency": concurrency, "max_skipped_samples": 1}
+    with pytest.warns(RuntimeWarning, match="CancelledError"):
+        (batch,) = DataLoader(CancelsOne(3, int), 3, **options)
+    assert batch.tolist() == [0, 2]
+
+
+def test_fetch_threads_keep_what_worker_init_fn_set():
+    def init(worker):
+        torch.set_grad_enabled(False)
+        np.seterr(divide="raise")
+
+    dataset = Table(1, lambda index: (torch.is_grad_enabled(), np.geterr()["divide"]))
+    loader = DataLoader(dataset, None, num_workers=1, concurrency=2, worker_init_fn=init)
+    assert list(loader) == [[False, "raise" if np.__version__ >= "2" else "warn"]]
+
+
 def test_without_workers_it_fetches_and_uploads_ahead(sim):
     fetched = set()
     dataset = Table(40, lambda index: fetched.add(index) or filled(index))

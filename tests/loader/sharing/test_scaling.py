@@ -33,6 +33,11 @@ def test_sleeping_workers_may_outnumber_the_cores():
     assert counts(cpu=0.001, sleep=0.1, machine=2)[-1] == 16
 
 
+@pytest.mark.parametrize(("cpu", "expected"), [(0.01, 4), (1.9, 2)])
+def test_only_sleeping_workers_are_added_on_a_host_with_no_idle_core(cpu, expected):
+    assert Scaler(2).choose(2, Interval(1.0, 20, 0.9, 2.0, cpu, spare_cores=0.0)) == expected
+
+
 @pytest.mark.parametrize("first", [1, 16])
 def test_it_settles_on_what_the_trainer_needs(first):
     assert set(counts(cpu=0.3, step=0.1, first=first)[6:]) == {4}

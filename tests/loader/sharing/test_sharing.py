@@ -101,17 +101,45 @@ def test_a_collate_fn_may_keep_and_change_its_samples():
     assert all(intact for _, intact in batches)
 
 
+@pytest.mark.parametrize("arange", [torch.arange, np.arange])
+def test_arrays_of_one_sample_still_share_their_memory_in_collate_fn(arange):
+    def shifted(index):
+        tokens = arange(6)
+        return tokens[:-1], tokens[1:]
+
+    def collate(samples):
+        for inputs, _ in samples:
+            inputs[1] = -1
+        return [int(labels[0]) for _, labels in samples]
+
+    loader = DataLoader(Table(24, slowly(shifted)), 8, num_workers=3, seed=0, collate_fn=collate)
+    assert list(loader) == [[-1] * 8] * 3
+
+
+def test_collate_fn_can_resize_the_samples_of_other_workers():
+    def collate(samples):
+        for tensor, array in samples:
+            tensor.resize_(9)
+            array.resize(9, refcheck=False)
+        return [(len(tensor), len(array), int(tensor[0])) for tensor, array in samples]
+
+    dataset = Table(8, slowly(lambda index: (torch.full((2,), index), np.ones(2))))
+    (batch,) = DataLoader(dataset, 8, num_workers=3, seed=0, collate_fn=collate)
+    assert batch == [(9, 9, index) for index in range(8)]
+
+
 class Tagged(torch.Tensor):
     pass
 
 
-def test_a_piece_keeps_types_strides_and_attributes_and_holds_only_its_own_items():
+@pytest.mark.parametrize("may_be_changed", [False, True])
+def test_a_piece_keeps_types_strides_and_attributes_and_holds_only_its_own_items(may_be_changed):
     table = torch.arange(2**20).view(1024, 1024)
     with_attribute = torch.ones(2)
     with_attribute.unit = "metre"
     samples = [
         table[3],
-        table[:, 3],
+        table[6:, 3],
         table[5].as_subclass(Tagged),
         torch.rand(40, 50, 3).permute(2, 0, 1),
         torch.tensor(1.5, dtype=torch.bfloat16),
@@ -122,7 +150,7 @@ def test_a_piece_keeps_types_strides_and_attributes_and_holds_only_its_own_items
         np.asfortranarray(np.random.rand(80, 60)),
         SimpleNamespace(own=Marker),
     ]
-    parts = pieces.dump(pieces.Piece(Fetched(list(samples))))
+    parts = pieces.dump(pieces.Piece(Fetched(list(samples))), may_be_changed)
     assert sum(memoryview(part).nbytes for part in parts) < 200_000
     loaded = pieces.load([bytearray(part) for part in parts]).fetched.samples
     assert list(map(type, loaded)) == list(map(type, samples))

@@ -1,6 +1,8 @@
 """Many samples in flight in one process: on threads, or as tasks of an event loop."""
 
 import asyncio
+import concurrent.futures
+import contextvars
 import functools
 import inspect
 import sys
@@ -10,6 +12,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from time import perf_counter, thread_time
 from typing import Any
+
+import torch
 
 from pinlane.loader.collate.errors import short
 from pinlane.loader.fetch import event_loop
@@ -51,6 +55,7 @@ class ConcurrentReader:
         self._calls: SimpleQueue[tuple[Reading, int] | None] = SimpleQueue()
         self._threads = 0
         self._semaphore = asyncio.Semaphore(limit)
+        self._loop: event_loop.Loop | None = None
         self._loop_cpu: float | None = None
         self._running: dict[tuple[Reading, int], Any] = {}  # to a thread's id, or a coroutine
 
@@ -65,14 +70,19 @@ class ConcurrentReader:
         with self._lock:
             self._unfinished += reading.left
         if self._reader.is_async and not whole:
-            event_loop.start(self._run_tasks(reading))
+            self._loop = self._loop or event_loop.current()
+            self._loop.start(self._run_tasks(reading))
             return reading
         for call in range(len(reading.calls)):
             self._calls.put((reading, call))
         while self._threads < min(self._limit, self._unfinished):
             self._threads += 1
+            # A new thread would lose what `worker_init_fn` set, such as NumPy's error state.
+            serve = functools.partial(
+                contextvars.copy_context().run, self._serve, torch.is_grad_enabled()
+            )
             # A daemon, so that a fetch that never returns does not keep the program from ending.
-            threading.Thread(target=self._serve, name="pinlane-fetch", daemon=True).start()
+            threading.Thread(target=serve, name="pinlane-fetch", daemon=True).start()
         return reading
 
     def close(self) -> None:
@@ -80,8 +90,14 @@ class ConcurrentReader:
         self._limit = 0
         self._calls.put(None)
 
-    def describe_oldest(self) -> str:
-        """Which call has been running for the longest, and its stack."""
+    def explain_timeout(self) -> str:
+        """Which call has been running for the longest, and where it is stuck."""
+        blocked = self._loop.retire_if_blocked() if self._loop else ""
+        if blocked:
+            blocked = f"\nA call that does not await blocks the event loop:\n{blocked}"
+        return self._describe_oldest() + blocked
+
+    def _describe_oldest(self) -> str:
         for (reading, call), runner in list(self._running.items()):
             frames = []
             if frame := sys._current_frames().get(runner):
@@ -94,7 +110,8 @@ class ConcurrentReader:
             return f"The oldest fetch is of the dataset's {what}. Its stack:\n{''.join(frames)}"
         return "No fetch is running."
 
-    def _serve(self) -> None:
+    def _serve(self, grad_enabled: bool) -> None:
+        torch.set_grad_enabled(grad_enabled)
         while (queued := self._calls.get()) is not None and self._limit:
             self._run(*queued)
         self._calls.put(None)  # for the next thread
@@ -117,7 +134,7 @@ class ConcurrentReader:
             if self._limit and not reading.cancelled:
                 try:
                     reading.parts[call] = await self._await_sample(reading, call)
-                except BaseException as error:  # CancelledError and SystemExit would be lost
+                except BaseException as error:  # a SystemExit would be lost
                     reading.parts[call] = error
         self._finish(reading, call)
 
@@ -128,7 +145,7 @@ class ConcurrentReader:
         current_seed.set(functools.partial(reading.seeds.of, call))
         try:
             sample = self._running[reading, call] = self._reader.dataset[index]
-            fetched.samples.append(await sample if inspect.isawaitable(sample) else sample)
+            fetched.samples.append(await _outcome(sample))
         except Exception as error:
             if not self._reader.failed(error, index, 0, fetched):
                 raise
@@ -146,6 +163,14 @@ class ConcurrentReader:
             is_news = not reading.left or self._unfinished == self._enough - 1
         if is_news:
             self._wake()
+
+
+async def _outcome(sample: Any) -> Any:
+    """We never cancel a fetch, so a cancellation comes from the dataset and is an error of its."""
+    try:
+        return await sample if inspect.isawaitable(sample) else sample
+    except asyncio.CancelledError as error:
+        raise concurrent.futures.CancelledError(*error.args) from error
 
 
 def warn_of_global_draws() -> None:

@@ -152,6 +152,7 @@ class Fetcher:
             fetched.slowest,
             fetched.slowest_at,
             fetched.cpu_seconds,
+            fetched.queued_seconds,
         )
         return batch
 

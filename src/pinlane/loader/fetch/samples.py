@@ -12,6 +12,7 @@ from pinlane.loader.collate.errors import note, short
 from pinlane.loader.fetch import event_loop
 from pinlane.loader.fetch.seeding import Seeds, current_seed, seed_globals, seed_of_batch
 from pinlane.loader.options import FetchOptions
+from pinlane.system import cores
 
 
 @dataclass(slots=True)
@@ -24,6 +25,8 @@ class Fetched:
     """The place and the error of each sample that is left out."""
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    queued_seconds: float = 0.0
+    """For how long the thread could have run, but had no core."""
     slowest: float = 0.0
     slowest_at: int = 0
 
@@ -39,6 +42,7 @@ class Fetched:
             whole.failures += [(count + place, error) for place, error in part.failures]
             whole.seconds += part.seconds
             whole.cpu_seconds += part.cpu_seconds
+            whole.queued_seconds += part.queued_seconds
             if part.slowest > whole.slowest:
                 whole.slowest, whole.slowest_at = part.slowest, count + part.slowest_at
         return whole
@@ -107,7 +111,7 @@ class SampleReader:
         """Fetch these indices. `store` may replace each sample as soon as it is there."""
         fetched = Fetched()
         samples, failures = fetched.samples, fetched.failures
-        began, cpu_began = perf_counter(), thread_time()
+        began, cpu_began, switches = perf_counter(), thread_time(), cores.switches()
         token = current_seed.set(lambda: seeds.of(len(samples) + len(failures)))
         try:
             if self.whole_batches:
@@ -117,6 +121,8 @@ class SampleReader:
         finally:
             current_seed.reset(token)
         fetched.seconds, fetched.cpu_seconds = perf_counter() - began, thread_time() - cpu_began
+        if (off_core := fetched.seconds - fetched.cpu_seconds) > 1e-4:
+            fetched.queued_seconds = off_core * cores.queued_share(switches)
         return fetched
 
     def name(self, index: Any) -> str:

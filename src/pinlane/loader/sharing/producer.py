@@ -125,7 +125,7 @@ class SharingProducer(ParallelProducer):
         ):
             return
         work = recorder.fetch / self.options.fetch.concurrency + recorder.collate
-        cpu = recorder.fetch_cpu + recorder.collate
+        cpu = recorder.fetch_cpu + recorder.fetch_queued + recorder.collate
         now = self._since = _Totals(monotonic(), recorder.batches, recorder.wait, work, cpu)
         spare = self._spare.read()
         if since is None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 WORKERS_PER_CORE = 8  # beyond this, threads serve better than processes
 MAX_WORKERS = 64
 _WAITS, _KEEPS_UP = 0.04, 0.02  # shares of the trainer's time
+_ASLEEP = 0.1  # of a core
 _MARGIN = 1.25
 _FIRST_PAUSE = 16  # intervals
 
@@ -20,7 +21,7 @@ class Interval(NamedTuple):
     work: float
     """For how long workers were occupied, summed over them."""
     cpu: float
-    """The CPU time of that work."""
+    """For how much of that they ran on a core, or waited for one."""
     spare_cores: float
 
 
@@ -57,6 +58,8 @@ class Scaler:
             return count
         cores_each = cpu / max(work, 1e-9)
         room = int(spare_cores / max(cores_each, 0.01) + 0.4) if spare_cores > 0.3 else 0
+        if cores_each < _ASLEEP:  # these may help even on a busy host, and are given back if not
+            room = count
         wanted = min(needed, 2 * count, count + room, self._most)
         if wanted > count:
             self._before = count, speed

@@ -186,7 +186,8 @@ class SharingWorker:
         if count == 1 or board.posted() == count - 1:
             self._gather(batch, {ticket.piece: piece})
             return
-        is_last = board.post(ticket.piece, self._id, pieces.dump(piece)) == count
+        parts = pieces.dump(piece, may_be_changed=not self._fetcher.by_default)
+        is_last = board.post(ticket.piece, self._id, parts) == count
         # Twice, since the collating worker spends about as much on taking it in.
         self._overhead = 2 * (thread_time() - began) / batch.request.piece_size
         if is_last:
