@@ -8,6 +8,7 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -89,13 +90,22 @@ def churn(contender: str, count: int, seed: int) -> Reading:
 
 
 def _median_seconds(calls: list[Callable[[], object]], seconds: float) -> list[float]:
-    """Time each call, warm, in turns of about 5 ms."""
+    """Time each call, warm, in turns of half a millisecond: too short for most to be interrupted."""
     timers = [timeit.Timer(call, "gc.enable()", globals={"gc": gc}) for call in calls]
-    number = math.ceil(0.005 / min(timers[0].repeat(5, 1)))
+    number = math.ceil(0.0005 / min(timers[0].repeat(5, 1)))
     turns, deadline = [], time.perf_counter() + seconds
     while len(turns) < 5 or time.perf_counter() < deadline:
         turns.append([timer.timeit(number) / number for timer in timers])
     return [statistics.median(column) for column in zip(*turns, strict=True)]
+
+
+def _beside_torch(calls: list[Callable[[], object]], seconds: float) -> Reading:
+    """Time a contender's call, which is the first, in turns with torch's, which is the last.
+
+    A machine's speed drifts too much for a ratio of microseconds between two processes.
+    """
+    times = _median_seconds(calls, seconds)
+    return {"us": 1e6 * times[0], "torch_us": 1e6 * times[-1]}
 
 
 def pin(contender: str, nbytes: int, seconds: float) -> Reading:
@@ -116,15 +126,15 @@ def pin(contender: str, nbytes: int, seconds: float) -> Reading:
 
 def cached_empty(contender: str, nbytes: int, seconds: float) -> Reading:
     """Take a block and release it, again and again, so that a cache can serve it."""
-    shape, dtype, empty = (nbytes // 4,), torch.float32, _allocator(contender)
-    call = {
-        True: lambda: empty(shape, dtype),
-        False: lambda: torch.empty(shape, dtype=dtype, pin_memory=True),  # spared the wrapper
-    }[contender == "pinlane"]
-    (taken,) = _median_seconds([call], seconds)
-    block = call()
-    _require_locked(block.nbytes)
-    return {"us": 1e6 * taken}
+    _install_torchs(contender)
+    shape, dtype = (nbytes // 4,), torch.float32
+    calls = [lambda: torch.empty(shape, dtype=dtype, pin_memory=True)]
+    if contender == "pinlane":
+        calls.insert(0, lambda: pinlane.empty(shape, dtype))
+    reading = _beside_torch(calls, seconds)
+    held = [call() for call in calls]
+    _require_locked(nbytes * len(held))
+    return reading
 
 
 def transfer(contender: str, kind: str, nbytes: int, seconds: float) -> Reading:
@@ -146,14 +156,14 @@ def transfer(contender: str, kind: str, nbytes: int, seconds: float) -> Reading:
         ),
         "download": (lambda: pinlane.to_host(moved), lambda: moved.to("cpu", non_blocking=True)),
     }[kind]
-    copy = ours if contender == "pinlane" else stock
 
-    def call() -> torch.Tensor:
+    def finished(copy: Callable[[], torch.Tensor]) -> torch.Tensor:
         result = copy()
         stream.synchronize()
         return result
 
-    (taken,) = _median_seconds([call], seconds)
-    if not torch.equal(call().cpu(), source):
+    copies = [ours, stock] if contender == "pinlane" else [stock]
+    reading = _beside_torch([partial(finished, copy) for copy in copies], seconds)
+    if not torch.equal(finished(copies[0]).cpu(), source):
         raise RuntimeError("The copy differs from its source.")
-    return {"us": 1e6 * taken}
+    return reading

@@ -54,9 +54,9 @@ def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
         ours, theirs = figure("pinlane", key), figure("pinlane", base)
         return Row(name, unit, ours, against, theirs, note=note, **target)
 
-    def against_torch(unit: str, key: str, at_most: float | None = None) -> Iterator[Row]:
+    def against_torch(unit: str, key: str) -> Iterator[Row]:
         ours = figure("pinlane", key)
-        yield Row(name, unit, ours, "stock", figure("stock", key), at_most=at_most)
+        yield Row(name, unit, ours, "stock", figure("stock", key))
         yield Row(name, unit, ours, "tuned", figure("tuned", key))
 
     if group == "gpt2":
@@ -65,12 +65,12 @@ def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
         yield row("peak locked MiB", "locked_mib", "live peak", "asked_mib", at_most=1.35)
         yield from against_torch("driver allocations per 1,000, warm", "calls_per_1000")
         yield from against_torch("mean microseconds per allocation, warm", "mean_replace_us")
-    elif group == "transfer":
-        yield from against_torch("microseconds", "us", at_most=5)
     elif group == "pin":
         yield row("GB/s", "gb_per_s", "memcpy", "copy_gb_per_s", at_least=0.9)
     else:
-        yield from against_torch("microseconds", "us", at_most=2.5)
+        ours, most = figure("pinlane", "us"), 5 if group == "transfer" else 2.5
+        yield Row(name, "microseconds", ours, "stock", figure("pinlane", "torch_us"), at_most=most)
+        yield Row(name, "microseconds", ours, "tuned", figure("tuned", "us"))
 
 
 @click.command(help=__doc__)

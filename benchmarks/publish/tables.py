@@ -171,7 +171,11 @@ def allocator(results: Results) -> Table:
         title = f"{name}: speed over a plain copy's"
         yield row(title, [name], "gb_per_s", "copy_gb_per_s", "at least 0.9")
     for name in plan["empty"]:
-        yield row(f"A {name}, µs", [name], "us", target="at most 5 times")
+        yield row(f"A {name}, µs", [name], "us")
+        yield row(f"A {name}: time over torch's", [name], "us", "torch_us", "at most 2.5")
+    for name in plan["transfer"]:
+        yield row(f"{name}, µs", [name], "us")
+        yield row(f"{name}: time over torch's", [name], "us", "torch_us", "at most 5")
 
 
 def growth(results: Results) -> Table:

@@ -16,7 +16,7 @@ from tests.support import ROOT, run_python
 def _private_registry(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     yield
-    registry._made.pop("mine", None)
+    registry.made.pop("mine", None)
 
 
 def current():

@@ -27,7 +27,7 @@ PARTS = {
 FIGURES = (
     *("batches_per_s", "cpu_ms", "locked_mib", "resident_mib", "batch_mib", "batch_ms", "share"),
     *("first_batch_ms", "epoch_ms", "seconds", "cpu_bound", "asked_mib", "calls_per_1000"),
-    *("replace_us", "mean_replace_us", "gb_per_s", "copy_gb_per_s", "us"),
+    *("replace_us", "mean_replace_us", "gb_per_s", "copy_gb_per_s", "us", "torch_us"),
 )
 VALUES = collections.defaultdict(
     lambda: 10.0,

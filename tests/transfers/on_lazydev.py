@@ -132,11 +132,25 @@ def test_a_batch_that_is_due_during_a_capture_leaves_the_capture_alone(rig, monk
     uploads = [uploader.start(torch.ones(2).pin_memory()) for _ in range(3)]
     with monkeypatch.context() as patch:
         patch.setattr(fencing(rig.hooks), "_is_capturing", lambda: True)
+        patch.setattr(fencing(rig.hooks), "has_capture", True)
         for call in (uploads[0].finish, lambda: uploader.start(torch.ones(2))):
             with pytest.raises(pinlane.PinlaneError, match="being captured"):
                 call()
         uploader.close()
     assert not any(upload.fence.done() for upload in uploads)
+
+
+def test_small_sources_share_a_staging_block_only_once_it_has_been_read(rig):
+    moved = [pinlane.to_device(torch.full((9,), value)) for value in range(3)]
+    before = pinlane.memory_stats().driver_allocations
+    for value in range(3, 6):
+        moved.append(pinlane.to_device(torch.full((9,), value)))
+        rig.finish()
+    moved.append(pinlane.to_device(torch.full((3, 3), 6)))
+    assert pinlane.memory_stats().driver_allocations == before + 2
+    assert [tensor.cpu().unique().item() for tensor in moved] == list(range(7))
+    assert moved[-1].shape == (3, 3)
+    assert pinlane.memory_stats().requested_bytes == 0
 
 
 def test_a_state_dict_that_is_kept_is_not_overwritten_by_the_next_offload(rig):

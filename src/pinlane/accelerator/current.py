@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 
 from pinlane.accelerator import registry
 from pinlane.accelerator.detect import detect, detect_quietly, is_running
@@ -12,6 +13,10 @@ from pinlane.errors import AcceleratorUnavailableError
 
 # A name, not the hooks, so that a forked child never reaches its parent's driver objects.
 _scoped: ContextVar[str | None] = ContextVar("pinlane_accelerator", default=None)
+# Every allocation reads the variable, and `os.environ.get` would be an eighth of a cached one.
+_environ = os.environ._data  # type: ignore[attr-defined]
+_VARIABLE, _UNSET = os.environ.encodekey("PINLANE_ACCELERATOR"), os.environ.encodevalue("")
+_decode = cache(os.environ.decodevalue)
 
 
 def current_accelerator() -> AcceleratorHooks:
@@ -29,7 +34,8 @@ def current_accelerator() -> AcceleratorHooks:
     Example:
         >>> name = pinlane.current_accelerator().name
     """
-    return named_accelerator() or registry.get(detect())
+    name = _scoped.get() or _decode(_environ.get(_VARIABLE, _UNSET)) or detect()
+    return registry.made.get(name) or named_accelerator() or registry.get(detect())
 
 
 def running_accelerator() -> AcceleratorHooks | None:

@@ -35,6 +35,8 @@ def parse(device: Any) -> tuple[str | None, int | None]:
     """Split a `device` argument into (type, index), with None for a part that is left out."""
     if device is None:
         return None, None
+    if type(device) is getattr(sys.modules.get("torch"), "device", None):
+        return device.type, device.index
     problem = (
         "device must be None, an index from 0, a name such as 'cuda' or 'cuda:1', or a "
         f"torch.device; got {device!r}"
@@ -43,8 +45,6 @@ def parse(device: Any) -> tuple[str | None, int | None]:
         if (match := _TEXT.fullmatch(device)) is None or match[1].isdigit():
             raise ValueError(problem)
         return match[1], None if match[2] is None else int(match[2])
-    if type(device) is getattr(sys.modules.get("torch"), "device", None):
-        return device.type, device.index
     if isinstance(device, bool) or not hasattr(device, "__index__"):
         raise TypeError(problem)
     if (index := operator.index(device)) < 0:

@@ -205,6 +205,7 @@ class Fencing:
             self.record_stream = hooks.record_stream_fence
         if isinstance(hooks, SupportsGraphCapture):
             self._is_capturing = hooks.is_capturing
+        self.has_capture = self._is_capturing is not None
         self._synchronize = hooks.synchronize if isinstance(hooks, SupportsSynchronize) else None
 
     def is_capturing(self) -> bool:

@@ -24,7 +24,7 @@ BUILT_IN = {
 
 _lock = threading.RLock()
 _registered: dict[str, Factory] = {}
-_made: dict[str, AcceleratorHooks] = {}
+made: dict[str, AcceleratorHooks] = {}
 _lost_in_fork: set[str] = set()
 
 
@@ -48,7 +48,7 @@ def register_accelerator(name: str, factory: Factory) -> None:
     if not callable(factory):
         raise TypeError(f"factory must be a class or function that returns hooks; got {factory!r}")
     with _lock:
-        if name in BUILT_IN or (name in _made and _registered.get(name) is not factory):
+        if name in BUILT_IN or (name in made and _registered.get(name) is not factory):
             raise ValueError(f"The accelerator name {name!r} is in use. Choose another.")
         _registered[name] = factory
 
@@ -60,17 +60,17 @@ def names() -> list[str]:
 
 def is_made(name: str) -> bool:
     """Whether the accelerator has been created in this process."""
-    return name in _made
+    return name in made
 
 
 def get(name: str) -> AcceleratorHooks:
     """Return the accelerator called `name`, or raise an error that says why it is unusable."""
-    if (hooks := _made.get(name)) is not None:
+    if (hooks := made.get(name)) is not None:
         return hooks
     with _lock:
-        if name not in _made:
-            _made[name] = _make(name)
-        return _made[name]
+        if name not in made:
+            made[name] = _make(name)
+        return made[name]
 
 
 def _make(name: str) -> AcceleratorHooks:
@@ -123,6 +123,6 @@ def _abandon() -> None:
     """In a forked child, forget the parent's accelerators without calling their drivers."""
     global _lock
     _lock = threading.RLock()
-    _lost_in_fork.update(name for name, hooks in _made.items() if not hooks.fork_safe)
-    _inherited.extend(_made.values())  # kept alive: a binding's destructor would call the driver
-    _made.clear()
+    _lost_in_fork.update(name for name, hooks in made.items() if not hooks.fork_safe)
+    _inherited.extend(made.values())  # kept alive: a binding's destructor would call the driver
+    made.clear()

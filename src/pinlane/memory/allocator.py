@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from pinlane.accelerator.fences import bounded_waits, fencing
+from pinlane.accelerator.fences import PASSED, bounded_waits, fencing
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError, PinlaneError
 from pinlane.memory.allocations import Allocation, AllocationHolder, Handle
@@ -30,6 +30,29 @@ UNSAFE_THREAD_BYTES = GIB  # the same for a thread that could break a graph capt
 BEHIND_FENCES, BEHIND_BYTES = 3, 8 * MIB  # beyond both, a loader prefers torch's pool
 
 
+class _BlockQuarantine(Quarantine[Block]):
+    """A quarantine with a short cut for a loop that frees a block and asks for the same size."""
+
+    def take_lone(self, nbytes: int, taken: list[Block]) -> bool:
+        """Move the only released block to `taken`, if it has that size and the device is idle."""
+        fencing, released = self._fencing, self.released
+        if self._lock.is_mine() or not fencing.record:
+            return False
+        if fencing.has_capture and not fencing.may_wait():
+            return False
+        with self._lock:
+            items = released[:]
+            if len(items) != 1 or items[0].requested != nbytes:
+                return False
+            if (fence := fencing.record()) is not PASSED:
+                self._add(fence, items)
+                return False
+            items[0].segment.used = True
+            taken += items
+            del released[0]
+        return True
+
+
 class Allocator(AllocationHolder):
     """One accelerator's cache in one pool.
 
@@ -46,7 +69,7 @@ class Allocator(AllocationHolder):
         self._raw = hooks.pinned_allocator()
         self._fencing = fencing(hooks)
         self._cached = self._fencing.can_synchronize()
-        self._quarantine = Quarantine[Block](self._fencing)
+        self._quarantine = _BlockQuarantine(self._fencing)
         self._release_blocks = self._quarantine.released.extend
         self._lock = Guard()
         self._small, self._large = Heap(), Heap()
@@ -73,11 +96,11 @@ class Allocator(AllocationHolder):
         if time.monotonic() > self._next_sweep:
             budget.collect()  # sweeps this cache, and those that nobody allocates from any more
         elif quarantine.released or quarantine.fenced:
-            if self._cached:
-                quarantine.poll()
-            else:
+            if not self._cached:
                 self.collect()
-        if not self._take(nbytes, taken):
+            elif history.on or quarantine.fenced or not quarantine.take_lone(nbytes, taken):
+                quarantine.poll()
+        if not (taken or self._take(nbytes, taken)):
             self._miss(nbytes, taken)
         if history.on:
             lease.watch = history.lend(self, taken[0].address, nbytes)
@@ -170,7 +193,7 @@ class Allocator(AllocationHolder):
         """Put a block in `taken`, from the cache or from a `fresh` segment, if there is one."""
         passed = self._quarantine.passed
         with self._lock:
-            # A lone block of this very size, as a loop frees, is reused without merging it first.
+            # A lone block of this very size is reused without merging it first.
             lone = len(passed) == 1 and passed[0].requested == nbytes
             if lone and self._cached and not (history.on or fresh):
                 passed[0].segment.used = True

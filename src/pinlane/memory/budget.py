@@ -186,9 +186,11 @@ class Budget:
             charge.tentative = False
             self._tentative.pop(charge, None)
             for account in self._accounts(charge.holder):
-                others = [c for c in list(self._tentative) if account in self._accounts(c.holder)]
+                certain = account.reserved
+                for other in list(self._tentative):
+                    certain -= other.nbytes if account in self._accounts(other.holder) else 0
                 account.allocations += 1
-                account.peak = max(account.peak, account.reserved - sum([c.nbytes for c in others]))
+                account.peak = max(account.peak, certain)
 
     def count_free(self, holder: Holder) -> None:
         """Call once the driver has let go of some bytes."""
@@ -229,11 +231,12 @@ class Budget:
         with self._lock:
             # First, so that a re-entrant call cannot take the same room.
             self.correct(charge, charge.nbytes + nbytes)
-            full = [a for a in self._accounts(charge.holder) if not a.has_room(0)]
-            if not full:
+            for account in self._accounts(charge.holder):
+                if not account.has_room(0):
+                    break
+            else:
                 return
             self.correct(charge, charge.nbytes - nbytes)
-        account = full[0]
         raise OutOfPinnedMemoryError(
             f"Cannot pin {format_size(nbytes)} more: {account.name} is "
             f"{format_size(account.limit or 0)} and {format_size(account.reserved)} is pinned. "

@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy import asarray
 from numpy.typing import NDArray
 
 from pinlane.system.finalizers import Finalizer
@@ -33,7 +34,7 @@ class Lease(Finalizer):
             "typestr": typestr,
             "version": 3,
         }
-        return np.asarray(self)
+        return asarray(self)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A lease on pinned memory cannot be copied. Copy the array instead.")

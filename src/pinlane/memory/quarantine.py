@@ -42,13 +42,14 @@ class Quarantine(Generic[T]):
     def poll(self) -> None:
         """Fence what was released, and pass what is safe by now. Never blocks."""
         fencing = self._fencing
-        if self._lock.is_mine() or fencing.is_capturing():
+        captures = fencing.has_capture
+        if self._lock.is_mine() or (captures and fencing.is_capturing()):
             return
         with self._lock:
             if items := self.released[:]:
                 if self._record is not None:
                     self._add(self._record(items), items)
-                elif fencing.record is not None and fencing.thread_may_wait():
+                elif fencing.record is not None and (not captures or fencing.thread_may_wait()):
                     self._add(fencing.record(), items)
             while self.fenced and self.fenced[0].fence.done():
                 self.passed += self.fenced[0].items

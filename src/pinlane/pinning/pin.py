@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pinlane.accelerator.current import running_accelerator
+from pinlane.accelerator.current import current_accelerator, running_accelerator
 from pinlane.accelerator.detect import is_pinned_for_torch
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import layout, leaves
@@ -52,10 +52,10 @@ def pin_memory(obj: T, device: object = None) -> T:
     Example:
         >>> batch = pinlane.pin_memory({"image": torch.rand(3, 8, 8), "name": "cat"})
     """
-    _warn_of_device(device, "pin_memory")
-    result: T | None = _pin_plain(obj) if leaves.is_plain(obj) else None
-    if result is not None:
-        return result
+    if device is not None:
+        _warn_of_device(device, "pin_memory")
+    if leaves.is_plain(obj) and not forks.is_worker:  # the commonest call needs no nest
+        return _pin_plain(obj)  # type: ignore[no-any-return]
     nest = leaves.take_apart(dlpack.whole(obj), dlpack.open_any)
     nest.refuse_iterators("pin_memory")
     copy: T = nest.replace(pinned_leaves(None, nest.leaves))
@@ -63,19 +63,16 @@ def pin_memory(obj: T, device: object = None) -> T:
 
 
 def _pin_plain(tensor: Any) -> Any:
-    """The commonest call, without the cost of a nest. None leaves it to the general way."""
-    hooks, nbytes = placing.pinning_accelerator(), tensor.nbytes
-    if hooks is None:
-        return None
-    if placing.covers(hooks, tensor.data_ptr(), nbytes):
+    hooks = current_accelerator()
+    if placing.covers(hooks, tensor.data_ptr(), tensor.nbytes):
         return tensor
     return empty_like(hooks, tensor).copy_(tensor)
 
 
 def empty_like(hooks: AcceleratorHooks | None, tensor: Any) -> Any:
     """`empty_tensor` for a contiguous tensor, whose axes of size 1 may have any stride."""
-    pinned, strides = empty_tensor(hooks, tuple(tensor.shape), tensor.dtype), tensor.stride()
-    return pinned if pinned.stride() == strides else pinned.as_strided_(tensor.shape, strides)
+    pinned = empty_tensor(hooks, shape := tensor.shape, tensor.dtype)
+    return pinned.as_strided_(shape, tensor.stride()) if 1 in shape or 0 in shape else pinned
 
 
 def pin_for(hooks: AcceleratorHooks, obj: Any) -> Any:
@@ -221,10 +218,13 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
     Example:
         >>> images = pinlane.empty((64, 3, 224, 224), torch.uint8)
     """
-    shape = _checked_shape(shape)
+    for size in shape if type(shape) is tuple else (None,):
+        if type(size) is not int or size < 0:  # a tuple of sizes, the usual case, needs no call
+            shape = _checked_shape(shape)
+            break
     torch = sys.modules.get("torch")
     if torch is not None and type(dtype) is torch.dtype:
-        return empty_tensor(placing.pinning_accelerator(), shape, dtype)
+        return empty_tensor(None if forks.is_worker else current_accelerator(), shape, dtype)
     dtype = np.dtype(dtype)
     if dtype.hasobject:
         raise TypeError(f"Cannot pin items of dtype {dtype}, which are Python objects.")
@@ -235,7 +235,7 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
 def empty_tensor(hooks: AcceleratorHooks | None, shape: tuple[int, ...], dtype: Any) -> Any:
     """`empty` of a torch dtype, for a given accelerator or, with None, in a worker."""
     tensors, nbytes = leaves.adapter(), math.prod(shape) * dtype.itemsize
-    if hooks is not None and placing.uses_torch_pool(hooks):
+    if hooks is not None and hooks.torch_device_type and placing.uses_torch_pool(hooks):
         if nbytes:
             return tensors.empty_in_torch_pool(hooks, shape, dtype, nbytes)
         storage = tensors.from_torch_pool(hooks, ALIGNMENT_BYTES)
@@ -246,12 +246,6 @@ def empty_tensor(hooks: AcceleratorHooks | None, shape: tuple[int, ...], dtype: 
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
-    if type(shape) is tuple:  # the usual case, at a third of the cost
-        for size in shape:
-            if type(size) is not int or size < 0:
-                break
-        else:
-            return shape
     try:
         sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
     except TypeError:

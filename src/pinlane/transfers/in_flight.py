@@ -87,9 +87,10 @@ def add(copy: Copy) -> Transfer:
 
 def hold(copy: Copy, watched: Any) -> Transfer:
     """`add`, for a copy that the sanitizer knows already."""
-    hooks, stream, fills_host, ranges, _, key, nbytes, keep = copy
-    listed = Copy(hooks, stream, fills_host, ranges, None, key, nbytes, keep)
-    transfer = Transfer(listed, stream.record(), watched)
+    hooks, stream, fills_host, ranges, memory, key, nbytes, keep = copy
+    if memory is not None:
+        copy = Copy(hooks, stream, fills_host, ranges, None, key, nbytes, keep)
+    transfer = Transfer(copy, stream.record(), watched)
     with _lock:
         if queue := _queues.setdefault(stream, deque()):
             transfer.bytes_before = queue[-1].bytes_before + queue[-1].copy.nbytes
