@@ -90,7 +90,7 @@ def churn(contender: str, count: int, seed: int) -> Reading:
 
 
 def _median_seconds(calls: list[Callable[[], object]], seconds: float) -> list[float]:
-    """Time each call, warm, in turns of half a millisecond: too short for most to be interrupted."""
+    """Time each call, warm, in turns of half a millisecond, so that few are interrupted."""
     timers = [timeit.Timer(call, "gc.enable()", globals={"gc": gc}) for call in calls]
     number = math.ceil(0.0005 / min(timers[0].repeat(5, 1)))
     turns, deadline = [], time.perf_counter() + seconds
