@@ -33,6 +33,13 @@ def descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
+def example_with(page, text):
+    """The one block of code on a page of the manual that contains this text."""
+    blocks = (ROOT / "docs" / page).read_text().split("```")[1::2]
+    [block] = (block for block in blocks if text in block)
+    return block.partition("\n")[2]
+
+
 def run_python(code, *, env=None, check=True, timeout=120):
     """Run `code` as a script in a fresh interpreter that can import `tests` and `benchmarks`."""
     with tempfile.TemporaryDirectory() as folder:

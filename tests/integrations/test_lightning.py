@@ -94,6 +94,12 @@ def test_first_ranks_state_does_not_give_all_ranks_its_augmentation(two_ranks):
         assert not noise[0] & noise[1]
 
 
+def test_the_manuals_edit_takes_a_checkpoint_back_to_torchs_loader(one_rank):
+    unedited, edited = one_rank[0]["back to torch"]
+    assert "stateful" in unedited
+    assert edited == [1, 2, 3, 4, 5]
+
+
 def test_rebuilt_loader_keeps_its_extra_arguments(two_ranks):
     assert {step["restarts"] for rank in two_ranks for step in rank["steps"]["whole"]} == {3}
 

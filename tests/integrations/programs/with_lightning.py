@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import pinlane
 from tests.integrations.programs.common import SAMPLES, Noisy, Stream, ids, report
+from tests.support import example_with
 
 CHECKPOINTS = {
     "steps": {"every_n_train_steps": 1},
@@ -100,9 +101,34 @@ def run(case, ranks, folder):
     return {"whole": whole, "resumed": resumed}
 
 
+def back_to_torch():
+    """The steps trained after a checkpoint of step 1, before and after the manual's edit."""
+
+    class Plain(Model):
+        def training_step(self, batch, _):
+            self.steps.append(self.global_step)
+            return self.layer(batch[1]).sum()
+
+    def resume(checkpoint):
+        model, loader = Plain(), torch.utils.data.DataLoader(Noisy(), 8)
+        fitter = trainer(1, max_epochs=2, enable_checkpointing=False)
+        try:
+            fitter.fit(model, loader, ckpt_path=checkpoint, weights_only=True)
+        except RuntimeError as error:
+            return str(error)
+        return model.steps
+
+    fit({}, 1, "back", "steps")
+    Path("back/step=1.ckpt").rename("last.ckpt")
+    exec(example_with("resuming.md", "for-torch.ckpt"), {"torch": torch})
+    return resume("last.ckpt"), resume("for-torch.ckpt")
+
+
 if __name__ == "__main__":
     ranks, cases = int(sys.argv[1]), json.loads(sys.argv[2])
     result = {name: run(case, ranks, Path(name).absolute()) for name, case in cases.items()}
     loader = pinlane.DataLoader(range(SAMPLES), 5, num_workers=1, pin_memory=True)
     result["predicted"] = trainer(ranks).predict(Model(), loader)
+    if ranks == 1:
+        result["back to torch"] = back_to_torch()
     report(result)
