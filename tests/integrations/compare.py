@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pinlane
+from pinlane.integrations._wrappers import inner_loader
 from pinlane.loader.fetch.seeding import seed_globals
 from tests.integrations.launch import LOCAL_AND_QUIET
 from tests.support import assert_same
@@ -23,6 +24,9 @@ def assert_driven_alike(make, plain=lambda batch: batch):
             seed_globals(0)
             loader = make()
             runs.append([[(type(each), plain(each)) for each in loader] for _ in range(2)])
+        if scope is contextlib.nullcontext:
+            # Left to the garbage collector, each of torch's workers takes five seconds to end.
+            inner_loader(loader, "the test")._iterator = None
     assert_same(*runs)
     assert pinlane.loader_stats(loader).batches == sum(map(len, runs[1])) > 0
     return runs[1]

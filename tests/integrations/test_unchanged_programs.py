@@ -54,6 +54,8 @@ def node_sampler():
     from torch_geometric.sampler import BaseSampler, SamplerOutput
 
     class Random(BaseSampler):
+        sample_from_edges = None
+
         def sample_from_nodes(self, index, **_):
             nodes, edges = torch.cat([index.node, torch.randint(12, (2,))]), torch.tensor([0, 1])
             return SamplerOutput(nodes, edges, edges, edges, metadata=(index.input_id, index.time))
@@ -86,3 +88,13 @@ def test_pygs_node_loader_over_our_class_has_a_second_epoch():
     with Ours(graph(12), node_sampler(), batch_size=6, **options) as loader:
         assert [batch.batch_size for _ in range(2) for batch in loader] == [6] * 4
         assert loader.stats().batches == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchdatas_loader_stays_with_torch(workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = StatefulDataLoader(range(3), num_workers=workers)
+    with pinlane.install(), pytest.warns(RuntimeWarning, match="makes its own iterator"):
+        assert [batch.item() for batch in loader] == [0, 1, 2]

@@ -28,7 +28,7 @@ def accelerated(loader):
 
 
 def with_fabric():
-    fabric = lightning.Fabric("cpu", "ddp", devices=2)
+    fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2)
     fabric.launch()
     return epochs(fabric.setup_dataloaders(shuffled(persistent_workers=True)))
 

@@ -19,7 +19,8 @@ from pinlane.integrations import adoption
 from pinlane.loader.engine import Engine, Loader
 from pinlane.loader.stats import LoaderStats
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _MOST_ROWS = 20
 
 
@@ -124,7 +125,7 @@ def _place() -> str:
     while frame is not None:
         file, module = frame.f_code.co_filename, f"{frame.f_globals.get('__name__')}."
         if not (module.startswith(("pinlane.", "torch.")) or _is_constructor(frame)):
-            if not file.startswith((*_LIBRARIES, "<frozen")):
+            if not _is_library(file):
                 inside = file.removeprefix(os.path.join(_directory(), ""))
                 return f"{inside}:{frame.f_lineno}" + (
                     f" via {in_library[0]}" if in_library else ""
@@ -132,6 +133,11 @@ def _place() -> str:
             in_library = in_library or (module.partition(".")[0], f"{module[:-1]}:{frame.f_lineno}")
         frame = frame.f_back
     return in_library[1] if in_library else "?"
+
+
+def _is_library(file: str) -> bool:
+    """By the folder's name, since packages may also be the user's or another environment's."""
+    return file.startswith(_STANDARD_LIBRARY) or not _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
 
 
 def _directory() -> str:
