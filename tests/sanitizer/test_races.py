@@ -64,6 +64,7 @@ READS = {
     "save": lambda x: torch.save({"x": x}, io.BytesIO()),
     "save storage": lambda x: torch.save(x.untyped_storage(), io.BytesIO()),
     "pickle": lambda x: pickle.dumps([x]),
+    "dlpack": np.from_dlpack,
     "deepcopy": copy.deepcopy,
 }
 
@@ -85,6 +86,19 @@ def test_any_use_during_a_download_is_a_race(rig, how):
         back = pinlane.to_host(moved, non_blocking=True)
         with pytest.raises(RaceError, match=FILLING):
             how(back)
+
+
+@pytest.mark.full
+def test_safetensors_reads_a_download_although_its_address_is_free(sim):
+    safetensors = pytest.importorskip("safetensors.torch")
+    moved = on_device(pinned())
+    with pinlane.sanitize():
+        back = pinlane.to_host(moved, non_blocking=True)
+        assert back.data_ptr()
+        with pytest.raises(RaceError, match=FILLING):
+            safetensors.save({"x": back})
+        pinlane.wait(back)
+        assert_same(safetensors.load(safetensors.save({"x": back}))["x"], torch.arange(1024.0))
 
 
 def test_the_error_shows_both_stacks_and_the_missing_wait(rig):

@@ -22,7 +22,9 @@ from pinlane.system.mappings import bytes_at
 from pinlane.transfers import in_flight, links
 
 # These read a tensor without an operation that a dispatch mode would see.
-_READERS = frozenset({"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"})
+_READERS = frozenset(
+    {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__"}
+)
 _COPIES = frozenset({"copy_", "_to_copy", "to"})
 _SHAPE_ONLY = ("new_", "sym_", "is_", "_has_", "_unsafe_view", "record_stream", "result_type")
 _TRANSFER_CODE = ("pinlane.arrays.", "pinlane.pinning.", "pinlane.transfers.")
@@ -61,11 +63,11 @@ def _claim_no_storage(storage: Any, location: str) -> None:
 
 
 class _Functions(TorchFunctionMode):
-    """Sees the methods in `_READERS`."""
+    """Sees the methods that read a tensor without an operation."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _READERS and (sanitizer := _active()) and sanitizer.copies and not _by_pinlane():
+        if (sanitizer := _active()) and sanitizer.copies and _is_read(name):
             _check(sanitizer, args[:1], f"Tensor.{name}", write=False)
         return func(*args, **(kwargs or {}))
 
@@ -99,12 +101,24 @@ def _active() -> Sanitizer | None:
     return in_flight.watcher if isinstance(in_flight.watcher, Sanitizer) else None
 
 
+def _is_read(method: str) -> bool:
+    """Whether this call of a tensor's method reads its values."""
+    if method == "data_ptr":  # harmless, except that safetensors saves through the address
+        return _caller().startswith("safetensors.")
+    return method in _READERS and not _by_pinlane()
+
+
 def _by_pinlane() -> bool:
     """Our own transfers tell the sanitizer themselves, and more exactly."""
+    return _caller().startswith(_TRANSFER_CODE)
+
+
+def _caller() -> str:
+    """The name of the module that called torch."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and module_of(frame).startswith(("torch.", __name__)):
         frame = frame.f_back
-    return frame is not None and module_of(frame).startswith(_TRANSFER_CODE)
+    return "" if frame is None else module_of(frame)
 
 
 @cache

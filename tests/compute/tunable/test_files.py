@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from pinlane.compute.tunable import files
-from pinlane.compute.tunable.files import Choice
+from pinlane.compute.tunable.files import KernelChoice
 from pinlane.compute.tunable.gemm import Gemm
 from pinlane.errors import PinlaneError
 
@@ -66,14 +66,14 @@ def test_the_gpu_sample_reads():
     assert validators["GCN_ARCH_NAME"] == "gfx942:sramecc+:xnack-"
     assert validators["GPU_NAME"] == "AMD Instinct MI300X"
     gemm = Gemm("GemmTunableOp_BFloat16_TN", "tn_1920_392_640_ld_640_640_1920")
-    assert choices[gemm] == Choice(0.0095, "Gemm_Hipblaslt_19986")
+    assert choices[gemm] == KernelChoice(0.0095, "Gemm_Hipblaslt_19986")
     assert len(choices) == 4
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_of_two_ranks_choices_the_faster_is_taken(tmp_path, order):
     path = write(tmp_path / "r.csv", *[f"{SMALL},Slow,2", f"{SMALL},Fast,1e-1"][::order])
-    assert list(files.read_results(path).choices.values()) == [Choice(0.1, "Fast")]
+    assert list(files.read_results(path).choices.values()) == [KernelChoice(0.1, "Fast")]
 
 
 def test_ranks_with_different_setups_do_not_merge(tmp_path):
@@ -86,7 +86,7 @@ def test_torchs_blas_log_is_ignored(tmp_path):
     log = ",BLAS_PARAMS: - { function: matmul, M: 5, N: 3 }"
     assert list(map(str, content(write(tmp_path / "untuned.csv", SMALL + log)))) == [SMALL]
     _, choices = content(write(tmp_path / "r.csv", f"{SMALL},Default,2{log}"))
-    assert list(choices.values()) == [Choice(2, "Default")]
+    assert list(choices.values()) == [KernelChoice(2, "Default")]
 
 
 @pytest.mark.parametrize("read", [files.read_untuned, files.read_results])

@@ -1,5 +1,6 @@
 """A `collate_fn` gives what it gives under torch's loader, although it writes to the slot."""
 
+import os
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -186,6 +187,26 @@ def test_redirected_joins_change_nothing_that_a_program_can_see(program):
         return list(kind(dataset, 4, num_workers=1, collate_fn=lambda s: program(torch.stack(s))))
 
     assert_same(run(pinlane.DataLoader), run(stock.DataLoader))
+
+
+@pytest.mark.parametrize("join", ["cat", "default_collate", "empty"])
+def test_a_child_of_the_collate_fn_cannot_change_the_batch(join):
+    def collate(samples):
+        before, (may_go, go) = JOINS[join](samples), os.pipe()
+        if not (child := os.fork()):
+            os.read(may_go, 1)
+            inherited = int(before.max())
+            before.fill_(-1)
+            JOINS[join](samples).fill_(-2)
+            os._exit(inherited)
+        after = JOINS[join](samples)
+        os.write(go, b"!")
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == before.max()
+        return before, after
+
+    ours = pinlane.DataLoader(Table(12, filled), 4, num_workers=1, collate_fn=collate)
+    theirs = stock.DataLoader(Table(12, filled), 4, collate_fn=JOINS[join])
+    assert_same(list(ours), [(batch, batch) for batch in theirs])
 
 
 def test_join_of_the_wrong_shapes_fails_in_torchs_words():

@@ -25,7 +25,7 @@ from pinlane.system.warn import warn
 
 
 @dataclass
-class _Block:
+class _Scope:
     """One open `patched` block."""
 
     device: torch.device
@@ -36,34 +36,34 @@ class _Block:
 class _Thread(threading.local):
     """The innermost block that this thread is in."""
 
-    block: _Block | None = None
+    scope: _Scope | None = None
 
 
 _thread = _Thread()
 _lock = threading.Lock()
-_open_blocks = 0
+_open_scopes = 0
 _installed = ExitStack()
 
 
 @contextmanager
 def patched(device: torch.device, warns_of_fake_weights: bool = False) -> Iterator[None]:
     """Put the replacements in force for this thread. Modules moved meanwhile are moved back."""
-    global _open_blocks
+    global _open_scopes
     with _lock:
-        if not _open_blocks:
+        if not _open_scopes:
             _install()
-        _open_blocks += 1
-    outer, block = _thread.block, _Block(device, warns_of_fake_weights)
-    _thread.block = block
+        _open_scopes += 1
+    outer, scope = _thread.scope, _Scope(device, warns_of_fake_weights)
+    _thread.scope = scope
     try:
         yield
     finally:
-        _thread.block = outer
+        _thread.scope = outer
         with _lock:
-            _open_blocks -= 1
-            if not _open_blocks:
+            _open_scopes -= 1
+            if not _open_scopes:
                 _installed.close()
-        block.moves.undo()
+        scope.moves.undo()
 
 
 def _install() -> None:
@@ -105,7 +105,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
 def _autocast_init(original: Function) -> Function:
     @functools.wraps(original)  # torch.compile reads the signature
     def init(*args: Any, **kwargs: Any) -> None:
-        if _thread.block is None:
+        if _thread.scope is None:
             original(*args, **kwargs)
         else:
             autocast.initialize(original, *args, **kwargs)
@@ -115,7 +115,7 @@ def _autocast_init(original: Function) -> Function:
 
 def _autocast_enter(original: Function) -> Function:
     def enter(block: torch.autocast) -> Any:
-        if _thread.block is not None:
+        if _thread.scope is not None:
             autocast.check_entry(block, sys._getframe(1))
         return original(block)
 
@@ -127,10 +127,10 @@ def _program_init(original: Function) -> Function:
 
     def init(program: ExportedProgram, *args: Any, **kwargs: Any) -> None:
         original(program, *args, **kwargs)
-        block, weights = _thread.block, [*program.state_dict.values(), *program.constants.values()]
+        scope, weights = _thread.scope, [*program.state_dict.values(), *program.constants.values()]
         fake = any(isinstance(weight, torch_private.FakeTensor) for weight in weights)
-        if block is not None and block.warns_of_fake_weights and fake:
-            block.warns_of_fake_weights = False
+        if scope is not None and scope.warns_of_fake_weights and fake:
+            scope.warns_of_fake_weights = False
             warn(
                 "This program was exported inside fake_device, so its weights are fake, and "
                 "torch.export.save would store no values for them. To save or run it, make it with "
@@ -147,7 +147,7 @@ def _tensor_method(name: str, replacement: Function) -> Function:
     def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # torch's `contiguous` leaves no trace when it has nothing to do. The real device may lay a
         # result out differently, and a later view would fail there, so CPU traces keep it too.
-        replace = _thread.block is not None and (name == "contiguous" or on_accelerator(tensor))
+        replace = _thread.scope is not None and (name == "contiguous" or on_accelerator(tensor))
         return (replacement if replace else original)(tensor, *args, **kwargs)
 
     return method
@@ -157,11 +157,11 @@ def _module_apply(original: Function) -> Function:
     """The conversion behind `module.to`, in a form that the block can undo."""
 
     def apply(module: torch.nn.Module, fn: Function, recurse: bool = True) -> Any:
-        if _thread.block is None:
+        if _thread.scope is None:
             return original(module, fn, recurse)
         for child in module.children() if recurse else ():
             torch_private.apply_to(child, fn)
-        _thread.block.moves.convert(module, fn)
+        _thread.scope.moves.convert(module, fn)
         return module
 
     return apply
@@ -170,9 +170,9 @@ def _module_apply(original: Function) -> Function:
 def _current_accelerator(original: Function) -> Function:
     def current_accelerator(check_available: bool = False) -> Any:
         # Whoever checks that it is available means to use a driver.
-        if _thread.block is None or _thread.block.device == CPU or check_available:
+        if _thread.scope is None or _thread.scope.device == CPU or check_available:
             return original(check_available)
-        return torch.device(_thread.block.device.type)
+        return torch.device(_thread.scope.device.type)
 
     return current_accelerator
 
@@ -195,7 +195,7 @@ def _guarded(original: Function) -> Function:
     """`original`, but raising where it would record gradients on a fake device."""
 
     def call(callee: Any, *args: Any, **kwargs: Any) -> Any:
-        if _thread.block is not None and would_record(args, kwargs):
+        if _thread.scope is not None and would_record(args, kwargs):
             raise needs_no_grad(getattr(callee, "__name__", "TorchScript"))
         return original(callee, *args, **kwargs)
 
@@ -206,7 +206,7 @@ def _mirror(original: Function) -> Function:
     """`run_decompositions` and `torch.compile` make an autograd node here, even under no_grad."""
 
     def mirror(source: torch.Tensor, target: torch.Tensor) -> None:
-        if _thread.block is None or not on_accelerator(source):
+        if _thread.scope is None or not on_accelerator(source):
             original(source, target)
         elif would_record((source,), {}):
             raise needs_no_grad("tracing")

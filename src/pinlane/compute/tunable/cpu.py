@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pinlane.compute.tunable import cpu_hooks, cpu_kernels, files
 from pinlane.compute.tunable.cpu_kernels import Kernel
-from pinlane.compute.tunable.files import DEFAULT, Choice, Results
+from pinlane.compute.tunable.files import DEFAULT, KernelChoice, Results
 from pinlane.compute.tunable.gemm import BATCHED, DTYPES, SCALED, WITH_BIAS, Gemm, Operand
 from pinlane.compute.tunable.tuner import NotTunableError, Outcome
 from pinlane.errors import PinlaneError
@@ -86,7 +86,9 @@ class CpuTuner:
         costs = {name: (each + _CALL_SECONDS) * _MARGIN for name, each in seconds.items()}
         costs[DEFAULT] = seconds[DEFAULT]
         winner = min(costs, key=costs.__getitem__)
-        return Outcome(Choice(seconds[winner] * 1e3, winner), seconds[DEFAULT] * 1e3, rejected)
+        return Outcome(
+            KernelChoice(seconds[winner] * 1e3, winner), seconds[DEFAULT] * 1e3, rejected
+        )
 
 
 def _trim_heap() -> None:

@@ -18,7 +18,7 @@ import torch
 
 from pinlane.compute import precision
 from pinlane.compute.tunable import files
-from pinlane.compute.tunable.files import Choice, Results
+from pinlane.compute.tunable.files import KernelChoice, Results
 from pinlane.compute.tunable.gemm import DTYPES, Gemm
 from pinlane.compute.tunable.tuner import NotTunableError, Outcome
 from pinlane.errors import PinlaneError
@@ -132,10 +132,10 @@ class CudaTuner:
             str(complaints[-1].message) if complaints else "torch ran it as another GEMM"
         )
 
-    def _loaded(self) -> dict[Gemm, Choice]:
+    def _loaded(self) -> dict[Gemm, KernelChoice]:
         """The results that torch holds in this process."""
         return {
-            Gemm(op, params): Choice(time_ms, solution)
+            Gemm(op, params): KernelChoice(time_ms, solution)
             for op, params, solution, time_ms in self._torch.get_results()
         }
 

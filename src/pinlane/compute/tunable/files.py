@@ -31,7 +31,7 @@ _WIDE_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-1
 
 
 @dataclass(frozen=True, order=True)
-class Choice:
+class KernelChoice:
     """The kernel for one GEMM. Of two, the smaller is the faster."""
 
     time_ms: float
@@ -52,7 +52,7 @@ class Results:
 
     path: Path
     validators: dict[str, Validator]
-    choices: dict[Gemm, Choice]
+    choices: dict[Gemm, KernelChoice]
 
     def check(self, expected: Mapping[str, str]) -> None:
         """Refuse results that come from other hardware or versions."""
@@ -122,7 +122,7 @@ def _add_validator(results: Results, line: int, fields: list[str]) -> None:
         )
 
 
-def _parse_choice(line: int, fields: list[str]) -> tuple[Gemm, Choice]:
+def _parse_choice(line: int, fields: list[str]) -> tuple[Gemm, KernelChoice]:
     fields = fields[:4] if fields[4:] and fields[4].startswith("BLAS_PARAMS") else fields
     if len(fields) not in (3, 4) or not fields[2]:
         hint = " (is this an untuned file?)" if len(fields) == 2 else ""
@@ -139,7 +139,7 @@ def _parse_choice(line: int, fields: list[str]) -> tuple[Gemm, Choice]:
         time_ms = math.nan
     if not time_ms >= 0:
         raise ValueError(f"{text!r} is not a time in milliseconds")
-    return gemm, Choice(time_ms, fields[2], line)
+    return gemm, KernelChoice(time_ms, fields[2], line)
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -185,7 +185,7 @@ def validator_lines(validators: Mapping[str, str]) -> list[str]:
     ]
 
 
-def result_line(gemm: Gemm, choice: Choice) -> str:
+def result_line(gemm: Gemm, choice: KernelChoice) -> str:
     return f"{gemm},{choice.solution},{choice.time_ms:.6g}"
 
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from pinlane.compute.tunable.files import Choice, Results
+from pinlane.compute.tunable.files import KernelChoice, Results
 from pinlane.compute.tunable.gemm import Gemm
 
 
@@ -17,7 +17,7 @@ class NotTunableError(Exception):
 class Outcome:
     """The result of tuning one GEMM: the winner, the default's time, and the rejected kernels."""
 
-    choice: Choice
+    choice: KernelChoice
     default_ms: float | None = None
     rejected: tuple[str, ...] = ()
 

@@ -12,7 +12,7 @@ import torch
 from pinlane.compute.tunable import files
 from pinlane.compute.tunable.cpu import CPU_KEY, CpuTuner
 from pinlane.compute.tunable.cuda import CudaTuner
-from pinlane.compute.tunable.files import Choice
+from pinlane.compute.tunable.files import KernelChoice
 from pinlane.compute.tunable.gemm import Gemm
 from pinlane.compute.tunable.tuner import NotTunableError, Tuner
 from pinlane.errors import AcceleratorUnavailableError, PinlaneError
@@ -160,7 +160,7 @@ def apply(results: _Path) -> Iterator[None]:
         yield
 
 
-def _open_results(path: Path, validators: dict[str, str]) -> dict[Gemm, Choice]:
+def _open_results(path: Path, validators: dict[str, str]) -> dict[Gemm, KernelChoice]:
     """What `path` holds already. A new file gets its validators."""
     files.append(path, [])
     loaded = files.read_results(path)

@@ -14,6 +14,7 @@ from pinlane.loader.collate.default import Collator, on_heap
 from pinlane.loader.collate.redirect import JoinRedirect
 from pinlane.memory.lease import Bytes
 from pinlane.pinning.placing import slot_bytes
+from pinlane.system import forks
 from pinlane.system.sizes import KIB
 from pinlane.transport.writer import SlotWriter
 
@@ -39,6 +40,7 @@ class CustomCollate:
         self._redirect = JoinRedirect(self._room_for_join) if self._may_redirect else None
         Collator(self._allocate, None, in_worker=True).serve_default_collate()
         slot_bytes.set(self._bytes)
+        forks.in_child(self._leave_slot)
 
     def __call__(self, samples: Any) -> Any:
         self._running = self._uses_slot and self._writer.is_open
@@ -71,6 +73,12 @@ class CustomCollate:
         largest = max(self._redirect_bytes, 3 * (copied + placed))
         self._redirect_bytes = largest if self._may_redirect and worth_it else 0
         self._uses_slot &= not kept
+
+    def _leave_slot(self) -> None:
+        """In a child that the `collate_fn` forked: none of its writes may reach the batch."""
+        if self._running:
+            self._running = False
+            self._writer.end()
 
     def _is_collating(self) -> bool:
         return self._running and get_ident() == self._thread
