@@ -66,3 +66,27 @@ def test_adam_goes_on_where_it_was(host, with_model):
     assert len(optimizer.state) == 2
     assert optimizer.state[model.weight]["step"] == 2
     assert pinlane.is_pinned(optimizer.state[model.weight])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, inputs: torch.jit.script(model),
+        torch.jit.trace,
+        lambda model, inputs: torch.fx.symbolic_trace(model),
+        lambda model, inputs: torch.export.export(model, inputs).module(),
+    ],
+)
+def test_torchscript_and_fx_modules_are_copied_like_any_other(sim, convert):
+    inputs = (torch.tensor([1, 2]),)
+    original = convert(tied_model().eval(), inputs)
+    pinned = pinlane.pin_memory(original)
+    assert pinlane.is_pinned(pinned)
+    assert pinlane.is_pinned(pinned.state_dict())
+    assert not pinlane.is_pinned([original, pinned])
+    assert torch.equal(pinned(*inputs), original(*inputs))
+    assert pinlane.is_pinned(pinlane.to_host(original).state_dict())
+    pinned(*inputs).sum().backward()
+    assert next(pinned.parameters()).grad is not None
+    assert next(original.parameters()).grad is None

@@ -82,7 +82,17 @@ def open_leaf(obj: Any) -> Reduction | None:
         reduction = _tensor_parts().open_tensor(obj) if obj.is_cpu and not is_fake(obj) else LEAF
     elif isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
         reduction = _tensor_parts().open_storage(obj)
-    return reduction
+    return reduction or open_compiled(obj)
+
+
+def open_compiled(obj: Any) -> Reduction | None:
+    """The reduction of a TorchScript or FX module. None for anything else."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(obj, (torch.jit.ScriptModule, torch.fx.GraphModule, torch.fx.Graph)):
+        from pinlane.arrays import models
+
+        return models.open_compiled(obj)
+    return None
 
 
 def take_apart(obj: Any, opener: Opener) -> Nest:

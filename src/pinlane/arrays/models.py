@@ -1,5 +1,6 @@
 """Nests that hold Modules or Optimizers, whose copies must be able to train."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from pinlane.arrays import tensors
-from pinlane.arrays.nests import Keys, Nest, Opener, Reduction
+from pinlane.arrays.nests import CLOSED, Keys, Nest, Opener, Reduction
 from pinlane.arrays.notes import Notes
 from pinlane.system import torch_private
 
@@ -82,6 +83,26 @@ class _WeightOpener:
                 trains = obj.requires_grad and obj.is_leaf
                 return _weight, (type(obj), trains, dict(vars(obj)), data)
         return self._opener(obj)
+
+
+def open_compiled(obj: Any) -> Reduction:
+    """Open a TorchScript or FX module, whose own pickle hides its weights or traces it again."""
+    if isinstance(obj, torch.fx.Graph):
+        return CLOSED
+    if isinstance(obj, torch.fx.GraphModule):
+        return object.__new__, (type(obj),), vars(obj)
+    weights = dict(obj.named_parameters(remove_duplicate=False))
+    weights.update(obj.named_buffers(remove_duplicate=False))
+    return partial(_script_module, obj), (weights,)
+
+
+def _script_module(original: Module, weights: dict[str, Any]) -> Module:
+    module = copy.deepcopy(original)
+    parts = dict(module.named_modules(remove_duplicate=False))
+    for path, weight in weights.items():
+        owner, _, name = path.rpartition(".")
+        setattr(parts[owner], name, weight)
+    return module
 
 
 def _weight(kind: type, requires_grad: bool, attributes: dict[str, Any], data: Any) -> Any:

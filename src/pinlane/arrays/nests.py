@@ -189,6 +189,8 @@ def _reduce(obj: Any) -> Reduction | None:
         return None
     if kind is types.MappingProxyType:
         return kind, (dict(obj),)
+    if kind is types.MethodType:  # its own looks it up by name, which one bound by hand lacks
+        return kind, (obj.__func__, obj.__self__)
     if isinstance(obj, MappingView):
         return _reduce_view(obj)
     try:

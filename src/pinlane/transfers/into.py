@@ -10,7 +10,7 @@ import numpy as np
 
 from pinlane.arrays import leaves, ndarrays
 from pinlane.arrays.layout import Extent, Region
-from pinlane.arrays.nests import Nest
+from pinlane.arrays.nests import LEAF, Nest
 from pinlane.pinning import dlpack
 from pinlane.system import torch_private
 from pinlane.transfers import coalesce, in_flight, links
@@ -93,8 +93,10 @@ class _Matcher:
 
     def match(self, source: Any, out: Any, path: str, store: Callable[[Any], None] | None) -> None:
         if _is_array(source) and _is_array(out):
-            arrays = [a if links.open_array(a) else dlpack.as_array(a) for a in (source, out)]
-            if not links.open_array(out) and not isinstance(out, dlpack.PinnedArray):
+            arrays = [
+                a if links.open_array(a) is LEAF else dlpack.as_array(a) for a in (source, out)
+            ]
+            if links.open_array(out) is not LEAF and not isinstance(out, dlpack.PinnedArray):
                 _refuse(path, f"is a {type(out).__name__}, which pinlane cannot write to")
             self.pairs.append(_Pair(path, *map(_Side.of, arrays)))
         elif not (_holds_arrays(source) or _holds_arrays(out)):
@@ -116,7 +118,7 @@ class _Matcher:
 
 
 def _is_array(obj: Any) -> bool:
-    return bool(links.open_array(obj)) or dlpack.is_producer(obj)
+    return links.open_array(obj) is LEAF or dlpack.is_producer(obj)
 
 
 def _holds_arrays(obj: Any) -> bool:

@@ -75,7 +75,7 @@ def link_from(obj: Any) -> Link | None:
 def open_array(obj: Any) -> Reduction | None:
     """The opener of nests whose leaves are whole arrays, wherever they lie."""
     whole = isinstance(obj, np.ndarray) or leaves.is_tensor(obj) or link_from(obj) is not None
-    return LEAF if whole else None
+    return LEAF if whole else leaves.open_compiled(obj)
 
 
 def opener_for(link: Link) -> Opener:

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.usefixtures("host")
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_common_samples_never_reach_torchs_collation(workers, monkeypatch):
-    dataset = Table(8, lambda i: (filled(i), {"a": np.full(3, i), "b": filled(i, 2)}, i, 0.5, "s"))
+    dataset = Table(
+        8, lambda i: (filled(i, 3), {"a": np.full(3, i), "b": filled(i, 2)}, i, 0.5, "s")
+    )
     expected = list(torch.utils.data.DataLoader(dataset, 4))
     monkeypatch.setattr(torch_private.collate_module, "collate", None)
     loader = pinlane.DataLoader(dataset, 4, num_workers=workers, pin_memory=True)
