@@ -1,6 +1,7 @@
 """`concurrency=`: many samples in flight, in the same batches."""
 
 import asyncio
+import contextvars
 import gc
 import threading
 import time
@@ -11,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from pinlane import DataLoader, WorkerError, sample_seed
+from pinlane import DataLoader, WorkerError, memory_stats, sample_seed
 from tests.loader.datasets import Bulk, ResumableStream, Stream, Table, filled
 from tests.support import assert_same
 
@@ -265,3 +266,15 @@ def test_global_draws_warn_once_if_they_were_to_repeat(workers, sample, options,
             for _ in loader:
                 torch.rand(1)
     assert sum("sample_seed()" in str(found.message) for found in caught) == warnings_expected
+
+
+def test_a_connection_that_a_fetch_opens_does_not_keep_its_batch(sim):
+    contexts = []  # asyncio keeps such a copy for each open connection
+
+    def connect(index):
+        contexts.append(contextvars.copy_context())
+        return torch.zeros(1 << 16)
+
+    assert len(list(DataLoader(AsyncTable(8, connect), 4, pin_memory=True))) == 2
+    assert len(contexts) == 8
+    assert memory_stats().requested_bytes == 0

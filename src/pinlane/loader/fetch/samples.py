@@ -120,6 +120,9 @@ class SampleReader:
                 self._read_each(indices, seeds, fetched, store)
         finally:
             current_seed.reset(token)
+            # Copies of the context, such as an open connection's, keep the function above for
+            # good. It must not keep the samples, which may be rows of a pinned batch.
+            samples = failures = []
         fetched.seconds, fetched.cpu_seconds = perf_counter() - began, thread_time() - cpu_began
         if (off_core := fetched.seconds - fetched.cpu_seconds) > 1e-4:
             fetched.queued_seconds = off_core * cores.queued_share(switches)
