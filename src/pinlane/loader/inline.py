@@ -60,7 +60,7 @@ class InlineProducer(Producer):
             if batch is not END:
                 result, skipped = self._result(draw, batch, None), self._fetcher.skipped
                 return self._count_skipped(result, draw, skipped) if skipped else result
-        self._end_epoch()
+        self.delivery.end_epoch()
         return None
 
     def _check_usable(self) -> None:
@@ -69,10 +69,6 @@ class InlineProducer(Producer):
             raise PinlaneError(f"This iterator cannot go on: {reason}. Call iter() again.")
         if self._generation != forks.generation and self.delivery.options.pin:
             raise PinlaneError("This iterator pins for the parent process. Call iter() again.")
-
-    def _end_epoch(self) -> None:
-        self.position.finished = True
-        self.delivery.end_epoch()
 
     def _make_batch(self, draw: Draw) -> Any:
         counted = self.recorder.bytes

@@ -66,7 +66,7 @@ class ConcurrentInlineProducer(InlineProducer):
         self._ask_ahead()
         if not self._pending:
             self._reader.close()
-            self._end_epoch()
+            self.delivery.end_epoch()
             return None
         pending = self._pending[0]
         with profiled("pinlane.wait"):

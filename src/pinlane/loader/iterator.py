@@ -162,6 +162,9 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         else:
             result = producer.next()
         if result is None:
+            # Not sooner: a signal handler that ran while the workers were ending would save the
+            # next epoch's start beside this epoch's number.
+            position.finished = True
             raise StopIteration
         batch, error, delivered = result
         if error is not None:

@@ -82,7 +82,6 @@ class ParallelProducer(Producer):
             if not is_end:
                 return result
             self.position.delivered, self.handing_out = result.delivered, False
-        self.position.finished = True
         if not self.options.persistent_workers:
             self._pool.stop()
             self._stager.close()

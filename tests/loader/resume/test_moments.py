@@ -97,8 +97,9 @@ def test_state_from_inside_next_resumes_after_the_last_batch_received(name):
     batches, states = states_at_every_call(CASES[name]())
     checked = set()
     for received, state in states:
+        assert state["begun"]  # the next epoch begins only once the loop has seen this one end
         # With workers the trainer's generators do not matter, and starting them takes time.
-        if state["begun"] and not (name == "workers" and received in checked):
+        if not (name == "workers" and received in checked and state is not states[-1][1]):
             checked.add(received)
             resumed, rest = CASES[name](), []
             resumed.load_state_dict(stored(state))
@@ -106,7 +107,7 @@ def test_state_from_inside_next_resumes_after_the_last_batch_received(name):
                 rest.append(batch)
                 random.random()
             assert_same(rest, batches[received:])
-    assert checked >= set(range(len(batches)))
+    assert checked >= set(range(len(batches) + 1))
 
 
 @pytest.mark.parametrize("stop_at", [1, 4, 5])
