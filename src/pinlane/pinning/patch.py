@@ -131,10 +131,11 @@ def _factory_method(original: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _make_pinned(factory: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Let torch make an ordinary tensor, which settles its layout and values, and pin that."""
-    if not _scopes or kwargs.get("out") is not None or torch.jit.is_tracing():
+    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if not _scopes or kwargs.get("out") is not None or is_tracing:
         return factory(*args, **kwargs)
     made = factory(*args, **kwargs | {"pin_memory": False})
     if not made.is_cpu or leaves.is_fake(made):  # torch has its own answer to these

@@ -218,7 +218,9 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
     Example:
         >>> images = pinlane.empty((64, 3, 224, 224), torch.uint8)
     """
-    for size in shape if type(shape) is tuple else (None,):
+    if type(shape) is not tuple:
+        shape = _checked_shape(shape)
+    for size in shape:
         if type(size) is not int or size < 0:  # a tuple of sizes, the usual case, needs no call
             shape = _checked_shape(shape)
             break

@@ -1,4 +1,4 @@
-"""Unchanged Accelerate, Fabric and Lightning code on torch's loader, with `install()` and without."""
+"""Unchanged Accelerate, Fabric and Lightning code, with `install()` and without."""
 
 import contextlib
 

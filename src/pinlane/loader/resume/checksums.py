@@ -43,7 +43,8 @@ def _plain_key(key: Any, depth: int) -> Any:
         return sorted(ascii(_plain_key(item, depth - 1)) for item in items)
     if isinstance(key, list | tuple):
         return [_plain_key(item, depth - 1) for item in key]
-    if dataclasses.is_dataclass(key) or type(key).__repr__ is object.__repr__:
+    key_type: Any = type(key)
+    if dataclasses.is_dataclass(key) or key_type.__repr__ is object.__repr__:
         return _plain_key(object.__getstate__(key), depth - 1)  # its attributes and slots
     return _ADDRESS.sub("", repr(key))
 

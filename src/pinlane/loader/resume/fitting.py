@@ -75,7 +75,7 @@ def _refuse(
     options: Options,
     can_resize: bool,
 ) -> None:
-    reasons = {}
+    reasons: dict[str, str] = {}
     if not can_share(options.fetch.dataset):
         why = "Each worker has its own position in an iterable dataset, or in one with a state."
         reasons |= dict.fromkeys((*_WORKERS, *_SIZES), why)
