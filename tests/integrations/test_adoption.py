@@ -1,5 +1,6 @@
 """`install`, `adopt` and `loader_stats`, on torch's own class and on subclasses of it."""
 
+import gc
 import os
 import pickle
 import types
@@ -218,6 +219,18 @@ def test_a_dropped_loader_frees_its_dataset_and_record():
     del loader
     assert dataset() is None
     assert key not in adoption._records
+
+
+def test_a_loader_that_is_dropped_in_mid_epoch_frees_its_dataset_at_once():
+    loader = pinlane.adopt(stock.DataLoader(Table(6, int), 2))
+    dataset = weakref.ref(loader.dataset)
+    gc.disable()
+    try:
+        next(iter(loader))
+        del loader
+        assert dataset() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,27 @@ class Draw(NamedTuple):
     """How many indices it has."""
 
 
+class _Batcher:
+    """What BatchSampler does, but that hides the sampler's iterator, which may have a state.
+
+    It is apart from `Order`, whose own generator would make a cycle that outlives a `break`.
+    """
+
+    inner: Any = None
+    exhausted = False
+
+    def batches(self, sampler: BatchSampler, saved: Any) -> Iterator[list[Any]]:
+        size, drop_last = sampler.batch_size, sampler.drop_last
+        inner = self.inner = iter(sampler.sampler)
+        if saved is not None:
+            self.inner.load_state_dict(saved)
+        while (batch := list(itertools.islice(inner, size))) and not (
+            drop_last and len(batch) < size
+        ):
+            self.exhausted = len(batch) < size
+            yield batch
+
+
 class Order:
     """Reads a loader's sampler, and keeps count."""
 
@@ -53,8 +74,7 @@ class Order:
         self.generators = [g for g in candidates if isinstance(g, torch.Generator)]
         """Every torch generator that the order may depend on, but for the global one."""
         self._batches: Iterator[Any] = iter(())
-        self._inner: Any = None
-        self._exhausted = False
+        self._batcher = _Batcher()
         self._stateful: dict[str, Any] | None = None
         self._peeked: list[Draw] = []
         self._position = Position()
@@ -106,10 +126,10 @@ class Order:
         for name, part in self._stateful_samplers().items():
             if name in saved:
                 part.load_state_dict(saved[name])
-        self._inner, self._stateful, self._last, self._peeked = None, None, SamplerPosition(), []
-        self._exhausted = False
+        self._stateful, self._last, self._peeked = None, SamplerPosition(), []
+        self._batcher = _Batcher()
         if type(self._sampler) is BatchSampler:
-            self._batches = self._batch(saved.get("inner iterator"))
+            self._batches = self._batcher.batches(self._sampler, saved.get("inner iterator"))
         else:
             self._batches = iter(self._sampler)
             if "iterator" in saved:
@@ -184,7 +204,7 @@ class Order:
         except StopIteration:
             return None
         if self._stateful is None:
-            iterators = {"iterator": self._batches, "inner iterator": self._inner}
+            iterators = {"iterator": self._batches, "inner iterator": self._batcher.inner}
             self._stateful = self._stateful_samplers() | {
                 name: part for name, part in iterators.items() if is_stateful(part)
             }
@@ -192,7 +212,7 @@ class Order:
             indices = list(indices)
         position, checksum, before, samples = self._last
         state = None
-        if self._stateful and self._exhausted:
+        if self._stateful and self._batcher.exhausted:
             # A short last batch has run the sampler to its end, where one sampler's state means
             # "all again" and another's "nothing left". The state before that batch is plain.
             before = before or self._position.delivered.sampler.state or {}
@@ -204,18 +224,6 @@ class Order:
         count = operator.length_hint(indices, 1) if self._batched else 1
         self._last = SamplerPosition(position + 1, checksum, state, samples + count)
         return Draw(indices, self._last, self._seeds.from_place(samples), count)
-
-    def _batch(self, saved: Any) -> Iterator[list[Any]]:
-        """What BatchSampler does, but it hides the iterator, which may have a state."""
-        size, drop_last = self._sampler.batch_size, self._sampler.drop_last
-        inner = self._inner = iter(self._sampler.sampler)
-        if saved is not None:
-            inner.load_state_dict(saved)
-        while (batch := list(itertools.islice(inner, size))) and not (
-            drop_last and len(batch) < size
-        ):
-            self._exhausted = len(batch) < size
-            yield batch
 
     def _stateful_samplers(self) -> dict[str, Any]:
         sampler = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
