@@ -231,9 +231,11 @@ def messy():
 
 
 def test_a_messy_folder_is_read_and_counted(messy):
+    Path("data/bird").symlink_to("unmounted")
     result = bench("data", "--workers", "0")
     assert result.exit_code == 0
-    assert "Found 4 images. Skipped 5 unreadable files. Cannot read data/cat/cut" in result.output
+    assert "Found 4 images. Skipped 5 unreadable files. Folders that" in result.output
+    assert "could not be listed: 1. Cannot read data/cat/cut" in result.output
 
 
 def test_a_large_folder_skips_the_unreadable_files_that_were_not_checked(messy, monkeypatch):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,6 +71,8 @@ def _walk(folder: Path, above: frozenset[Path], problems: list[str]) -> Iterator
             yield from _walk(path, above | {real}, problems)
         elif path.suffix.lower() in IMAGE_SUFFIXES:
             yield path
+        elif not path.suffix and not os.path.exists(path):  # such as a class on an unmounted disk
+            problems.append(_cannot_read(path, "it is a broken link"))
 
 
 def _problem_with(path: Path) -> str | None:
@@ -79,7 +82,8 @@ def _problem_with(path: Path) -> str | None:
     if not os.path.isfile(path):  # opening a named pipe would block
         return _cannot_read(path, "it is a broken link, or no ordinary file")
     try:
-        with Image.open(path) as image:
+        # The timings meet the same warnings, and the report shows them.
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             image.convert("RGB")
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         return _cannot_read(path, error)
