@@ -1,5 +1,6 @@
 """`pinlane run`: it is Python to the program, drives its loaders, and lists them."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -7,12 +8,17 @@ import sys
 import textwrap
 
 import pytest
+import torch
 from click.testing import CliRunner
 
+import pinlane
 from pinlane.cli.main import main
+from pinlane.cli.run import report
 from pinlane.cli.run.command import command
+from pinlane.integrations import adoption
 from pinlane.loader.options import EXTRA_NAMES
 from tests.integrations.launch import free_port
+from tests.loader.datasets import Table
 from tests.support import ROOT
 
 RUN = ["-m", "pinlane", "run"]
@@ -61,6 +67,14 @@ def test_the_program_sees_and_ends_as_under_python(python, flags, program, endin
     assert python(source, *flags, *RUN, "--track-rng", "--seed", "1", *program) == expected
 
 
+@pytest.mark.parametrize("program", [["program.py", "-I"], ["-Bm", "program"], ["-c", "print(1)"]])
+def test_pythons_own_flags_may_stand_among_ours(python, program):
+    source = f"{DESCRIBE}    print(sys.warnoptions, sys._xoptions)"
+    expected = python(source, "-uO", "-W", "error", "-Xutf8", *program)
+    assert expected[0] == 0
+    assert python(source, *RUN, "-uO", "--seed", "1", "-W", "error", "-Xutf8", *program) == expected
+
+
 def test_another_sitecustomize_still_runs(python, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("MARK = 'theirs'")
@@ -81,7 +95,7 @@ def test_the_table_lists_every_loader_even_after_an_error(python):
                 return iter(range(5))
 
         class Mine(DataLoader):
-            def __init__(self):
+            def __init__(this):
                 super().__init__(range(7), num_workers=1)
 
         mine = Mine()
@@ -154,6 +168,25 @@ def test_each_rank_of_torchrun_prints_its_table(python, outside):
     assert sorted(re.findall(r"pinlane run, rank (\d)\n.*\nDataLoader ", err)) == ["0", "1"]
 
 
+def test_the_table_counts_what_was_lost_and_advises_in_flags(monkeypatch, capsys):
+    def fetch(index):
+        return 1 // (index % 3)
+
+    listener = report.Report({})
+    monkeypatch.setattr(adoption, "listener", listener)
+    monkeypatch.setattr("multiprocessing.util.Finalize", lambda *_, **__: None)
+    with pinlane.install(max_skipped_samples=2), pytest.warns(RuntimeWarning, match="left index"):
+        assert len(list(torch.utils.data.DataLoader(Table(6, fetch), 3))) == 2
+    listener._print()
+    assert "\n  It left out 2 failing samples.\n" in capsys.readouterr().err
+
+    (row,) = listener._rows.values()
+    row.busiest = dataclasses.replace(row.busiest, advice="pass concurrency=3, or seed= too.")
+    assert row.remarks()[-1] == "pass --concurrency 3, or --seed N too."
+    row.takes_flags = False
+    assert row.remarks()[-1] == row.busiest.advice
+
+
 def test_each_extra_option_has_a_flag():
     assert {each.name for each in command.params} == {*EXTRA_NAMES, "num_workers", "program"}
 
@@ -163,6 +196,8 @@ def test_each_extra_option_has_a_flag():
     [
         ([], "Name a script"),
         (["-m"], "Name a script"),
+        (["-u"], "Name a script"),
+        (["-uI", "a.py"], "would not load pinlane"),
         (["--concurrency", "0", "a.py"], "--concurrency"),
         (["--concurency", "2", "a.py"], "No such option"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,22 +14,30 @@ import click
 from pinlane.system import installed
 
 _STARTUP = str(Path(__file__).with_name("startup"))
+_PYTHON_FLAG = re.compile(r"-(?P<plain>[bBdEiIOPqRsSuvx]*)((?P<valued>[cmWX])(?P<value>.*))?", re.S)
+_NOT_LOADED = "With -E, -I or -S, Python would not load pinlane. Call pinlane.install() instead."
 
 
 class _Run(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As with Python, whatever follows `-m MODULE` is the program's."""
-        return super().parse_args(ctx, _separated(args, self.params))
-
-
-def _separated(words: list[str], options: list[click.Parameter]) -> list[str]:
-    """With "--" before a `-m` that ends our own options."""
-    flags = {name for each in options if getattr(each, "is_flag", False) for name in each.opts}
-    at = 0
-    while at < len(words) and words[at].startswith("--") and words[at] != "--":
-        at += 1 if words[at] in flags or "=" in words[at] else 2
-    is_module = at < len(words) and words[at].startswith("-m")
-    return [*words[:at], "--", *words[at:]] if is_module else words
+        """Python's own flags may stand among ours, and all that follows them is the program's."""
+        flags = {name for each in self.params if getattr(each, "is_flag", 0) for name in each.opts}
+        ours: list[str] = []
+        pythons: list[str] = []
+        while args and args[0].startswith("-") and args[0] not in ("-", "--"):
+            if (flag := _PYTHON_FLAG.fullmatch(args[0])) is None:
+                count = 1 if args[0] in flags or "=" in args[0] else 2
+                ours += args[:count]
+            else:
+                if set(flag["plain"]) & set("EIS"):
+                    raise click.UsageError(_NOT_LOADED, ctx)
+                if flag["valued"] in ("c", "m"):
+                    break
+                count = 2 if flag["valued"] and not flag["value"] else 1
+                pythons += args[:count]
+            args = args[count:]
+        program = args[1:] if args[:1] == ["--"] else args
+        return super().parse_args(ctx, [*ours, "--", *pythons, *program] if program else ours)
 
 
 @click.command("run", cls=_Run, context_settings={"allow_interspersed_args": False})
@@ -79,7 +88,8 @@ def command(program: tuple[str, ...], **options: Any) -> None:
     """Run a Python program, and iterate each of its torch DataLoaders with pinlane.
 
     It behaves as `python SCRIPT ARGS` or `python -m MODULE ARGS` would, and covers the Python
-    processes that it starts. At exit each prints a table of its loaders on stderr.
+    processes that it starts. At exit each prints a table of its loaders on stderr. Python's own
+    flags, such as -u, may come before the script.
     """
     if not program or program == ("-m",):
         raise click.UsageError("Name a script, or a module after -m: pinlane run train.py")
@@ -100,9 +110,7 @@ def _interpreter_flags() -> list[str]:
     if not flags or not flags[-1].endswith("m"):
         return []
     if sys.flags.ignore_environment or sys.flags.no_site:
-        raise click.UsageError(
-            "With -E, -I or -S, Python would not load pinlane. Call pinlane.install() instead."
-        )
+        raise click.UsageError(_NOT_LOADED)
     return flags[:-1] + ([] if flags[-1] == "-m" else [flags[-1][:-1]])
 
 

@@ -5,6 +5,7 @@ import functools
 import json
 import multiprocessing.util
 import os
+import re
 import sys
 import sysconfig
 import weakref
@@ -16,12 +17,15 @@ from typing import Any
 import torch
 
 from pinlane.integrations import adoption
+from pinlane.loader.dataloader import DataLoader
 from pinlane.loader.engine import Engine, Loader
+from pinlane.loader.options import EXTRA_NAMES
 from pinlane.loader.stats import LoaderStats
 
 _STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _MOST_ROWS = 20
+_OPTION = re.compile(rf"\b({'|'.join(EXTRA_NAMES)})=(\d*)")
 
 
 @dataclass
@@ -30,8 +34,12 @@ class Row:
 
     name: str
     place: str
+    takes_flags: bool
+    """False for a `pinlane.DataLoader`, which takes its options in its constructor."""
     loaders: int = 0
     batches: int = 0
+    skipped: int = 0
+    restarts: int = 0
     wait: float = 0.0
     total: float = 0.0
     """Seconds of waiting and of training."""
@@ -45,10 +53,29 @@ class Row:
         for engine in [engine for engine in self.live if everything or engine() is None]:
             stats = self.live.pop(engine)()
             self.batches += stats.batches
+            self.skipped += len(stats.skipped)
+            self.restarts += stats.restarts
             self.wait += stats.wait_seconds
             self.total += stats.wait_seconds + stats.train_seconds + stats.device_wait_seconds
             if self.busiest is None or stats.batches >= self.busiest.batches:
                 self.busiest = stats
+
+    def remarks(self) -> list[str]:
+        """The sentences under the row."""
+        remarks = [f"It {note}" for note in self.notes]
+        if self.skipped:
+            remarks.append(f"It left out {self.skipped} failing sample{'s' * (self.skipped > 1)}.")
+        if self.restarts:
+            remarks.append(f"It replaced {self.restarts} worker{'s' * (self.restarts > 1)}.")
+        if self.busiest is not None:
+            advice = self.busiest.advice
+            remarks.append(_with_flags(advice) if self.takes_flags else advice)
+        return remarks
+
+
+def _with_flags(advice: str) -> str:
+    """torch's loader does not take pinlane's options, so name the flags that set them."""
+    return _OPTION.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2] or 'N'}", advice)
 
 
 class Report(adoption.Listener):
@@ -89,7 +116,7 @@ class Report(adoption.Listener):
             multiprocessing.util.Finalize(None, self._print, exitpriority=0)
         self.on_made(loader)  # one that was unpickled, or never ran torch's constructor
         key = type(loader).__name__, self._places[id(loader)][0]
-        return self._rows.setdefault(key, Row(*key))
+        return self._rows.setdefault(key, Row(*key, not isinstance(loader, DataLoader)))
 
     def _print(self) -> None:
         for row in self._rows.values():
@@ -149,9 +176,10 @@ def _directory() -> str:
 
 def _is_constructor(frame: FrameType) -> bool:
     """Whether this is the `__init__` of a loader's subclass, whose caller says more."""
-    return frame.f_code.co_name == "__init__" and issubclass(
-        type(frame.f_locals.get("self")), torch.utils.data.DataLoader
-    )
+    code = frame.f_code
+    if code.co_name != "__init__" or not code.co_argcount:
+        return False
+    return issubclass(type(frame.f_locals.get(code.co_varnames[0])), torch.utils.data.DataLoader)
 
 
 def _table(rows: list[Row]) -> str:
@@ -162,11 +190,10 @@ def _table(rows: list[Row]) -> str:
     ]
     for row in (row for row in rows if any(row is each for each in shown)):
         name = row.name if row.loaders < 2 else f"{row.name} x{row.loaders}"
-        figures, remarks = ("-", "-"), [f"It {note}" for note in row.notes]
+        figures = ("-", "-")
         if row.busiest is not None:
             figures = (str(row.batches), f"{row.wait / (row.total or 1.0):.0%}")
-            remarks.append(row.busiest.advice)
-        lines.append(((name, row.place, *figures), remarks))
+        lines.append(((name, row.place, *figures), row.remarks()))
     widths = [max(len(cells[column]) for cells, _ in lines) for column in range(4)]
     rank = os.environ.get("RANK")
     text = ["", "pinlane run" + (f", rank {rank}" if rank else "")]
