@@ -120,3 +120,33 @@ def test_autograd_notices_the_write(rig):
     pinlane.to_host(pinlane.to_device(torch.zeros(2)), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_overlapping_targets_need_overlapping_sources(rig):
+    whole, out = torch.arange(6.0), pinlane.empty(6, torch.float32).zero_()
+    apart = pinlane.to_device([torch.ones(4), torch.ones(4)])
+    with pytest.raises(ValueError, match=r"out\[0\] shares memory with out\[1\], but"):
+        pinlane.to_host(apart, out=[out[:4], out[2:]])
+    assert not out.any()
+    moved = pinlane.to_device([whole[:4], whole[2:]])
+    with pytest.raises(ValueError, match="but their sources do not"):
+        pinlane.to_device([torch.ones(4), torch.ones(4)], out=moved)
+    pinlane.to_host(moved, out=[out[:4], out[2:]])
+    assert_same(out, whole)
+
+
+def test_interleaved_targets_do_not_overlap(rig):
+    out = torch.zeros(2, 20)
+    moved = pinlane.to_device([torch.full((2,), float(column)) for column in range(20)])
+    pinlane.to_host(moved, out=list(out.unbind(1)))
+    assert_same(out, torch.arange(20.0).repeat(2, 1))
+    with pytest.raises(ValueError, match="shares memory"):
+        pinlane.to_host(moved[:2], out=[out[:, 0], out[1, :2]])
+
+
+def test_a_target_may_not_be_another_arrays_source(host):
+    first, second = torch.ones(2), torch.zeros(2)
+    with pytest.raises(ValueError, match="shares memory with the source of out"):
+        pinlane.to_host([first, second], out=[second, first])
+    same = [first, first[1:], second]
+    assert [t.tolist() for t in pinlane.to_host(same, out=same)] == [[1, 1], [1], [0, 0]]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from pinlane.arrays import leaves, ndarrays
+from pinlane.arrays import leaves, ndarrays, overlaps
 from pinlane.arrays.layout import Extent, Region
 from pinlane.arrays.nests import LEAF, Nest
 from pinlane.pinning import dlpack
@@ -50,8 +50,16 @@ class _Side(NamedTuple):
         """Equal for tied arrays."""
         if self.extent is None or not self.extent.nbytes:
             return id(self.array)
-        memory = self.on_device and self.on_device.link.key(self.on_device.memory)
-        return memory, self.extent.origin, self.extent.form
+        return self.memory(), self.extent.origin, self.extent.form
+
+    def memory(self) -> Hashable:
+        """What its extent's addresses refer to. None is the host."""
+        return self.on_device and self.on_device.link.key(self.on_device.memory)
+
+    def overlaps(self, other: "_Side") -> bool:
+        if self.extent is None or other.extent is None or self.memory() != other.memory():
+            return False
+        return overlaps.share_bytes(self.extent, other.extent)
 
 
 class _Pair(NamedTuple):
@@ -72,6 +80,7 @@ def copy_into(out: Any, obj: Any, link: Link | None, *, any_device: bool = False
         first = pairs.setdefault(pair.target.identity(), pair)
         if first.source.identity() != pair.source.identity():
             _refuse(pair.path, f"is tied to {first.path}, but their sources are different arrays")
+    _check_overlaps(list(pairs.values()))
     for used in {side.link for pair in pairs.values() for side in (pair.source, pair.target)}:
         if used is not None:
             in_flight.get_ready(used.hooks)
@@ -184,6 +193,26 @@ def _check(pair: _Pair, link: Link | None, any_device: bool) -> None:
         _refuse(path, "is on a device whose backend lacks Stream.upload_into")
     if target.link and not (target.extent.is_gapless or leaves.is_tensor(target.array)):
         _refuse(path, "has gaps between its items, which its device cannot skip")
+
+
+def _check_overlaps(pairs: list[_Pair]) -> None:
+    """The copies run one after another, so none may spoil another's source or result."""
+    by_memory: dict[Hashable, list[tuple[Extent, _Pair, bool]]] = {}
+    for pair in pairs:
+        written = pair.source.identity() != pair.target.identity()
+        for side, is_target in [(pair.source, False), (pair.target, True)][: 1 + written]:
+            if side.extent is not None:
+                by_memory.setdefault(side.memory(), []).append((side.extent, pair, is_target))
+    for arrays in by_memory.values():
+        for indices in overlaps.neighbours([extent for extent, _, _ in arrays]):
+            ordered = sorted((arrays[index] for index in indices), key=lambda array: not array[2])
+            (extent, pair, is_target), (other_extent, other, other_is_target) = ordered
+            if not (is_target and overlaps.share_bytes(extent, other_extent)):
+                continue
+            if not other_is_target:
+                _refuse(pair.path, f"shares memory with the source of {other.path}")
+            if not pair.source.overlaps(other.source):
+                _refuse(pair.path, f"shares memory with {other.path}, but their sources do not")
 
 
 def _by_framework(source: _Side, target: _Side) -> bool:
