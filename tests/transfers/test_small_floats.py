@@ -36,6 +36,7 @@ def test_they_need_no_torch(accelerator):
                 assert pinlane.current_accelerator().view_of(moved) is not None
                 back = pinlane.to_host(moved)
                 assert pinlane.is_pinned(back) and back.dtype == dtype
+                assert pinlane.is_pinned(pinlane.pin_memory(source))
                 assert jnp.from_dlpack(pinlane.from_dlpack(back)).tolist() == list(range(6))
         """
     run_python(code, env={"PINLANE_ACCELERATOR": accelerator})

@@ -29,7 +29,7 @@ def detect() -> str:
     # Importing torch, or a vendor's extension of it, can change the answer.
     modules, name = _found
     if modules != len(sys.modules) and not _parent_decides():
-        name = _following_torch() if "torch" in sys.modules else _without_torch()
+        name = _following_torch() if sys.modules.get("torch") else _without_torch()
         _found = _Detection(len(sys.modules), name)
     return name or "host"
 
@@ -42,7 +42,7 @@ def detect_quietly() -> str | None:
     modules, name = _found
     if modules == len(sys.modules) or _parent_decides():
         return name or "host"
-    if "torch" in sys.modules:
+    if sys.modules.get("torch"):
         kind = _torch_device_type(check_available=False)
         return detect() if kind in (None, "mps") or _torch_has_started(kind) else name
     return detect() if name or any(map(is_running, _DRIVERS)) else "host"

@@ -53,7 +53,7 @@ def is_tensor(obj: Any) -> bool:
 
 def is_plain(obj: Any) -> bool:
     """`tensors.is_plain`, without importing torch."""
-    return "torch" in sys.modules and adapter().is_plain(obj)
+    return sys.modules.get("torch") is not None and adapter().is_plain(obj)
 
 
 def locate(leaf: Any) -> Location:

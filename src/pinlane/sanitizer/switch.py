@@ -50,7 +50,7 @@ def _open_scope(undo: ExitStack, enabled: bool) -> Sanitizer | None:
         sanitizer = next(filter(None, _scopes.values()), Sanitizer()) if enabled else None
         in_flight.watcher = _scopes[token] = sanitizer
     undo.callback(_close_scope, token)
-    if enabled and "torch" in sys.modules:
+    if enabled and sys.modules.get("torch"):
         _watch_torch(undo)
     elif enabled:
         finder = _AfterTorchImport(lambda: _watch_torch(undo))
