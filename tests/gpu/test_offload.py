@@ -59,6 +59,18 @@ def test_pages_go_out_and_come_back_in_stream_order(device, long_kernel):
     assert [row.unique().tolist() for row in pages.cpu()] == [[2], [1]]
 
 
+def test_a_reserve_serves_pages_with_no_driver_call(device, long_kernel):
+    pool, page = pinlane.MemPool("kv cache", limit="2MiB"), torch.zeros(MIB // 4).to(device)
+    pool.reserve("2MiB")
+    with pinlane.use_mem_pool(pool):
+        for value in range(4):
+            long_kernel(0.02)
+            page = pinlane.to_device(pinlane.to_host(page + 1, non_blocking=True))
+            assert page.cpu().unique().tolist() == [value + 1]
+    pinlane.empty_cache()
+    assert (pool.stats().driver_allocations, pool.stats().reserved_bytes) == (1, 2 * MIB)
+
+
 def test_a_source_larger_than_the_limit_arrives(device, long_kernel):
     source = torch.arange(8 * MIB, dtype=torch.int32)
     pinlane.set_memory_limit("8MiB")

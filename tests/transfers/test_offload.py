@@ -11,7 +11,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import pinlane
 from pinlane.arrays import swapping
 from tests.backends.rigs import choice
-from tests.support import assert_same
+from tests.support import ROOT, assert_same
+from tests.test_docs import examples
 
 rig = choice.rig
 OPTIMIZERS = {
@@ -149,6 +150,27 @@ def test_layers_of_an_offloaded_model_move_by_themselves(device):
     pinlane.restore(model)(torch.ones(4).to(device)).sum().backward()
 
 
+@pytest.mark.parametrize("leaving", [["last"], ["last", "first"]])
+def test_a_tied_weight_leaves_with_one_layer_and_returns_with_another(device, leaving):
+    model = Net(device)
+    for name in leaving:
+        pinlane.offload(getattr(model, name))
+    assert {p.device for p in pinlane.restore(model.first).parameters()} == {device}
+    pinlane.restore(pinlane.offload(model), "cpu")
+    assert pinlane.restore(model).first.weight.is_cpu
+
+
+def test_an_rnn_moves_and_still_notices_a_new_weight(device):
+    model = torch.nn.LSTM(2, 2).to(device)
+    expected = on_host(dict(model.state_dict()))
+    assert pinlane.is_pinned(list(pinlane.offload(model).parameters()))
+    assert {weight.device for weight in pinlane.restore(model).all_weights[0]} == {device}
+    assert_same(on_host(dict(model.state_dict())), expected)
+    assert not model._weights_have_changed()
+    model._parameters["bias_hh_l0"] = torch.nn.Parameter(torch.ones(8))
+    assert model._weights_have_changed()
+
+
 def test_a_model_that_was_made_in_inference_mode_moves_too(device):
     with torch.inference_mode():
         model = torch.nn.Linear(2, 2, device="cpu").to(device)
@@ -238,6 +260,16 @@ def test_what_cannot_move_in_place_is_refused(sim):
         pinlane.offload(pinlane.to_device(torch.nn.Linear(2, 2)))
     with pytest.raises(pinlane.AcceleratorUnavailableError, match="torch does not drive sim"):
         pinlane.restore(torch.nn.Linear(2, 2), "sim")
+    with pytest.raises(ValueError, match="holds none"):
+        pinlane.restore(torch.nn.Linear(2, 2), "meta")
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_guide_runs_on_each_device(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples(ROOT / "docs/offloading.md"), names := {})
+    assert names["model"][0].weight.device == device
 
 
 @pytest.mark.full

@@ -6,6 +6,9 @@ whole table, so a torch release that moves a name fails there and is fixed here.
 
 import importlib
 import pkgutil
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pinlane.errors import PinlaneError
@@ -93,6 +96,19 @@ def reattach_hooks(tensor: Any) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(tensor, name)) is not None:
             setattr(tensor, name, hooks)
+
+
+@contextmanager
+def without_weak_weights(rnns: list[Any]) -> Iterator[None]:
+    """An RNN refers to its weights weakly, and `swap_tensors` refuses a tensor that has such."""
+    try:
+        for rnn in rnns:
+            rnn._flat_weight_refs = []
+        yield
+    finally:
+        for rnn in rnns:
+            weights = rnn._flat_weights
+            rnn._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
 
 
 def apply_to(module: Any, convert: Any) -> None:

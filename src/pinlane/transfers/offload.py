@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from pinlane.accelerator import devices
-from pinlane.arrays import leaves, swapping
+from pinlane.arrays import leaves, swapping, tensors
 from pinlane.arrays.nests import Nest
 from pinlane.arrays.notes import Notes
 from pinlane.errors import AcceleratorUnavailableError
@@ -54,6 +54,9 @@ class _Entry(NamedTuple):
 
 
 _records = Notes[_Record]()
+# A tied weight may leave with one Module and return with another, so its origin also goes with its
+# pinned storage, by the tensor's id. torch cannot swap a tensor that has a note of its own.
+_origins_in = Notes[dict[int, torch.device | None]]()
 
 
 def offload(obj: T) -> T:
@@ -94,7 +97,10 @@ def offload(obj: T) -> T:
             record.origins[entry.name] = entry.tensor.device
         elif leaves_device:  # it is on the host on purpose
             record.origins.setdefault(entry.name, _CPU)
-    swapping.swap_all(list(zip(sources, copies, strict=True)))
+    origins = [_origins_beside(t).get(id(t)) if t.is_cpu else t.device for t in sources]
+    _swap(entries, list(zip(sources, copies, strict=True)))
+    for tensor, origin in zip(sources, origins, strict=True):
+        _origins_beside(tensor)[id(tensor)] = origin
     return obj
 
 
@@ -113,6 +119,7 @@ def restore(obj: T, device: object = None) -> T:
         AcceleratorUnavailableError: There is no such device, or it cannot hold torch's tensors.
         PinlaneError: A graph is being captured, or something holds a tensor that has to be swapped.
         TypeError: `obj` is something else, or is wrapped in DDP or FSDP.
+        ValueError: `device` is "meta".
 
     Example:
         >>> logits = pinlane.restore(model)(tokens)
@@ -127,17 +134,38 @@ def restore(obj: T, device: object = None) -> T:
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
     for target, moving in moves.items():
         pairs += zip(moving.values(), _copies_on(target, list(moving.values())), strict=True)
-    swapping.swap_all(pairs)
-    for entry in entries:
+    noted = [_origins_beside(entry.tensor) for entry in entries]
+    _swap(entries, pairs)
+    for entry, origins in zip(entries, noted, strict=True):
+        origins.pop(id(entry.tensor), None)
         if record := _records.get(entry.owner):
             record.origins.clear()
     return obj
+
+
+def _swap(entries: list[_Entry], pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    rnns = {id(e.owner): e.owner for e in entries if isinstance(e.owner, torch.nn.RNNBase)}
+    with torch_private.without_weak_weights(list(rnns.values())):
+        swapping.swap_all(pairs)
+
+
+def _origins_beside(tensor: torch.Tensor) -> dict[int, torch.device | None]:
+    """The origins of the offloaded tensors that lie in its storage."""
+    with torch_private.no_subclass_functions():
+        if not (tensor.is_cpu and tensors.is_strided(tensor)):
+            return {}
+        storage = tensor.untyped_storage()
+    if (origins := _origins_in.get(storage)) is None:
+        _origins_in.add(storage, origins := {})
+    return origins
 
 
 def _torch_device(device: object) -> torch.device | None:
     """The device that was named, with its index."""
     if device is None:
         return None
+    if devices.parse(device)[0] == "meta":
+        raise ValueError('restore() keeps every value, and "meta" holds none. Use .to("meta").')
     if isinstance(link := links.link_to(device), via_torch.TorchLink):
         return link.device
     if link is not None and devices.parse(device)[0] is not None:
@@ -150,7 +178,8 @@ def _torch_device(device: object) -> torch.device | None:
 
 def _target(entry: _Entry, named: torch.device | None) -> torch.device:
     record = _records.get(entry.owner)
-    origin = record.origins.get(entry.name) if record else None
+    by_name = record.origins.get(entry.name) if record else None
+    origin = _origins_beside(entry.tensor).get(id(entry.tensor)) or by_name
     if not entry.tensor.is_cpu:
         return named or entry.tensor.device
     if entry.is_counter and origin in (None, _CPU):
