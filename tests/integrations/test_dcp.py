@@ -1,5 +1,6 @@
 """The stager of `torch.distributed.checkpoint.async_save`."""
 
+import gc
 import threading
 
 import numpy as np
@@ -85,6 +86,20 @@ def test_it_keeps_to_the_limit_and_follows_a_change_of_sizes(rig):
     del kept
     assert_same(stager.stage(state(3, 5 << 18)), state(3, 5 << 18))
     assert pinlane.memory_stats().requested_bytes == 5 << 20
+
+
+def test_a_failed_save_leaves_its_buffers_to_the_next(rig, tmp_path):
+    stager, source = Stager(), state(1, 1 << 20)
+    pinlane.set_memory_limit("6MiB")
+    (tmp_path / "file").touch()
+    gc.disable()
+    try:
+        assert dcp.async_save(
+            source, checkpoint_id=tmp_path / "file" / "1", async_stager=stager
+        ).exception()
+        assert_same(stager.stage(source), source)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.full

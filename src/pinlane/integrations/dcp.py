@@ -1,6 +1,8 @@
 """A stager for `torch.distributed.checkpoint.async_save`."""
 
+import contextlib
 import copy
+import gc
 import time
 from typing import Any
 
@@ -55,13 +57,21 @@ class Stager(AsyncStager):
         links.has_arrays(current_accelerator())
         found = Nest(state_dict, _open).leaves
         try:
-            copies = host_copies(found, self._buffers, snapshot=True)
+            copies = self._copy(found)
         except OutOfPinnedMemoryError as error:
             error.add_note(
-                "If an earlier save is still being written, wait for its result() first."
+                "If an earlier save is still being written, wait for its result() first. If one "
+                "has failed, drop its future and its error, which hold its buffers."
             )
             raise
         return copy.deepcopy(state_dict, dict(zip(map(id, found), copies, strict=True)))
+
+    def _copy(self, found: list[Any]) -> list[Any]:
+        if self._buffers.in_use():
+            with contextlib.suppress(OutOfPinnedMemoryError):
+                return host_copies(found, self._buffers, snapshot=True)
+            gc.collect()  # a failed save leaves its tensors in a reference cycle
+        return host_copies(found, self._buffers, snapshot=True)
 
     def close(self) -> None:
         """Give up the buffers. Those of an unfinished save go when it ends."""
