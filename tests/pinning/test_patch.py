@@ -141,6 +141,7 @@ FACTORIES = {
     "random": lambda **o: torch.randn(5, generator=torch.Generator().manual_seed(1), **o),
     "tensor": lambda **options: torch.tensor([[1, 2]], **options),
     "arange": lambda **options: torch.arange(7, **options),
+    "fft": lambda **options: torch.fft.rfftfreq(6, **options),
     "gradient": lambda **options: torch.zeros(4, requires_grad=True, **options),
     "method": lambda **options: torch.ones(2).long().new_full((3,), 7, **options),
 }

@@ -53,6 +53,8 @@ def patch_torch() -> Iterator[None]:
             _patch("is_pinned", pin.is_pinned)
             for name in _FACTORIES:
                 _replace(torch, name, _factory(name, getattr(torch, name)))
+            for name in ("fftfreq", "rfftfreq"):
+                _replace(torch.fft, name, _factory(f"fft_{name}", getattr(torch.fft, name)))
             for name in _FACTORY_METHODS:
                 _replace(torch.Tensor, name, _factory_method(getattr(torch.Tensor, name)))
         _scopes += 1
