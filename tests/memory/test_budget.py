@@ -192,3 +192,9 @@ def test_an_absurd_size_is_refused_and_changes_no_statistic(host, limit, nbytes)
     with pytest.raises(pinlane.OutOfPinnedMemoryError):
         pinlane.empty(nbytes, np.uint8)
     assert pinlane.memory_stats() == before
+
+
+def test_a_refusal_does_not_ask_to_drop_memory_when_none_is_held(host):
+    pinlane.set_memory_limit("1MiB")
+    with pytest.raises(pinlane.OutOfPinnedMemoryError, match=r"0 B is pinned\. Ask for less, or"):
+        pinlane.empty(2 << 20, "u1")

@@ -237,10 +237,11 @@ class Budget:
             else:
                 return
             self.correct(charge, charge.nbytes - nbytes)
+        advice = f"{self._describe(account)} Drop some" if account.reserved else "Ask for less"
         raise OutOfPinnedMemoryError(
             f"Cannot pin {format_size(nbytes)} more: {account.name} is "
             f"{format_size(account.limit or 0)} and {format_size(account.reserved)} is pinned. "
-            f"{self._describe(account)} Drop some, or {account.remedy}."
+            f"{advice}, or {account.remedy}."
         )
 
     def correct(self, charge: Charge, nbytes: int) -> None:
