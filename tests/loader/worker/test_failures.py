@@ -223,6 +223,27 @@ def once(action, marker, at):
     return sample
 
 
+class StreamWithStatefulIterator(Stream):
+    def __iter__(self):
+        return StatefulIterator(self.shard(), self.sample)
+
+
+class StatefulIterator:
+    def __init__(self, indices, sample):
+        self.left, self.sample = list(indices), sample
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.sample(self.left.pop(0))
+
+    def state_dict(self):
+        return {"left": list(self.left)}
+
+    def load_state_dict(self, state):
+        self.left = list(state["left"])
+
+
 @pytest.mark.parametrize(
     ("kind", "action", "at", "options"),
     [
@@ -230,6 +251,7 @@ def once(action, marker, at):
         (Table, segfault, 13, {"shuffle": True, "persistent_workers": True}),
         (Table, lambda: time.sleep(60), 7, {"timeout": 2}),
         (ResumableStream, kill, 9, {}),
+        (StreamWithStatefulIterator, kill, 1, {}),
     ],
 )
 def test_restart_replays_bit_for_bit(kind, action, at, options, tmp_path):
@@ -265,6 +287,16 @@ def test_restarts_run_out():
 def test_iterable_without_a_state_is_not_restarted():
     with pytest.raises(WorkerError, match=r"(?s)Killed.*no state_dict\(\)"):
         list(DataLoader(Stream(9, failing(kill)), num_workers=1, max_worker_restarts=1))
+
+
+def test_iterable_without_a_state_gives_no_batch_after_a_death_in_its_first(tmp_path):
+    data = Stream(9, once(kill, tmp_path / "marker", 0))
+    batches = iter(DataLoader(data, num_workers=1, max_worker_restarts=1))
+    with (
+        pytest.warns(RuntimeWarning, match="Restart 1"),
+        pytest.raises(WorkerError, match=r"(?s)Killed.*no state_dict\(\)"),
+    ):
+        next(batches)
 
 
 TRAINER = """

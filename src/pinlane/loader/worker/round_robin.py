@@ -26,6 +26,8 @@ class RoundRobinPool(WorkerPool):
         # Each slot costs a descriptor, so a very deep prefetch waits here instead of failing.
         self._unsent: deque[PendingBatch] = deque()
         self._slots_left = _slot_allowance(options)
+        self._unproven: dict[Worker, str] = {}
+        """Replacements that must yet show their stream to have a state, with the death's report."""
 
     def stop(self, grace: float = GRACE_SECONDS) -> None:
         super().stop(grace)
@@ -82,13 +84,12 @@ class RoundRobinPool(WorkerPool):
         fetch, position = self._job.fetch, worker.position
         if error := position.error():
             raise WorkerError(f"{report}\nThe worker cannot be restarted. {error}")
-        if fetch.iterable and not (
-            position.ended or is_stateful(fetch.dataset) or position.resumable()
-        ):
-            raise WorkerError(
-                f"{report}\nThe worker cannot be restarted: its iterable dataset has no "
-                "state_dict() and load_state_dict(), so samples would be lost or repeated."
-            )
+        if not fetch.iterable or position.ended or is_stateful(fetch.dataset):
+            return
+        if position.batches:
+            _require_state(position, report)
+        else:  # the state may be its iterator's, which only a first batch shows
+            self._unproven[worker] = report
 
     def _take_over(self, worker: Worker) -> None:
         worker.slots = set()
@@ -127,6 +128,7 @@ class RoundRobinPool(WorkerPool):
         if worker.beginning:
             epoch, worker.beginning = worker.beginning, None
             worker.position = WorkerPosition(start=state)
+            self._unproven.pop(worker, None)
             self._job = dataclasses.replace(self._job, epoch=epoch)
             return None
         pending = worker.owed.popleft()
@@ -137,10 +139,21 @@ class RoundRobinPool(WorkerPool):
             if state is None and not self._job.fetch.iterable:
                 snapshots.note_batch(worker.position, pending.draw)
             worker.position = WorkerPosition(batches + 1, ended, start, state or now)
+        if reply.failure is None and worker in self._unproven:
+            _require_state(worker.position, self._unproven.pop(worker))
         pending.position = worker.position
         worker.note_layout(reply)
         pending.take_reply(reply, worker.layout)
         return pending
+
+
+def _require_state(position: WorkerPosition, report: str) -> None:
+    if not position.resumable():
+        why = position.error() or (
+            "Its iterable dataset has no state_dict() and load_state_dict(), so samples would be "
+            "lost or repeated."
+        )
+        raise WorkerError(f"{report}\nThe worker cannot be restarted. {why}")
 
 
 def _slot_allowance(options: Options) -> int:
