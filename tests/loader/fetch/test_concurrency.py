@@ -278,3 +278,12 @@ def test_a_connection_that_a_fetch_opens_does_not_keep_its_batch(sim):
     assert len(list(DataLoader(AsyncTable(8, connect), 4, pin_memory=True))) == 2
     assert len(contexts) == 8
     assert memory_stats().requested_bytes == 0
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_collate_fn_that_fails_on_coroutines_is_told_of_concurrency():
+    with pytest.raises(TypeError) as caught:
+        list(DataLoader(AsyncTable(2, filled), 2, collate_fn=torch.stack))
+    assert "Pass concurrency=2 or more" in caught.value.__notes__[-1]
+    del caught
+    gc.collect()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -21,6 +22,10 @@ from pinlane.loader.stats import Timing
 
 END: Any = object()
 """An iterable dataset has run out."""
+_NOT_AWAITED = (
+    "The samples are coroutines, which a collate_fn of your own gets as they are, as in torch. "
+    "Pass concurrency=2 or more to have the loader await them."
+)
 
 
 class Fetcher:
@@ -244,7 +249,9 @@ class Fetcher:
         note(error, f"While collating the dataset's {kind} {short(shown)}.")
         if self._options.batched:
             with contextlib.suppress(Exception):  # a failed diagnosis must not hide the error
-                if found := mismatch(samples, list(map(self.reader.name, indices))):
+                if inspect.iscoroutine(samples[0]):
+                    note(error, _NOT_AWAITED)
+                elif found := mismatch(samples, list(map(self.reader.name, indices))):
                     note(error, found)
 
 
