@@ -12,7 +12,7 @@ import torch
 
 from pinlane.accelerator.fences import own_streams_only
 from pinlane.errors import PinlaneError
-from pinlane.loader.collate.errors import note, short
+from pinlane.loader.collate.errors import clear_own_frames, note, short
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.fetch.fetcher import never_stop_iteration
 from pinlane.loader.fetch.samples import check_awaitable
@@ -102,7 +102,12 @@ class Producer(ABC):
             self._uploader.close()
 
     def _count_skipped(self, result: Result, draw: Draw, skipped: list[tuple[int, Any]]) -> Result:
-        """The result of a batch that left samples out; an error once there are too many."""
+        """The result of a batch that left samples out; an error once there are too many.
+
+        It empties the list, which the errors' tracebacks refer to. That cycle would keep the batch.
+        """
+        skipped, given = skipped.copy(), skipped
+        given.clear()
         batch, error, delivered = result
         allowed = self.options.extra.max_skipped_samples
         if error is not None:
@@ -170,6 +175,7 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         if error is not None:
             position.delivered, producer.handing_out = delivered, False
             try:
+                clear_own_frames(error)
                 raise error
             finally:
                 del error, result  # or the traceback would keep this frame, and the workers, alive

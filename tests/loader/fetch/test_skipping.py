@@ -1,8 +1,12 @@
 """`max_skipped_samples=`."""
 
+import contextlib
+import gc
+import weakref
+
 import pytest
 
-from pinlane import DataLoader
+from pinlane import DataLoader, memory_stats
 from tests.loader.datasets import Stream, Table, filled
 
 every_mode = pytest.mark.parametrize(
@@ -77,3 +81,26 @@ def test_the_count_survives_a_resume():
 def test_an_iterable_dataset_is_refused():
     with pytest.raises(ValueError, match="max_skipped_samples needs a map-style dataset"):
         DataLoader(Stream(4), max_skipped_samples=1)
+
+
+@pytest.mark.filterwarnings("ignore:The DataLoader left index")
+@pytest.mark.parametrize("concurrency", [1, 3])
+@pytest.mark.parametrize(
+    ("allowed", "bad"),
+    [(9, {1, 5}), (0, {5}), (1, {1, 5}), (9, {4, 5, 6, 7})],
+    ids=["skipped", "raised", "too many", "whole batch"],
+)
+def test_errors_leave_nothing_for_the_garbage_collector(sim, concurrency, allowed, bad):
+    def run():
+        options = {"max_skipped_samples": allowed, "concurrency": concurrency}
+        batches = iter(DataLoader(Damaged(12, bad), 4, pin_memory=True, **options))
+        with contextlib.suppress(OSError):
+            list(batches)
+        return weakref.ref(batches)
+
+    gc.disable()  # as large training programs do
+    try:
+        assert run()() is None
+        assert memory_stats().requested_bytes == 0
+    finally:
+        gc.enable()

@@ -62,8 +62,6 @@ class Collator:
         self.stacked: dict[int, tuple[list[Any], torch.Tensor]] = {}
         """Rows that lie in their batch already, and that batch, by the id of the first row."""
         self._in_worker = in_worker
-        self._ours = {torch.Tensor: self._stack_tensors, np.ndarray: self._stack_arrays}
-        self._usual_map = _TORCH_MAP | self._ours
         # torch's table, unless the user has changed it. In a worker it has a collator's entries.
         self._unchanged = _TORCH_MAP | {
             kind: function
@@ -101,10 +99,20 @@ class Collator:
             and (self._in_worker or sample.is_contiguous())
         )
 
+    @property
+    def _ours(self) -> dict[Any, Any]:
+        """Not stored: that would be a cycle, which keeps the sink's memory after a `break`."""
+        return {torch.Tensor: self._stack_tensors, np.ndarray: self._stack_arrays}
+
+    @property
+    def _usual_map(self) -> dict[Any, Any]:
+        return _TORCH_MAP | self._ours
+
     def _map(self) -> dict[Any, Any]:
         """torch's table of functions, with ours wherever the user has put none of their own."""
+        ours = self._ours
         return {
-            kind: self._ours.get(kind, function)
+            kind: ours.get(kind, function)
             if function in (_TORCH_MAP.get(kind), self._unchanged.get(kind))
             else function
             for kind, function in _torch_collate.default_collate_fn_map.items()

@@ -1,7 +1,11 @@
 """Where in a batch something went wrong. Runs only after a failure."""
 
+import contextlib
+import inspect
 import reprlib
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -10,6 +14,7 @@ import torch
 _short = reprlib.Repr()
 _short.maxlist = _short.maxtuple = 64
 _short.maxstring = _short.maxother = 200
+_MAY_BE_SUSPENDED = inspect.CO_GENERATOR | inspect.CO_COROUTINE  # clearing would close these
 
 
 def short(value: object) -> str:
@@ -20,6 +25,21 @@ def short(value: object) -> str:
 def note(error: BaseException, text: str) -> None:
     """`add_note`, which an exception that is a frozen dataclass refuses."""
     vars(error).setdefault("__notes__", []).append(text)
+
+
+def clear_own_frames(error: BaseException) -> None:
+    """Drop the variables of pinlane's finished calls in a traceback. The user's stay, for pdb.
+
+    They refer to the error, and that cycle would keep threads and pinned memory until a collection.
+    """
+    for innermost, _ in traceback.walk_tb(error.__traceback__):
+        frame: FrameType | None = innermost
+        while frame is not None:
+            is_ours = str(frame.f_globals.get("__name__")).startswith("pinlane.loader.")
+            if is_ours and not frame.f_code.co_flags & _MAY_BE_SUSPENDED:
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+            frame = frame.f_back
 
 
 def mismatch(samples: Any, names: Sequence[str]) -> str | None:

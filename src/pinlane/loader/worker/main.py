@@ -158,7 +158,7 @@ class BatchMaker:
             packed = self._pack(make(), indices)
             if self.fetcher.skipped:
                 skipped = [(at, Failure.of(error, self._id)) for at, error in self.fetcher.skipped]
-                self.fetcher.skipped = []
+                self.fetcher.skipped.clear()  # the errors refer to this very list
             self._ended = packed is None
         except Exception as error:
             failure = Failure.of(error, self._id)
