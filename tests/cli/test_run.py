@@ -187,6 +187,13 @@ def test_the_table_counts_what_was_lost_and_advises_in_flags(monkeypatch, capsys
     assert row.remarks()[-1] == row.busiest.advice
 
 
+def test_a_long_table_keeps_both_kinds_of_row():
+    rows = [report.Row("Left", f"a.py:{n}", True, notes={"stays.": None}) for n in range(23)]
+    table = report._table([*rows, report.Row("Driven", "b.py:1", True)])
+    assert (table.count("Left"), table.count("Driven")) == (20, 1)
+    assert table.endswith("and 3 more places\n")
+
+
 def test_each_extra_option_has_a_flag():
     assert {each.name for each in command.params} == {*EXTRA_NAMES, "num_workers", "program"}
 

@@ -184,7 +184,10 @@ def _is_constructor(frame: FrameType) -> bool:
 
 def _table(rows: list[Row]) -> str:
     """Plain text, with each sentence on one line, so that a log can be searched."""
-    shown = sorted(rows, key=lambda row: (not row.notes, -row.wait))[:_MOST_ROWS]
+    # Each kind has a limit of its own, so that neither crowds the other out.
+    by_wait = sorted(rows, key=lambda row: -row.wait)
+    shown = [row for row in by_wait if row.notes][:_MOST_ROWS]
+    shown += [row for row in by_wait if not row.notes][:_MOST_ROWS]
     lines: list[tuple[tuple[str, ...], list[str]]] = [
         (("loader", "made at", "batches", "waited"), [])
     ]
