@@ -183,6 +183,33 @@ def test_a_class_with_its_own_iterator_stays_with_torch_and_says_so():
         pinlane.loader_stats(loader)
 
 
+def test_a_loader_that_never_makes_another_iterator_says_so():
+    class Endless(stock.DataLoader):  # as timm's multi-epoch loader, and Ultralytics'
+        def __init__(self):
+            super().__init__(range(4), None)
+            self.iterator = super().__iter__()
+
+        def __iter__(self):
+            return self.iterator
+
+    loader = Endless()
+    with pinlane.install(), pytest.raises(ValueError, match="keeps an iterator"):
+        pinlane.loader_stats(loader)
+    with pytest.warns(RuntimeWarning, match="keeps an iterator"):
+        assert list(pinlane.adopt(loader)) == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="keeps an iterator"):
+        pinlane.loader_stats(loader)
+
+
+def test_a_subclass_that_only_poses_as_a_loader_is_a_wrapper():
+    class Poser(stock.DataLoader):
+        def __init__(self, loader):
+            self.loader = loader
+
+    wrapper = pinlane.adopt(Poser(stock.DataLoader(range(3))))
+    assert len(list(wrapper.loader)) == pinlane.loader_stats(wrapper).batches == 3
+
+
 def test_thread_workers_stay_with_torch_and_say_so():
     run_python("""
         import pytest, torch, pinlane

@@ -98,3 +98,20 @@ def test_torchdatas_loader_stays_with_torch(workers):
     loader = StatefulDataLoader(range(3), num_workers=workers)
     with pinlane.install(), pytest.warns(RuntimeWarning, match="makes its own iterator"):
         assert [batch.item() for batch in loader] == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_adopt_leaves_torchdatas_loader_its_position():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    first, loader = StatefulDataLoader(range(3)), StatefulDataLoader(range(3))
+    next(iter(first))
+    loader.load_state_dict(first.state_dict())
+    loader.state_dict()  # this makes its iterator, as Accelerate's `prepare` does
+    with pytest.raises(ValueError, match="makes its own iterator"):
+        pinlane.adopt(loader, concurrency=2)
+    with pinlane.install():  # whose end takes the hooks away again
+        with pytest.warns(RuntimeWarning, match="makes its own iterator"):
+            pinlane.adopt(loader)
+        assert [batch.item() for batch in loader] == [1, 2]
+        del loader

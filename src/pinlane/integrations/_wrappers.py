@@ -22,6 +22,8 @@ def inner_loader(wrapper: Any, caller: str) -> Loader:
     for _ in range(8):
         # Not `isinstance`: Accelerate's wrappers claim the class of the loader inside them.
         is_loader = issubclass(type(found), torch.utils.data.DataLoader)
+        # A subclass that never ran torch's constructor only poses as a loader.
+        is_loader = is_loader and hasattr(found, "multiprocessing_context")
         names = _ALWAYS_WRAP if is_loader else _ALWAYS_WRAP + _MAY_WRAP
         attributes = getattr(found, "__dict__", {})
         inner = next((attributes[name] for name in names if name in attributes), None)

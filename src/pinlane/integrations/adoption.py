@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _OWN_ITERATOR = "its class makes its own iterator"
 _STARTED_BEFORE = "torch had already started its persistent workers; adopt() would replace them"
+_KEPT_ITERATOR = "it keeps an iterator that torch made earlier; call install() before making it"
 
 
 class Listener:
@@ -107,6 +108,7 @@ def adopt(loader: T, **options: Any) -> T:
 
     Persistent workers that torch has started are replaced at the next `iter()`. A copy of the
     loader is not adopted, so call this after a framework's `prepare` or `setup_dataloaders`.
+    A loader that turns out to stay with torch gives a RuntimeWarning.
 
     Args:
         loader: A torch DataLoader of any class, or a framework's wrapper around one.
@@ -123,15 +125,19 @@ def adopt(loader: T, **options: Any) -> T:
     if problems := choice.problems(inner):
         raise ValueError(f"This {type(inner).__name__} {problems[0]}")
     if not isinstance(inner, DataLoader):
-        if options and (reason := why_not_driven(inner)):
+        kept = _kept_iterator(inner)
+        reason = why_not_driven(inner) or (kept if kept == _OWN_ITERATOR else None)
+        if options and reason:
             raise ValueError(
                 f"This {type(inner).__name__} can have none of pinlane's options, because {reason}."
             )
         _place_hooks()
         record = _record(inner)
-        if record.fitted is None or record.reason is not None:
+        if not reason and (record.fitted is None or record.reason is not None):
             torch_private.forget_persistent_iterator(inner)
         record.adopted, record.reason = choice, None
+        if kept:
+            _leave_to_torch(inner, kept)
     return loader
 
 
@@ -149,6 +155,8 @@ def loader_stats(loader: object) -> LoaderStats:
     inner = inner_loader(loader, "loader_stats")
     record = _records.get(id(inner))
     reason = why_not_driven(inner) or (record and record.reason)
+    if not (reason or isinstance(inner, DataLoader) or (record and record.fitted)):
+        reason = _kept_iterator(inner) if _choice_for(inner) else None
     if not reason and isinstance(inner, DataLoader):
         return engine_of(inner, extra_options).stats(inner)
     if not reason and (_choice_for(inner) or (record and record.fitted)):
@@ -169,6 +177,21 @@ def _choice_for(loader: Loader) -> Choice | None:
         return record.adopted
     # A loader that a dataset uses inside a worker is part of that dataset's own work.
     return _installed[-1] if _installed and torch.utils.data.get_worker_info() is None else None
+
+
+def _kept_iterator(loader: Loader) -> str | None:
+    """Why an iterator that the loader holds, and that is not ours to replace, keeps us out.
+
+    torchdata's loader keeps its position in one, and timm's multi-epoch loader never makes another.
+    """
+    for name, value in vars(loader).items():
+        kind = type(value)
+        if issubclass(kind, torch_private.BaseIterator) and not issubclass(kind, LoaderIterator):
+            if kind.__module__ != torch_private.BaseIterator.__module__:
+                return _OWN_ITERATOR
+            if name != "_iterator":
+                return _KEPT_ITERATOR
+    return None
 
 
 def _last_options(loader: Loader) -> ExtraOptions:
