@@ -10,9 +10,9 @@ from pinlane.arrays import leaves
 from pinlane.arrays.layout import Contents
 from pinlane.memory.budget import budget
 from pinlane.pinning import placing
-from pinlane.system.sizes import ALIGNMENT_BYTES
 from pinlane.pinning.owners import tensors_on
 from pinlane.pinning.placing import Placed
+from pinlane.system.sizes import ALIGNMENT_BYTES
 from pinlane.system.weak_set import ThreadSafeWeakSet
 
 
