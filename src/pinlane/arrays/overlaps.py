@@ -1,17 +1,18 @@
 """Which arrays share bytes. Nothing is read, so the addresses may be a device's."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from pinlane.arrays import ndarrays
-from pinlane.arrays.layout import Extent
+from pinlane.arrays.layout import Extent, Form, extent_at
 
 # Interleaved arrays, such as the pages of one cache, all span each other. Comparing every two of
 # them would cost more than copying them.
 _MOST_NEIGHBOURS = 8
 _MOST_WORK = 10_000
-_BASE = 4096  # a device's addresses may begin at 0, which NumPy does not take
+_ORIGIN = 1 << 46  # any address with room on both sides
 
 
 def neighbours(extents: Sequence[Extent]) -> Iterator[tuple[int, int]]:
@@ -32,11 +33,16 @@ def share_bytes(first: Extent, second: Extent) -> bool:
         return False
     if first.is_gapless and second.is_gapless:
         return True
+    return _items_meet(first.form, second.form, second.origin - first.origin)
+
+
+@lru_cache(256)  # the pages of a cache lie at the same few distances from each other
+def _items_meet(first: Form, second: Form, distance: int) -> bool:
     arrays = [
-        ndarrays.items(extent._replace(start=extent.start + _BASE, origin=extent.origin + _BASE))
-        for extent in (first, second)
+        ndarrays.items(extent_at(origin, form, None))
+        for origin, form in ((_ORIGIN, first), (_ORIGIN + distance, second))
     ]
     try:
-        return np.shares_memory(arrays[0], arrays[1], _MOST_WORK)
+        return np.shares_memory(arrays[0], arrays[1], _MOST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
