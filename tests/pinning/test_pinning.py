@@ -308,3 +308,14 @@ def test_in_a_worker_a_tensor_and_a_nest_are_both_pinned_by_the_trainer(sim):
     assert list(map(tuple, in_worker)) == [(False, False)] * 2
     assert pinlane.is_pinned(copies)
     assert_same(copies, [data, data])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_tensor_is_copied_whole_with_any_number_of_threads(threads):
+    source = torch.arange(300_001, dtype=torch.int32)[1:].view(3, 1, -1)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert_same([pin_memory(source), *pin_memory([source])], [source, source])
+    finally:
+        torch.set_num_threads(before)

@@ -1,5 +1,6 @@
 """Dense CPU tensors as leaves. With tensor_parts.py, the torch adapter."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.memory import foreign
 from pinlane.memory.lease import Bytes
 from pinlane.system import torch_private
-from pinlane.system.sizes import format_size
+from pinlane.system.sizes import MIB, format_size
 
 CONJUGATE, NEGATIVE, REQUIRES_GRAD = 1, 2, 4
 
 _CPU = torch.device("cpu")
+_is_tracing: Any = torch.jit.is_tracing  # type: ignore[attr-defined]
 _SHARED = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
 NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {getattr(torch, n): np.dtype(n) for n in _SHARED}
 TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
@@ -70,6 +72,17 @@ def is_only_bytes(tensor: torch.Tensor) -> bool:
         and not torch_private.dispatch_depth()
         and tensor.data_ptr() != 0
     )
+
+
+def copy_plain(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Fill a new contiguous tensor from a plain one.
+
+    `copy_` wins by using all of torch's threads. With one, as under torchrun, memmove is faster.
+    """
+    if source.nbytes < MIB or torch.get_num_threads() > 1 or _is_tracing():
+        return target.copy_(source)
+    ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+    return target
 
 
 def is_compact(tensor: torch.Tensor) -> bool:

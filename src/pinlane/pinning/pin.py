@@ -66,7 +66,7 @@ def _pin_plain(tensor: Any) -> Any:
     hooks = current_accelerator()
     if placing.covers(hooks, tensor.data_ptr(), tensor.nbytes):
         return tensor
-    return empty_like(hooks, tensor).copy_(tensor)
+    return leaves.adapter().copy_plain(empty_like(hooks, tensor), tensor)
 
 
 def empty_like(hooks: AcceleratorHooks | None, tensor: Any) -> Any:
@@ -132,7 +132,7 @@ def pinned_copies(
     for region, (address, views) in zip(regions, place(hooks, requests), strict=True):
         first = arrays[region.indices[0]]
         if region.nbytes >= MIB and len(views) == 1 and leaves.is_plain(first):
-            views[0].copy_(first)  # on all of torch's threads
+            leaves.adapter().copy_plain(views[0], first)
         else:
             ctypes.memmove(address + region.lead, region.start, region.nbytes)
         for index, view in zip(region.indices, views, strict=True):
