@@ -19,6 +19,8 @@ _NOT_LOADED = "With -E, -I or -S, Python would not load pinlane. Call pinlane.in
 
 
 class _Run(click.Command):
+    """A command that also takes the flags of `python`."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Python's own flags may stand among ours, and all that follows them is the program's."""
         flags = {name for each in self.params if getattr(each, "is_flag", 0) for name in each.opts}
