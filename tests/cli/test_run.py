@@ -84,7 +84,7 @@ def test_another_sitecustomize_still_runs(python, tmp_path):
 
 def test_the_table_lists_every_loader_even_after_an_error(python):
     source = """\
-        import weakref, pinlane
+        import inspect, weakref, pinlane
         from pinlane import DataLoader as Ours  # so that pinlane is the one to import torch
         from torch.utils.data import DataLoader, IterableDataset
         from tests.loader.datasets import Table
@@ -108,6 +108,7 @@ def test_the_table_lists_every_loader_even_after_an_error(python):
         list(DataLoader(range(3), num_workers=1, multiprocessing_context=Threads()))
         list(Ours(range(4), max_skipped_samples=2))
         print(pinlane.loader_stats(mine).batches, table())
+        assert inspect.getfullargspec(DataLoader.__init__).args[1:3] == ["dataset", "batch_size"]
         raise OSError("the end")
     """
     status, out, err = python(source, "-Werror", *RUN, "--max-skipped-samples=2", "program.py")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 import multiprocessing.util
 import os
@@ -142,6 +143,8 @@ def start(options: str) -> None:
         report.on_made(self)
         original(self, *arguments, **named)
 
+    # Libraries rebuild loaders from `getfullargspec`, which does not look through `wraps`.
+    __init__.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     torch.utils.data.DataLoader.__init__ = __init__  # type: ignore[method-assign]
 
 
