@@ -45,9 +45,12 @@ def run_python(code, *, env=None, check=True, timeout=120):
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.py")
         script.write_text(_FORK + textwrap.dedent(code))
+        # The vision environment finds pinlane only through the inherited path.
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        paths = [str(ROOT), *map(os.path.abspath, inherited)]
         result = subprocess.run(
             [sys.executable, script],
-            env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | (env or {}),
             cwd=folder,
             capture_output=True,
             text=True,
