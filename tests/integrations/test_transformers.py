@@ -48,6 +48,11 @@ REPEATABLE = {
         "arguments": WORKERS | {"dataloader_persistent_workers": True},
     },
     "tracked stream": {"options": TRACKED, "stream": True},
+    "tracked stream worker": {
+        "options": TRACKED,
+        "stream": True,
+        "arguments": {"dataloader_num_workers": 1},
+    },
     "seeded": {"options": {"seed": 5}},
     "auto": {"options": {"num_workers": "auto"}},
 }

@@ -68,9 +68,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         whole = self._with_pinlane(dataloader).base_dataloader
         self._pinlane_in_mid_epoch = True
         if self._load_loader_state(dataloader, num_batches):
-            # The unbroken run had read one round ahead when it saved its generators.
             load = functools.partial(self._load_rng_state, self._pinlane_checkpoint)
-            whole.after_first_round = load
+            if whole.state_dict()["begun"]:
+                # The unbroken run had read one round ahead when it saved its generators.
+                whole.after_first_round = load
+            else:  # a stream had just ended, and its next pass had drawn nothing
+                load()
             return dataloader
         rest = super().get_resumed_dataloader(dataloader, num_batches)
         swap_loader(rest, extra_arguments(whole), share_seed=False)
