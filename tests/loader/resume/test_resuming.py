@@ -184,6 +184,17 @@ def test_out_of_order_resumes_with_each_batch_once(workers):
         make(1, workers).load_state_dict(state)
 
 
+def test_another_ranks_dataset_state_warns_between_epochs_too(monkeypatch):
+    loader = DataLoader(ResumableStream(4, int), 2)
+    list(loader)
+    state = loader.state_dict()
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 1)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    with pytest.warns(UserWarning, match="dataset's state of rank 0"):
+        loader.load_state_dict(state)
+
+
 def test_sampler_that_does_not_repeat_is_refused_until_the_state_is_dropped():
     class Private:
         def __iter__(self):

@@ -1,7 +1,16 @@
 """`loader.set_epoch` reaches the datasets inside torch's wrappers."""
 
+import warnings
+
 import pytest
-from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, StackDataset, Subset
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    DistributedSampler,
+    IterableDataset,
+    StackDataset,
+    Subset,
+)
 
 from pinlane import DataLoader
 
@@ -54,6 +63,25 @@ def test_resumed_loader_tells_them_the_saved_epoch():
     next(iter(first))
     resumed.load_state_dict(first.state_dict())
     assert list(resumed) == [7]
+
+
+@pytest.mark.parametrize("on_sampler", [False, True])
+def test_later_epoch_than_the_loaded_states_warns(on_sampler):
+    def at_epoch(epoch, state):
+        loader = DataLoader(range(4), 2, sampler=DistributedSampler(range(4), 1, 0))
+        loader.load_state_dict(state)
+        (loader.sampler if on_sampler else loader).set_epoch(epoch)
+        return loader
+
+    first = at_epoch(3, {})
+    batches = iter(first)
+    next(batches), next(batches)  # all of them, but the loader has not seen the epoch end
+    with pytest.warns(UserWarning, match=r"set_epoch\(4\).* inside epoch 3, after 2 batches"):
+        assert list(at_epoch(4, first.state_dict())) == []
+    with warnings.catch_warnings(action="error"):
+        assert list(at_epoch(3, first.state_dict())) == []
+        assert list(batches) == []
+        assert len(list(at_epoch(4, first.state_dict()))) == 2
 
 
 def test_each_is_told_once_and_a_wrappers_own_method_decides():

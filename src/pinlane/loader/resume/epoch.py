@@ -62,6 +62,7 @@ class Epochs:
         position = saved or self.upcoming(last)
         if saved is not None:
             self._warn_of_refetching(saved)
+            self._warn_of_later_epoch(saved, last)
         self._number(position, last.next_epoch)
         if position.seed is not None:
             self._begin_seeded(position)
@@ -208,6 +209,22 @@ class Epochs:
             dist.broadcast(seed, src=0, group=self._group)
         seed_datapipe(self._dataset, int(seed))
         return int(seed)
+
+    def _warn_of_later_epoch(self, saved: Position, last: Position) -> None:
+        """A loop that left its epoch before the loader ended it has saved the rest of that one."""
+        if last.next_epoch is not None and saved.epoch_was_set:
+            asked, was = last.next_epoch, saved.epoch
+        elif (now := self.order.epochs()) and now[0] != last.sampler_epoch:
+            at_first_pull = (saved.at_first_pull or {}).get("sampler_epochs")
+            asked, was = now[0], (at_first_pull or saved.sampler_epochs or now)[0]
+        else:
+            return
+        if saved.begun and asked > was:
+            warn(
+                f"set_epoch({asked}) was called, but the loaded state is from inside epoch {was}, "
+                f"after {saved.delivered.yielded} batches. This pass gives only the rest of that "
+                f"epoch. To begin epoch {asked} instead, call load_state_dict({{}}) first."
+            )
 
     def _warn_of_refetching(self, saved: Position) -> None:
         workers = saved.delivered.workers

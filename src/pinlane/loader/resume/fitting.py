@@ -110,7 +110,8 @@ def _forget_generators(position: Position) -> None:
 
 def _other_rank_warnings(position: Position, saved_rank: int) -> list[str]:
     """Some trainers give every rank the state of the first, which is enough for a position."""
-    own_state = any(worker.resumable() for worker in position.delivered.workers)
+    workers = position.delivered.workers
+    own_state = any(worker.resumable() or "dataset" in (worker.start or {}) for worker in workers)
     if not (position.other_rank and (own_state or position.delivered.ahead)):
         return []
     what = "dataset's state" if own_state else "out-of-order position"
