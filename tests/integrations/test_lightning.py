@@ -9,6 +9,7 @@ pytestmark = pytest.mark.full
 
 WORKERS = {"num_workers": 2}
 TRACKED = {"num_workers": 1, "track_rng": True}
+SEEDED = {"seed": 1}
 BY_STEPS = {"max_steps": 9}
 ONE_RANK = {
     "steps": {},
@@ -20,6 +21,9 @@ ONE_RANK = {
     "epoch end of max_steps": {"saving": "epoch end", "trainer": BY_STEPS},
     "validation end": {"saving": "validation end", "loader": WORKERS},
     "tracked": {"loader": TRACKED},
+    "tracked epoch end": {"saving": "epoch end", "loader": TRACKED},
+    "seeded epoch end": {"saving": "epoch end", "loader": SEEDED},
+    "refused epoch end": {"saving": "epoch end", "loader": SEEDED, "resumed with": {"seed": 2}},
     "other workers": {"resumed with": WORKERS},
     "stream": {"stream": True},
     "stream with workers": {"stream": True, "loader": {"num_workers": 3}},
@@ -33,6 +37,7 @@ TWO_RANKS = {
     "resumed twice": {"resumed before": True},
     "resumed twice with workers": {"resumed before": True, "loader": {"num_workers": 1}},
     "tracked": {"loader": TRACKED},
+    "seeded epoch end": {"saving": "epoch end", "loader": SEEDED | {"num_workers": 1}},
     "smaller batches": {"resumed with": {"batch_size": 3, "num_workers": 1}},
     "larger batches": {"loader": {"batch_size": 3}, "resumed with": {"batch_size": 6}},
 }
@@ -78,6 +83,13 @@ def test_two_ranks_see_each_sample_once_an_epoch_from_every_checkpoint(two_ranks
 def test_track_rng_repeats_the_whole_run(one_rank):
     whole, *resumed = histories(one_rank[0], "tracked")
     assert resumed == [whole] * 6
+
+
+def test_seed_and_track_rng_hold_from_the_end_of_an_epoch(one_rank, two_ranks):
+    runs = [(rank, "seeded epoch end") for rank in one_rank + two_ranks]
+    for rank, name in [*runs, (one_rank[0], "tracked epoch end")]:
+        whole, *resumed = histories(rank, name)
+        assert resumed == [whole] * 2
 
 
 @pytest.mark.parametrize("name", ["steps", "steps with workers", "validation end"])
