@@ -6,6 +6,7 @@ nothing in a program that has no pinlane loader.
 
 import functools
 import importlib
+import math
 import sys
 from typing import Any
 
@@ -119,11 +120,16 @@ def _count_batches_anew(loop: Any) -> None:
     from pinlane.loader.dataloader import DataLoader, extra_options
     from pinlane.loader.engine import engine_of
 
-    combined, count = loop._combined_loader, loop.epoch_loop.batch_progress.current
+    combined, batches = loop._combined_loader, loop.epoch_loop.batch_progress
     for loader in combined.flattened:
         if isinstance(loader, DataLoader):
             position = engine_of(loader, extra_options).tracker.position
             if position.offset and len(loader) == len(combined):
-                shift = position.delivered.yielded - count.ready
-                for name in ("ready", "started", "processed", "completed"):
-                    setattr(count, name, getattr(count, name) + shift)
+                ready = position.delivered.yielded
+            elif position.resumed and batches.is_last_batch and loop.max_batches < math.inf:
+                ready = loop.max_batches  # or it carries the old count into the next epoch
+            else:
+                continue
+            shift = ready - batches.current.ready
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(batches.current, name, getattr(batches.current, name) + shift)
