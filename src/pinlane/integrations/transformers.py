@@ -11,9 +11,10 @@ import torch
 from torch.utils.data import IterableDataset
 
 from pinlane.integrations._arguments import extra_arguments
-from pinlane.integrations._swap import continue_epochs, swap_loader
+from pinlane.integrations._swap import _DispatchedLoader, continue_epochs, swap_loader
 from pinlane.loader.dataloader import DataLoader, extra_options
 from pinlane.loader.options import EXTRA_NAMES
+from pinlane.loader.resume.tracker import Moment, states_of
 from pinlane.system.warn import warn
 
 __all__ = ["TrainerMixin"]
@@ -100,9 +101,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super()._save_rng_state(output_dir)
         loader = self.callback_handler.train_dataloader
         if _keeps_state(loader) and loader.state_dict():
-            # The wrapper's copy is from before its read-ahead, which an ended epoch does not have.
-            source = loader.base_dataloader if loader.end_of_dataloader else loader
-            torch.save(source.state_dict(), self._loader_state_file(output_dir))
+            torch.save(self._loader_state(loader), self._loader_state_file(output_dir))
+
+    def _loader_state(self, loader: Any) -> Any:
+        base, has_ended = loader.base_dataloader, loader.end_of_dataloader
+        if isinstance(base, _DispatchedLoader) and self.args.process_index:
+            # This rank reads nothing, so only the wrapper knows whether the pass has ended.
+            with states_of(Moment(start_of_epoch=loader.iteration + 1 if has_ended else None)):
+                return base.state_dict()
+        # The wrapper's copy is from before its read-ahead, which an ended epoch does not have.
+        return (base if has_ended else loader).state_dict()
 
     def _load_loader_state(self, loader: Any, num_batches: int) -> bool:
         """Whether the loader will go on from its saved state, after this many batches."""
