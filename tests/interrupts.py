@@ -26,7 +26,9 @@ def at_every_call(prepare, check, stride=1):
             return position
 
 
-def _is_exempt(frame, event):
+def _is_exempt(frame, event, builtin):
+    if event == "c_return" and builtin.__name__ == "__enter__":
+        return True  # Python 3.15 reports this, but runs no handler until the block has begun
     # Closing an unfinished generator shows as a call, but runs no handler. And multiprocessing
     # closes its own descriptors one by one.
     closes = event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR
@@ -37,10 +39,10 @@ def _interrupt(action, position):
     pid, count, places = os.getpid(), itertools.count(), []
 
     # Handlers run when a Python function is entered, and when a built-in has returned.
-    def profile(frame, event, _):
-        if event not in ("call", "c_return") or os.getpid() != pid or _is_exempt(frame, event):
+    def profile(frame, event, builtin):
+        if event not in ("call", "c_return") or os.getpid() != pid:
             return
-        if next(count) == position:
+        if not _is_exempt(frame, event, builtin) and next(count) == position:
             places.append(f"{frame.f_code.co_filename}:{frame.f_lineno} ({event})")
             raise KeyboardInterrupt
 

@@ -10,6 +10,7 @@ import pinlane
 from tests.backends.rigs import choice
 from tests.support import assert_same
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone in torch 2.16")
 rig = choice.rig
 COPIES = [pinlane.pin_memory, pinlane.to_host, lambda m: pinlane.to_host(pinlane.to_device(m))]
 
@@ -72,8 +73,8 @@ def test_adam_goes_on_where_it_was(host, with_model):
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda model, inputs: torch.jit.script(model),
-        torch.jit.trace,
+        pytest.param(lambda model, inputs: torch.jit.script(model), marks=needs_torchscript),
+        pytest.param(lambda model, inputs: torch.jit.trace(model, inputs), marks=needs_torchscript),
         lambda model, inputs: torch.fx.symbolic_trace(model),
         lambda model, inputs: torch.export.export(model, inputs).module(),
     ],

@@ -223,8 +223,9 @@ class Meddling(Numbered):
         assert not pinlane.is_pinned(self.inherited)
         self.inherited = torch.ones(1)
         pinlane.empty_cache()
+        assert not pinlane.is_pinned(pinlane.pin_memory(self.inherited))  # the trainer pins it
         with pytest.raises(pinlane.AcceleratorUnavailableError, match="forked"):
-            pinlane.pin_memory(self.inherited)
+            pinlane.to_device(self.inherited)
         return super().__getitem__(index)
 
 

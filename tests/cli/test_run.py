@@ -96,7 +96,7 @@ def test_the_table_lists_every_loader_even_after_an_error(python):
 
         class Mine(DataLoader):
             def __init__(this):
-                super().__init__(range(7), num_workers=1)
+                super().__init__(range(7), num_workers=1, multiprocessing_context="fork")
 
         mine = Mine()
         list(mine)

@@ -7,25 +7,21 @@ from collections.abc import Callable
 
 import psutil
 
-from pinlane.system import limits
+from pinlane.system import installed, limits
+
+if installed.POSIX:
+    import resource
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 _FRESH_SECONDS = 0.1  # the kernel counts idle time in steps of ten milliseconds
 
 
-if sys.platform == "linux":
-    import resource
-
-    def switches() -> tuple[int, int]:
-        """How often this thread has left its core: to sleep, and because another took it."""
-        usage = resource.getrusage(resource.RUSAGE_THREAD)
-        return usage.ru_nvcsw, usage.ru_nivcsw
-
-else:
-
-    def switches() -> tuple[int, int]:
-        """Only Linux counts a thread's context switches."""
+def switches() -> tuple[int, int]:
+    """How often this thread has left its core: to sleep, and because another took it."""
+    if sys.platform != "linux":  # no other system counts them for a thread
         return 0, 0
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_nvcsw, usage.ru_nivcsw
 
 
 def queued_share(before: tuple[int, int]) -> float:

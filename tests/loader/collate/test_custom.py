@@ -20,6 +20,10 @@ from tests.loader.datasets import Bundle, Table, compare, filled
 from tests.support import assert_same, locks_much
 
 pytestmark = pytest.mark.usefixtures("host")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone in torch 2.16")
+needs_cpu_build = pytest.mark.skipif(
+    torch.version.cuda is not None, reason="a CUDA build may refuse autograd in a forked worker"
+)
 
 
 def test_default_collate_in_worker_init_fn():
@@ -165,10 +169,10 @@ def differentiated(x):
 @pytest.mark.parametrize(
     "program",
     [
-        traced,
-        traced_padding,
+        pytest.param(traced, marks=needs_torchscript),
+        pytest.param(traced_padding, marks=needs_torchscript),
         in_inference_mode,
-        with_gradients,
+        pytest.param(with_gradients, marks=needs_cpu_build),
         with_lazy_signs,
         moved_to_shared_memory,
         as_graph,
@@ -177,7 +181,7 @@ def differentiated(x):
         under_autocast,
         looked_at,
         channels_last,
-        differentiated,
+        pytest.param(differentiated, marks=needs_cpu_build),
     ],
 )
 def test_redirected_joins_change_nothing_that_a_program_can_see(program):

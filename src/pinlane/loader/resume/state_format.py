@@ -131,7 +131,8 @@ def _unsealed(state: Mapping[str, Any]) -> dict[str, Any]:
         expected = {name: int(sums[name]) for name in _NAMES}
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         _refuse(["sealed"])
-    _refuse([n for n in _NAMES if n not in source or checksums.of_data(source[n]) != expected[n]])
+    damaged = [n for n in _NAMES if n not in source or checksums.of_data(source[n]) != expected[n]]
+    _refuse(["sealed"] if damaged == list(_NAMES) else damaged)
     if whole is not None:
         _refuse_leftover(state, whole["config"]["world size"])
     return {name: source[name] for name in _NAMES}
