@@ -18,7 +18,7 @@ _FRESH_SECONDS = 0.1  # the kernel counts idle time in steps of ten milliseconds
 
 def switches() -> tuple[int, int]:
     """How often this thread has left its core: to sleep, and because another took it."""
-    if sys.platform != "linux":  # no other system counts them for a thread
+    if sys.platform != "linux" or not installed.POSIX:  # only Linux counts them for a thread
         return 0, 0
     usage = resource.getrusage(resource.RUSAGE_THREAD)
     return usage.ru_nvcsw, usage.ru_nivcsw
