@@ -11,12 +11,15 @@ from pinlane.loader.sharing.splitting import Splitter
 from pinlane.system import cores, limits
 
 
-def counts(*, cpu, sleep=0.0, step=0.001, machine=16, most_speed=1e9, first=2):
-    """The number of workers in each second. `cpu`, `sleep` and `step` are seconds per batch."""
+def counts(*, cpu, sleep=0.0, step=0.001, machine=16, most_speed=1e9, first=2, luck=None):
+    """The number of workers in each second. `cpu`, `sleep` and `step` are seconds per batch.
+
+    `luck` maps a second to how many times faster than usual its samples are.
+    """
     scaler, history = Scaler(machine), [first]
-    for _ in range(60):
+    for second in range(60):
         count = history[-1]
-        supply = min(count / (cpu + sleep), machine / cpu, most_speed)
+        supply = min(count / (cpu + sleep), machine / cpu, most_speed) * (luck or {}).get(second, 1)
         speed = min(supply, 1 / step)
         work = count * speed / supply
         interval = Interval(1.0, speed, 1 - speed * step, work, speed * cpu, machine - speed * cpu)
@@ -45,7 +48,15 @@ def test_it_settles_on_what_the_trainer_needs(first):
 
 def test_workers_that_do_not_help_are_given_back_and_seldom_tried_again():
     history = counts(cpu=0.001, sleep=0.1, most_speed=39)
-    assert (history.count(4), history.count(8)) == (57, 3)
+    assert (history.count(4), history.count(8)) == (48, 12)
+    assert history[34:] == [4] * 27
+
+
+@pytest.mark.parametrize("second", range(4))
+@pytest.mark.parametrize("factor", [0.3, 2.5])
+def test_one_slow_or_fast_interval_does_not_keep_out_workers_that_help(second, factor):
+    history = counts(cpu=0.001, sleep=0.1, machine=2, luck={second: factor})
+    assert history[13:] == [16] * 48
 
 
 def test_the_share_of_cores_heeds_affinity_quota_and_other_ranks(monkeypatch, tmp_path):

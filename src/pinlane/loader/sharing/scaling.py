@@ -1,5 +1,6 @@
 """How many workers `num_workers="auto"` keeps. Arithmetic only: no clocks and no processes."""
 
+import collections
 import math
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ MAX_WORKERS = 64
 _WAITS, _KEEPS_UP = 0.04, 0.02  # shares of the trainer's time
 _ASLEEP = 0.1  # of a core
 _MARGIN = 1.25
-_FIRST_PAUSE = 16  # intervals
+_FIRST_PAUSE = 4  # intervals
+_JUDGED_OVER = 4  # intervals; in a single one, a slow sample can hide what new workers gain
 
 
 class Interval(NamedTuple):
@@ -34,17 +36,22 @@ class Scaler:
         self._before: tuple[int, float] | None = None  # the count and speed before a growth
         self._paused, self._pause = 0, _FIRST_PAUSE
         self._needed: list[int] = []
+        self._count = 0
+        self._recent: collections.deque[Interval] = collections.deque(maxlen=_JUDGED_OVER)
 
     def choose(self, count: int, interval: Interval) -> int:
         """The number of workers for the next interval."""
-        seconds, batches, wait, work, cpu, spare_cores = interval
-        speed, before, self._before = batches / seconds, self._before, None
+        seconds, _, wait, work, cpu, spare_cores = interval
+        speed, before, self._before = self._speed(count, interval), self._before, None
         self._paused -= 1
         if before and count > before[0] and wait > _WAITS * seconds:
             # A growth that has not ended the waiting must give a fifth of what it promised.
             expected = before[1] * (1 + 0.2 * (count / before[0] - 1))
             if speed < expected:
-                self._paused, self._pause = self._pause, 2 * self._pause
+                if len(self._recent) < _JUDGED_OVER:
+                    self._before = before
+                    return count
+                self._paused, self._pause = self._pause, 4 * self._pause
                 return before[0]
         needed = math.ceil(_MARGIN * work / max(seconds - wait, 1e-3 * seconds))
         if wait < _KEEPS_UP * seconds:
@@ -64,3 +71,11 @@ class Scaler:
         if wanted > count:
             self._before = count, speed
         return max(wanted, count)
+
+    def _speed(self, count: int, interval: Interval) -> float:
+        """Batches per second, over the last few intervals with this many workers."""
+        if count != self._count:
+            self._count = count
+            self._recent.clear()
+        self._recent.append(interval)
+        return sum(i.batches for i in self._recent) / sum(i.seconds for i in self._recent)
