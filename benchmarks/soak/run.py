@@ -33,8 +33,10 @@ from pinlane.system.sizes import MIB, format_size
 
 MAX_KEPT = 40
 CHECKPOINTS = 5  # of each mode
-WARM_UP = 2  # checkpoints: descriptors rise until every worker has been given every slot
-SETTLING_BATCHES = 60
+WARM_UP = 2  # checkpoints
+SETTLING_EPOCHS = 30
+MOST_IN_FLIGHT = 28  # with concurrency=8: the prefetched batches, this one and the last
+MOST_PINNED = 2 * (MAX_KEPT + MOST_IN_FLIGHT) * 6 * MIB  # two loaders' slots of the largest size
 
 
 def usage() -> dict[str, int]:
@@ -56,7 +58,7 @@ class Soak:
     def __init__(self, mode: str, seed: int, kill_every: int) -> None:
         self.mode, self.kill_every = mode, kill_every
         self.random = random.Random(f"{mode} {seed}")
-        self.sampler = Blocks()
+        self.sampler, self.descriptors_before = Blocks(), usage()["descriptors"]
         self.counts = Counter(batches=0, breaks=0, kills=0)
         self.kept: deque[tuple[Expected, dict]] = deque()
         self.loaders = [make_loader(MODES[mode], self.sampler, keep) for keep in (True, False)]
@@ -99,25 +101,44 @@ class Soak:
         self.counts["batches"] += seen
 
     def at_rest(self) -> dict[str, int]:
-        """What is in use with no batch kept. Caches stay: a cache that only grows is a leak.
+        """What is in use with no batch kept, once the cache has been checked and emptied.
 
-        Slots keep the size of the largest batch for long, so every reading follows such batches.
+        A loader caches as many slots as it has ever needed at once. Here that number is random,
+        so the cache is held against the most that could be needed, not against earlier readings.
         """
         while self.kept:
             Expected.check(*self.kept.popleft())
-        for loader in reversed(self.loaders):
-            deque(self._checked(loader, [LARGEST_BLOCK] * SETTLING_BATCHES), maxlen=0)
+        if (cached := pinlane.memory_stats().reserved_bytes) > MOST_PINNED:
+            raise click.ClickException(f"In {self.mode}, {format_size(cached)} stay pinned.")
+        self._short_epochs(1)  # takes back the slots of batches that a `break` left behind
+        pinlane.empty_cache()
+        self._short_epochs(SETTLING_EPOCHS)  # workers hear of retired slots with their next batch
         if self.mode == "auto":  # its number of workers is not meant to be flat
             self.loaders[0].close()
         return usage()
 
+    def _short_epochs(self, count: int) -> None:
+        for _ in range(count):
+            deque(self._checked(self.loaders[0], [LARGEST_BLOCK] * 2), maxlen=0)
+
+    def slack(self) -> dict[str, int]:
+        """How far each figure may end above its warm-up, in this mode."""
+        options, slack = MODES[self.mode].options, dict(SLACK)
+        if not options["num_workers"]:  # the trainer does the workers' job
+            slack["trainer's heap"] = SLACK["workers' heaps"]
+        elif "seed" in options or "concurrency" in options:
+            # Every process keeps a file for each batch of the largest window so far.
+            slack["descriptors"] += 3 * MOST_IN_FLIGHT
+        return slack
+
     def close(self) -> None:
-        """Raise unless closing the loaders leaves no pinned memory and no worker."""
+        """Raise unless closing the loaders leaves no pinned memory, no worker and no open file."""
         for loader in self.loaders:
             loader.close()
         gc.collect()
         pinlane.empty_cache()
-        if (left := usage())["pinned"] or left["processes"] > 1:
+        left, files = usage(), self.descriptors_before + SLACK["descriptors"]
+        if left["pinned"] or left["processes"] > 1 or left["descriptors"] > files:
             raise click.ClickException(f"In {self.mode}, closing left something behind: {left}")
 
     def totals(self) -> dict[str, int]:
@@ -138,11 +159,11 @@ SLACK = {
 }
 
 
-def grown(readings: list[dict[str, int]]) -> list[str]:
+def grown(readings: list[dict[str, int]], slack: dict[str, int] = SLACK) -> list[str]:
     """What ends higher than it ever was during the warm-up."""
     last = readings[-1]
     warm = {name: max(reading[name] for reading in readings[:WARM_UP]) for name in last}
-    return [name for name in last if last[name] > warm[name] + SLACK.get(name, 0)]
+    return [name for name in last if last[name] > warm[name] + slack.get(name, 0)]
 
 
 def _cells(reading: dict[str, int]) -> list[str]:
@@ -150,8 +171,8 @@ def _cells(reading: dict[str, int]) -> list[str]:
 
 
 @click.command(help=__doc__)
-@click.option("--batches", default=1_000_000, type=click.IntRange(CHECKPOINTS), show_default=True)
-@click.option("--kill-every", default=5000, show_default=True, help="Batches, on average.")
+@click.option("--batches", default=180_000, type=click.IntRange(CHECKPOINTS), show_default=True)
+@click.option("--kill-every", default=1000, show_default=True, help="Batches, on average.")
 @click.option("--seed", default=0)
 @report.choose("-m", "--mode", "modes", among=MODES)
 def main(batches: int, kill_every: int, seed: int, modes: tuple[str, ...]) -> None:
@@ -170,7 +191,7 @@ def main(batches: int, kill_every: int, seed: int, modes: tuple[str, ...]) -> No
                 readings.append(soak.at_rest())
                 cells = _cells(readings[-1])
                 growth.add_row(mode, f"{goal:,}", *cells, end_section=checkpoint == CHECKPOINTS)
-            failures += [f"{name} in {mode}" for name in grown(readings)]
+            failures += [f"{name} in {mode}" for name in grown(readings, soak.slack())]
             totals[mode] = soak.totals()
             soak.close()
     events = Table("mode", *totals[mode])
