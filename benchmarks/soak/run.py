@@ -7,6 +7,7 @@ import contextlib
 import gc
 import math
 import random
+import threading
 import time
 import warnings
 from collections import Counter, deque
@@ -115,6 +116,9 @@ class Soak:
         self._short_epochs(SETTLING_EPOCHS)  # workers hear of retired slots with their next batch
         if self.mode == "auto":  # its number of workers is not meant to be flat
             self.loaders[0].close()
+        for thread in threading.enumerate():  # without workers, they end soon after their epoch
+            if thread.name == "pinlane-fetch":
+                thread.join(5)
         return usage()
 
     def _short_epochs(self, count: int) -> None:
