@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import pinlane
+from tests import support
 
 settings.register_profile(
     "seeded",
@@ -35,6 +36,7 @@ def _freeze(modules):
 def _no_memory_left_over(monkeypatch):
     for name in [name for name in os.environ if name.startswith("PINLANE_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setattr(support, "earlier_children", set(multiprocessing.active_children()))
     yield
     monkeypatch.undo()
     gc.collect()

@@ -1,6 +1,7 @@
 """What many tests share."""
 
 import dataclasses
+import multiprocessing
 import os
 import re
 import subprocess
@@ -81,3 +82,11 @@ def assert_same(ours, theirs):
         assert_same(vars(ours), vars(theirs))
     else:
         assert ours == theirs
+
+
+earlier_children = set()  # such as persistent workers that a framework's objects keep alive
+
+
+def children():
+    """The child processes that this test has started, and that are still alive."""
+    return [child for child in multiprocessing.active_children() if child not in earlier_children]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pinlane
+from pinlane.system import torch_private
 from tests.support import assert_same
 
 pytestmark = [
@@ -134,3 +135,17 @@ def test_geometric(make, route):
         for one, other in zip(ours.to_data_list(), theirs.to_data_list(), strict=True):
             assert_same(one.to_dict(), other.to_dict())
     assert torch.cat([ours.y for ours, _ in pairs]).tolist() == list(range(SAMPLES))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_importing_tensordict_leaves_plain_samples_on_the_fast_path(workers, monkeypatch):
+    table = tensordict_table()
+    mixed = [{"row": table[row], "id": row} for row in range(4)]
+    (ours,) = pinlane.DataLoader(mixed, 4, num_workers=workers, pin_memory=True)
+    (theirs,) = torch.utils.data.DataLoader(mixed, 4)
+    assert type(ours["row"]) is type(theirs["row"])
+    check_tensors(*(dict(batch["row"].items(True, True)) for batch in (ours, theirs)))
+    monkeypatch.setattr(torch_private.collate_module, "collate", None)
+    plain = [(torch.full((3,), row), row) for row in range(4)]
+    ((_, rows),) = pinlane.DataLoader(plain, 4, num_workers=workers, pin_memory=True)
+    assert rows.tolist() == [0, 1, 2, 3]

@@ -14,7 +14,7 @@ import pytest
 
 from pinlane.processes import process
 from tests.processes import jobs
-from tests.support import descriptors, run_python
+from tests.support import children, descriptors, run_python
 
 FORK = multiprocessing.get_context("fork")
 
@@ -44,7 +44,7 @@ def test_workers_reaped_by_others_stop_without_a_stall_or_a_signal(reaped_by_oth
     with monkeypatch.context() as patch:
         patch.setattr(os, "kill", lambda *arguments: sent.append(arguments))
         process.stop(workers, grace=1000)  # longer than a test may take
-    assert (sent, descriptors(), multiprocessing.active_children()) == ([], before, [])
+    assert (sent, descriptors(), children()) == ([], before, [])
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,11 @@ class StandIn:
         """Make the CPU build of torch look like one for this GPU."""
         import torch
 
+        from pinlane.system import torch_private
+
         torch.version.cuda, torch.version.hip = self.torch_versions
         torch.cuda = fake = FakeTorchCuda(self, torch.cuda)
-        torch.empty = fake.with_pinned_pool(torch, torch.empty)
+        torch.empty = torch_private.unpatched_empty = fake.with_pinned_pool(torch, torch.empty)
         torch.accelerator.current_accelerator = lambda check_available=False: (
             None if check_available and not fake.is_available() else torch.device("cuda")
         )

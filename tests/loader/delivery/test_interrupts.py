@@ -1,7 +1,6 @@
 """Ctrl-C at any call of a loader: it arrives, the next epoch is right, and nothing stays pinned."""
 
 import gc
-import multiprocessing
 
 import pytest
 
@@ -9,7 +8,7 @@ import pinlane
 from pinlane.system import mappings
 from tests.interrupts import at_every_call
 from tests.loader.datasets import Table, filled
-from tests.support import descriptors
+from tests.support import children, descriptors
 
 # An interrupt can leave a file that only its finalizer could close.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -88,7 +87,7 @@ def assert_nothing_left(before):
     pinlane.empty_cache()
     assert pinlane.memory_stats().reserved_bytes == 0
     assert (descriptors(), len(mappings.live)) == before
-    assert not multiprocessing.active_children()
+    assert not children()
 
 
 def test_ctrl_c_during_a_wait_for_the_device_loses_no_batch_and_no_worker(sim, monkeypatch):

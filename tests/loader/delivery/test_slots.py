@@ -1,7 +1,6 @@
 """Batches in their slots: never overwritten early, never stalling, never left behind."""
 
 import gc
-import multiprocessing
 import os
 import tempfile
 import threading
@@ -16,7 +15,7 @@ from pinlane.backends.host import Host
 from pinlane.system import mappings
 from pinlane.testing import Sim
 from tests.loader.datasets import Table, filled
-from tests.support import descriptors, locked_bytes, locks_much, run_python
+from tests.support import children, descriptors, locked_bytes, locks_much, run_python
 
 pytestmark = pytest.mark.usefixtures("host")
 
@@ -78,7 +77,8 @@ def test_back_end_that_can_only_synchronise_gets_one_safe_copy(workers):
         batches = list(DataLoader(Table(12, labelled), num_workers=workers, pin_memory=True))
         assert is_pinned(batches)
         assert intact(image for image, _ in batches)
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("pinlane")]
+    names = {thread.name for thread in threading.enumerate() if thread.name.startswith("pinlane")}
+    assert names <= {"pinlane-async"}  # an earlier test's event loop lasts as long as the process
 
 
 def test_driver_that_refuses_shared_memory_gets_one_copy_and_one_warning():
@@ -172,7 +172,7 @@ def test_early_breaks_and_two_live_iterators_leave_nothing_growing():
             break
     assert descriptors() <= before[0]
     assert locked_bytes() <= before[1]
-    assert not multiprocessing.active_children()
+    assert not children()
 
 
 def test_a_forked_child_keeps_its_batch_while_the_parent_goes_on():
@@ -214,7 +214,7 @@ def test_dropping_the_loader_gives_everything_back():
     gc.disable()  # it must not take a collection
     try:
         del loader
-        assert not multiprocessing.active_children()
+        assert not children()
         assert pinlane.memory_stats().reserved_bytes == 0
     finally:
         gc.enable()

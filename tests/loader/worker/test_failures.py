@@ -21,7 +21,7 @@ import torch
 from pinlane import DataLoader, WorkerError
 from pinlane.loader import parallel
 from tests.loader.datasets import Bundle, ResumableStream, Stream, Table, filled, noise, seed_all
-from tests.support import ROOT, assert_same, descriptors
+from tests.support import ROOT, assert_same, children, descriptors
 
 
 def failing(action, at=5, otherwise=lambda index: index):
@@ -180,7 +180,7 @@ def test_dead_worker_is_explained(action, parts):
     assert len(seen) <= 1
     with pytest.raises(WorkerError, match="cannot go on"):
         next(batches)
-    assert not multiprocessing.active_children()
+    assert not children()
     assert iter(loader) is not batches
     loader.close()
     assert (descriptors(), signal.getsignal(signal.SIGCHLD)) == (before, handler)

@@ -62,11 +62,13 @@ class Collator:
         self.stacked: dict[int, tuple[list[Any], torch.Tensor]] = {}
         """Rows that lie in their batch already, and that batch, by the id of the first row."""
         self._in_worker = in_worker
-        # torch's table, unless the user has changed it. In a worker it has a collator's entries.
+        # torch's table, unless the user has changed it. In a worker it has a collator's entries,
+        # and `import tensordict` adds some for its own classes, which no short cut takes.
         self._unchanged = _TORCH_MAP | {
             kind: function
             for kind, function in _torch_collate.default_collate_fn_map.items()
             if isinstance(getattr(function, "__self__", None), Collator)
+            or getattr(kind, "__module__", "").startswith("tensordict.")
         }
 
     def serve_default_collate(self) -> None:
@@ -106,7 +108,7 @@ class Collator:
 
     @property
     def _usual_map(self) -> dict[Any, Any]:
-        return _TORCH_MAP | self._ours
+        return self._unchanged | self._ours
 
     def _map(self) -> dict[Any, Any]:
         """torch's table of functions, with ours wherever the user has put none of their own."""
