@@ -72,6 +72,7 @@ def report(*arguments):
     return json.loads(result.stdout)
 
 
+@pytest.mark.full
 def test_the_built_in_dataset_needs_no_compiler_pillow_or_scikit_learn():
     hide = "import sys; sys.modules.update(PIL=None, sklearn=None, benchmarks=None)"
     program = f"{hide}; from pinlane.cli.main import main; main()"

@@ -24,6 +24,7 @@ def test_a_wrapped_iterator_keeps_its_persistent_workers():
     assert loader.stats().workers[0].pid == pid
 
 
+@pytest.mark.full
 def test_thread_workers_are_left_to_torch_and_our_options_are_refused():
     run_python("""
         import pytest, pinlane

@@ -68,6 +68,7 @@ def test_job_is_pickled_once_and_start_does_not_wait_for_imports(method):
         pytest.param("spawn", "file_system", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_tensors_stay_shared_for_every_worker_and_for_later_ones(method, strategy):
     run_python(f"""
         import functools, torch
@@ -126,6 +127,7 @@ with pytest.raises(Broken):
 """
 
 
+@pytest.mark.full
 def test_classes_of_a_notebook_reach_the_worker_and_their_instances_come_back():
     # As in a notebook, `__main__` has no file that a worker could run.
     subprocess.run([sys.executable, "-c", NOTEBOOK], cwd=ROOT, check=True, timeout=200)

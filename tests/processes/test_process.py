@@ -116,9 +116,9 @@ def interrupt_at(position, really):
     """
     pid, count = os.getpid(), itertools.count()
 
-    def profile(frame, event, _):
+    def profile(frame, event, builtin):
         caller = frame.f_back if event == "call" else frame
-        if os.getpid() != pid or event not in ("call", "c_call"):
+        if os.getpid() != pid or event not in ("call", "c_call") or builtin is sys.setprofile:
             return
         if not really and not caller.f_globals["__name__"].startswith("pinlane.processes"):
             return

@@ -199,6 +199,7 @@ assert "addmm" in str(program.run_decompositions().graph)
 """
 
 
+@pytest.mark.full
 def test_what_would_abort_the_process_raises_or_works():
     run_python(WOULD_ABORT)
 

@@ -160,6 +160,7 @@ def test_huge_index_lists_and_huge_pickles_do_not_deadlock():
     assert position == 5
 
 
+@pytest.mark.full
 def test_early_breaks_and_two_live_iterators_leave_nothing_growing():
     loader = DataLoader(Table(10, filled), num_workers=2, pin_memory=True)
     for one, other in zip(loader, loader, strict=True):

@@ -106,6 +106,7 @@ def test_index_that_the_worker_cannot_unpickle_spoils_only_its_batch():
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.full
 def test_prefetch_deeper_than_the_limit_on_open_files(persistent):
     run_python(f"""
         import resource, warnings, torch, pinlane
