@@ -59,6 +59,7 @@ def test_handlers_of_the_script_never_run_in_a_worker_that_is_starting(method):
     run_trainer(
         method,
         """
+        context.set_forkserver_preload([])  # or newer Pythons import the script in the fork server
         [worker] = process.start(context, jobs.echo, [7])
         time.sleep(0.2)
         signal_the_job()
