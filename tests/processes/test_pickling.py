@@ -68,7 +68,6 @@ def test_job_is_pickled_once_and_start_does_not_wait_for_imports(method):
         pytest.param("spawn", "file_system", marks=pytest.mark.full),
     ],
 )
-@pytest.mark.full
 def test_tensors_stay_shared_for_every_worker_and_for_later_ones(method, strategy):
     run_python(f"""
         import functools, torch
