@@ -89,7 +89,7 @@ def test_the_loader_has_no_attributes_but_torchs_and_its_options():
     loader.load_state_dict(loader.state_dict())
     assert len(list(loader)) == 4
     extra = vars(loader).keys() - vars(stock.DataLoader(range(4))).keys()
-    assert extra == {*EXTRA_NAMES, "_DataLoader__given"}
+    assert extra == set(EXTRA_NAMES)
 
 
 def test_a_pickled_loader_keeps_a_loaded_state():

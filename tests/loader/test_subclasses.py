@@ -7,11 +7,30 @@ import torch.utils.data as stock
 
 import pinlane
 from pinlane.integrations._arguments import torch_arguments
+from pinlane.loader.dataloader import extra_options
+from pinlane.loader.options import EXTRA_NAMES, ExtraOptions
 from tests.loader import subclasses
 from tests.loader.datasets import Table
 from tests.support import run_python
 
 pytestmark = pytest.mark.usefixtures("host")
+
+
+@pytest.mark.parametrize("when", ["before", "after", "property"])
+def test_a_subclasss_own_attributes_are_never_options(when):
+    class Own(pinlane.DataLoader):
+        def __init__(self, *arguments, **options):
+            vars(self).update(dict.fromkeys(EXTRA_NAMES if when == "before" else (), "meta"))
+            super().__init__(*arguments, **options)
+            vars(self).update(dict.fromkeys(EXTRA_NAMES if when == "after" else (), "meta"))
+
+    for name in EXTRA_NAMES if when == "property" else ():
+        setattr(Own, name, property(lambda _: "meta"))
+    loader = Own(range(4), 2)
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+    assert extra_options(loader) == ExtraOptions()
+    assert {getattr(loader, name) for name in EXTRA_NAMES} == {"meta"}
+    assert extra_options(Own(range(4), device="cpu")) == ExtraOptions(device="cpu")
 
 
 def test_a_wrapped_iterator_keeps_its_persistent_workers():

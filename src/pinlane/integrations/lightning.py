@@ -98,7 +98,8 @@ def _load_unused_states(loop: Any) -> None:
     for loader, state in zip(loaders, states, strict=True):
         if not isinstance(loader, DataLoader) or state.get("begun", True):
             continue
-        if loader.track_rng or extra_options(loader).seed is not None:
+        extra = extra_options(loader)
+        if extra.track_rng or extra.seed is not None:
             try:
                 loader.load_state_dict(state)
                 has_loaded = True

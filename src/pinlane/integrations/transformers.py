@@ -154,4 +154,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 def _keeps_state(loader: Any) -> bool:
     """Without these options, the Trainer resumes exactly as it does with torch's loader."""
     base = getattr(loader, "base_dataloader", None)
-    return isinstance(base, DataLoader) and (base.track_rng or extra_options(base).seed is not None)
+    if not isinstance(base, DataLoader):
+        return False
+    extra = extra_options(base)
+    return extra.track_rng or extra.seed is not None

@@ -15,9 +15,8 @@ from pinlane.system.warn import deprecated, warn
 T_co = TypeVar("T_co", covariant=True)
 
 _LOADED = "_DataLoader__loaded"  # where a pickled loader keeps a state that it has loaded
-_OWN = "_DataLoader__given"  # the newer options that a subclass passed on
+_GIVEN = "_DataLoader__given"  # the extra options that a subclass passed to `__init__`
 _MISSING: Any = object()
-_NEWER = ("seed", "concurrency", "max_skipped_samples", "snapshot_every_n_steps")
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -102,16 +101,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
             **newer_arguments,
         )
-        # Plain attributes under the arguments' names: Lightning rebuilds a loader from them.
-        if device is not None or not hasattr(self, "device"):  # a subclass may have set its own
-            self.device = device
-        self.fence = fence
-        self.max_worker_restarts = max_worker_restarts
-        self.track_rng = track_rng
         if seed is None and isinstance(self.num_workers, AutoWorkers):
             seed = draw_seed_for(self)
-        given = (seed, concurrency, max_skipped_samples, snapshot_every_n_steps)
-        _set_newer_options(self, dict(zip(_NEWER, given, strict=True)))
+        _set_options(self, {name: value for name, value in locals().items() if name in EXTRA_NAMES})
         extra_options(self).check_dataset(dataset)
         if pin_memory_device:
             deprecated("pin_memory_device", "leave it out, or wrap the loop in use_accelerator().")
@@ -227,25 +219,27 @@ def _worker_count(count: int | str, dataset: Any) -> int:
     return AutoWorkers(first_worker_count(dataset))
 
 
-def _set_newer_options(loader: DataLoader[Any], given: dict[str, Any]) -> None:
-    """A subclass may have a `seed` of its own, so there only what was passed is an option."""
-    own = vars(loader)[_OWN] = {}
-    for name, value in given.items():
-        if type(loader) is DataLoader:
+def _set_options(loader: DataLoader[Any], options: dict[str, Any]) -> None:
+    """Store extra options as attributes, from which Lightning rebuilds a loader.
+
+    A subclass may use the same names for its own ends, such as `self.device`. So its attributes
+    are never overwritten or read, and its options are kept apart.
+    """
+    if type(loader) is DataLoader:
+        vars(loader).update(options)
+        return
+    vars(loader)[_GIVEN] = options
+    for name, value in options.items():
+        if not (hasattr(type(loader), name) or hasattr(loader, name)):
             setattr(loader, name, value)
-        else:
-            own[name] = value
-            if not hasattr(loader, name):
-                setattr(loader, name, value)
 
 
 def extra_options(loader: DataLoader[Any]) -> ExtraOptions:
     """The options of this loader that torch's does not have."""
-    own = vars(loader).get(_OWN)
-    names = [name for name in EXTRA_NAMES if name not in _NEWER or own is not None]
-    values = {name: getattr(loader, name) for name in names} | (own or {})
+    stored = vars(loader).get(_GIVEN, vars(loader))
+    values = {name: stored[name] for name in EXTRA_NAMES if name in stored}
     auto = isinstance(vars(loader).get("num_workers"), AutoWorkers)
     if auto and values.get("seed") is None:  # "auto" was assigned later
         values["seed"] = draw_seed_for(loader)
-        _set_newer_options(loader, {n: values.get(n, getattr(ExtraOptions, n)) for n in _NEWER})
+        _set_options(loader, values)
     return ExtraOptions(**values, auto_workers=auto)
