@@ -173,7 +173,7 @@ def test_the_table_counts_what_was_lost_and_advises_in_flags(monkeypatch, capsys
     def fetch(index):
         return 1 // (index % 3)
 
-    listener = report.Report({})
+    listener = report.LoaderTable({})
     monkeypatch.setattr(adoption, "listener", listener)
     monkeypatch.setattr("multiprocessing.util.Finalize", lambda *_, **__: None)
     with pinlane.install(max_skipped_samples=2), pytest.warns(RuntimeWarning, match="left index"):

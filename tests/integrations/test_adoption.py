@@ -242,10 +242,11 @@ def test_wrappers_are_looked_through():
 def test_a_dropped_loader_frees_its_dataset_and_record():
     loader = pinlane.adopt(stock.DataLoader(Table(2, int), num_workers=1, persistent_workers=True))
     list(loader)
-    dataset, key = weakref.ref(loader.dataset), id(loader)
+    dataset = weakref.ref(loader.dataset)
+    record = weakref.ref(adoption._records.get(loader))
     del loader
     assert dataset() is None
-    assert key not in adoption._records
+    assert record() is None
 
 
 def test_a_loader_that_is_dropped_in_mid_epoch_frees_its_dataset_at_once():

@@ -12,7 +12,7 @@ import torch
 
 import pinlane
 from pinlane import RaceError
-from pinlane.transfers.uploader import Uploader
+from pinlane.transfers.upload import Uploader
 from tests.backends.rigs import choice
 from tests.support import assert_same
 

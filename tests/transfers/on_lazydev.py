@@ -9,7 +9,7 @@ import pinlane
 from pinlane.accelerator.fences import fencing
 from pinlane.arrays.nests import Nest
 from pinlane.transfers import in_flight
-from pinlane.transfers.uploader import Uploader
+from pinlane.transfers.upload import Uploader
 from tests.backends.rigs import choice
 from tests.support import assert_same
 

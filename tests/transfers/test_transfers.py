@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import pinlane
 from pinlane.transfers import in_flight
-from pinlane.transfers.uploader import UPLOADS_IN_FLIGHT, Uploader
+from pinlane.transfers.upload import UPLOADS_IN_FLIGHT, Uploader
 from tests.backends.rigs import choice
 from tests.support import assert_same
 

@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import pinlane
-from pinlane.transfers.uploader import Uploader
+from pinlane.transfers.upload import Uploader
 from tests.backends.rigs.choice import rerun
 from tests.support import assert_same
 

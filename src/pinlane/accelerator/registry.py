@@ -115,14 +115,11 @@ def _entry_points() -> dict[str, str]:
     return {point.name: point.value for point in entry_points(group="pinlane.accelerators")}
 
 
-_inherited: list[AcceleratorHooks] = []
-
-
 @forks.in_child
 def _abandon() -> None:
     """In a forked child, forget the parent's accelerators without calling their drivers."""
     global _lock
     _lock = threading.RLock()
     _lost_in_fork.update(name for name, hooks in made.items() if not hooks.fork_safe)
-    _inherited.extend(made.values())  # kept alive: a binding's destructor would call the driver
+    forks.kept_alive.extend(made.values())
     made.clear()

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from pinlane.arrays import tensors
 from pinlane.arrays.nests import CLOSED, Keys, Nest, Opener, Reduction
-from pinlane.arrays.notes import Notes
 from pinlane.system import torch_private
+from pinlane.system.weak_map import WeakIdentityMap
 
-_vendor_weights = Notes[Callable[[Any], Any]]()
+_vendor_weights = WeakIdentityMap[Callable[[Any], Any]]()
 """For a vendor's device array that stands for a weight: how to make it one again on the host."""
 
 

@@ -118,7 +118,7 @@ class MpsWithStreams(Mps):
     def record_fence(self) -> Fence:
         return AllOf([stream.record() for stream in self._streams.values()])
 
-    def current_streams(self) -> "_Stream":
+    def current_streams(self) -> "_MpsStream":
         return self._streams[self.runtime.current_stream().stream_id]
 
     def record_stream_fence(self) -> Fence:
@@ -129,13 +129,13 @@ class MpsWithStreams(Mps):
             return self._record(stream.stream_id)
 
     @cached_property
-    def _streams(self) -> dict[int, "_Stream"]:
+    def _streams(self) -> dict[int, "_MpsStream"]:
         """Every stream, by id. torch hands out a fixed pool in turn, and cannot list it."""
         drawn = [self.runtime.Stream() for _ in range(_STREAM_DRAWS)]
-        return {s.stream_id: _Stream(self, s) for s in [self.runtime.default_stream(), *drawn]}
+        return {s.stream_id: _MpsStream(self, s) for s in [self.runtime.default_stream(), *drawn]}
 
 
-class _Stream(NamedTuple):
+class _MpsStream(NamedTuple):
     """One of torch's streams, which can be fenced while another is current."""
 
     backend: MpsWithStreams

@@ -100,7 +100,7 @@ class _Barrier:
         self.event.wait()
 
 
-class Queue:
+class XpuQueue:
     """A SYCL queue as a stream. dpctl's own queues are out of order, so barriers give the order."""
 
     def __init__(self, sycl: "Sycl", queue: Any, device: int) -> None:
@@ -140,7 +140,7 @@ class Queue:
         self.queue.submit_barrier()
 
 
-class Sycl(StreamOwner[Queue]):
+class Sycl(StreamOwner[XpuQueue]):
     """The xpu backend without torch. Pinned memory is SYCL's USM host memory."""
 
     reads_pageable_late = True
@@ -202,7 +202,7 @@ class Sycl(StreamOwner[Queue]):
                 if xpu.memory_reserved(device):
                     xpu.synchronize(device)
 
-    def stream_of(self, queue: Any) -> Queue:
+    def stream_of(self, queue: Any) -> XpuQueue:
         """Adopt a queue of your own, so that pinlane waits for it from now on."""
         with self._streams_lock:
             if queue.sycl_device not in self._devices or queue.sycl_context != self._start():
@@ -215,7 +215,7 @@ class Sycl(StreamOwner[Queue]):
             for stream in self._streams.values():
                 if stream.queue == queue:
                     return stream
-            return self._streams.setdefault(queue, Queue(self, queue, index))
+            return self._streams.setdefault(queue, XpuQueue(self, queue, index))
 
     def _start(self) -> Any:
         """Return the platform's default context, which is created on first use."""
@@ -223,21 +223,21 @@ class Sycl(StreamOwner[Queue]):
             self._context = self._devices[0].sycl_platform.default_context
         return self._context
 
-    def _make_stream(self, index: int, *, default: bool) -> Queue:
+    def _make_stream(self, index: int, *, default: bool) -> XpuQueue:
         context, device = self._start(), self._devices[index]
         if default:  # the queue that dpnp uses too: it refuses to mix arrays of different queues
-            return Queue(self, self.dpctl.get_device_cached_queue(device), index)
-        return Queue(self, self.dpctl.SyclQueue(context, device, property="in_order"), index)
+            return XpuQueue(self, self.dpctl.get_device_cached_queue(device), index)
+        return XpuQueue(self, self.dpctl.SyclQueue(context, device, property="in_order"), index)
 
     def memory_of(self, owner: Any) -> _Usm:
         """The one `_Usm` for this object's address, so that views of the same memory share it."""
         ptr = owner.__sycl_usm_array_interface__["data"][0]
         return self._memories.setdefault(ptr, _Usm(ptr, owner))
 
-    def array_of(self, view: DeviceView, stream: Queue) -> UsmArray:
+    def array_of(self, view: DeviceView, stream: XpuQueue) -> UsmArray:
         return UsmArray(view, stream.queue)
 
-    def view_of(self, obj: Any) -> tuple[DeviceView, Queue] | None:
+    def view_of(self, obj: Any) -> tuple[DeviceView, XpuQueue] | None:
         if not isinstance(found := getattr(obj, "__sycl_usm_array_interface__", None), dict):
             return None
         dtype, shape = np.dtype(found["typestr"]), tuple(found["shape"])

@@ -44,10 +44,10 @@ class RegisteringXpu(CapturingTorchPool):
         self._registered.discard(ptr, nbytes)
         self._registration.unpin_memory(ptr - ptr % PAGE_BYTES)
 
-    def current_streams(self) -> "CurrentStreams":
+    def current_streams(self) -> "CurrentXpuStreams":
         """Each device has a current stream of its own, and a copy runs on its target's."""
         devices = self._devices_in_use() if self.runtime.is_initialized() else []
-        return CurrentStreams(
+        return CurrentXpuStreams(
             self, {device: self.runtime.current_stream(device) for device in devices}
         )
 
@@ -60,7 +60,7 @@ class RegisteringXpu(CapturingTorchPool):
         return AllOf([self._events.take(device, s.record_event) for device, s in streams.items()])
 
 
-class CurrentStreams(NamedTuple):
+class CurrentXpuStreams(NamedTuple):
     """The streams that were current at some moment, by device."""
 
     backend: RegisteringXpu

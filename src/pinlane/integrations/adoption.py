@@ -1,7 +1,6 @@
 """`install`, `adopt` and `loader_stats`: pinlane's engine under loaders that others have made."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -11,13 +10,14 @@ import torch
 from pinlane.integrations._choice import Choice
 from pinlane.integrations._wrappers import inner_loader
 from pinlane.loader.dataloader import DataLoader, extra_options
-from pinlane.loader.engine import Engine, Loader, engine_of
+from pinlane.loader.engine import Engine, Loader, after_epoch_begins, before_epoch, engine_of
 from pinlane.loader.iterator import LoaderIterator
 from pinlane.loader.limitations import why_not_driven
 from pinlane.loader.options import ExtraOptions
 from pinlane.loader.stats import LoaderStats
 from pinlane.system import torch_private
 from pinlane.system.warn import warn
+from pinlane.system.weak_map import WeakIdentityMap
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Listener:
     """Is told what becomes of each loader. This one warns; that of `pinlane run` makes a table."""
 
     def on_drive(self, loader: Loader, engine: Engine) -> None:
-        """The engine has made an iterator for the loader."""
+        """The engine has begun an epoch of the loader."""
 
     def on_shortfall(self, loader: Loader, message: str) -> None:
         """The loader stays with torch, or lacks an option. Each message comes once."""
@@ -38,10 +38,9 @@ class Listener:
 
 
 @dataclass
-class _Record:
+class _Adoption:
     """What we know of one loader. It is kept here, so that the loader's attributes stay its own."""
 
-    watch: weakref.ref[Loader]
     adopted: Choice | None = None
     fitted: Choice | None = None
     """The choice that `extra` was made from."""
@@ -63,13 +62,13 @@ class Installation:
     def __exit__(self, *exception: object) -> None:
         if self._choice in _installed:
             _installed.remove(self._choice)
-        if not (_installed or any(record.adopted for record in list(_records.values()))):
+        if not (_installed or any(record.adopted for record in _records.values())):
             _remove_hooks()
 
 
 listener = Listener()
 _installed: list[Choice] = []
-_records: dict[int, _Record] = {}  # by id, because a subclass may be unhashable
+_records = WeakIdentityMap[_Adoption]()
 _hooks: dict[tuple[type, str], tuple[Any, Any]] = {}  # the original and its replacement
 
 
@@ -153,7 +152,7 @@ def loader_stats(loader: object) -> LoaderStats:
         ValueError: If pinlane does not drive it. The message says why.
     """
     inner = inner_loader(loader, "loader_stats")
-    record = _records.get(id(inner))
+    record = _records.get(inner)
     reason = why_not_driven(inner) or (record and record.reason)
     if not (reason or isinstance(inner, DataLoader) or (record and record.fitted)):
         reason = _kept_iterator(inner) if _choice_for(inner) else None
@@ -165,15 +164,12 @@ def loader_stats(loader: object) -> LoaderStats:
     raise ValueError(f"pinlane does not drive this {type(inner).__name__}, because {reason}.")
 
 
-def _record(loader: Loader) -> _Record:
-    if (record := _records.get(id(loader))) is None:
-        watch = weakref.ref(loader, functools.partial(_records.pop, id(loader)))
-        record = _records.setdefault(id(loader), _Record(watch))
-    return record
+def _record(loader: Loader) -> _Adoption:
+    return _records.get_or_add(loader, _Adoption)
 
 
 def _choice_for(loader: Loader) -> Choice | None:
-    if (record := _records.get(id(loader))) is not None and record.adopted is not None:
+    if (record := _records.get(loader)) is not None and record.adopted is not None:
         return record.adopted
     # A loader that a dataset uses inside a worker is part of that dataset's own work.
     return _installed[-1] if _installed and torch.utils.data.get_worker_info() is None else None
@@ -198,12 +194,23 @@ def _last_options(loader: Loader) -> ExtraOptions:
     return _record(loader).extra
 
 
-def _fit_options(loader: Loader, choice: Choice) -> None:
+def _fit_options(loader: Loader) -> None:
+    """Give the loader those of the chosen options that can serve it, and report the others."""
+    if (choice := _choice_for(loader)) is None:
+        return
     record = _record(loader)
-    if record.fitted is not choice:
-        for problem in choice.problems(loader):
-            _say(loader, problem)
-        record.extra, record.fitted = choice.options_for(loader, record.extra), choice
+    if record.fitted is choice:
+        return
+    for problem in choice.problems(loader):
+        _say(loader, problem)
+    if not isinstance(loader, DataLoader):  # which has options of its own
+        record.extra = choice.options_for(loader, record.extra)
+        record.fitted = choice
+
+
+def _tell_listener(loader: Loader, engine: Engine) -> None:
+    if _choice_for(loader) is not None:
+        listener.on_drive(loader, engine)
 
 
 def _say(loader: Loader, message: str) -> None:
@@ -221,35 +228,12 @@ def _leave_to_torch(loader: Any, reason: str) -> None:
 
 def _get_iterator(original: Callable[..., Any], loader: Loader) -> Any:
     """In place of torch's method, which subclasses reach through `super()`."""
-    if (choice := _choice_for(loader)) is None or isinstance(loader, DataLoader):
+    if _choice_for(loader) is None or isinstance(loader, DataLoader):
         return original(loader)
     _record(loader).reason = why_not_driven(loader)
     if _record(loader).reason is not None:
         return original(loader)
-    _fit_options(loader, choice)
-    engine = engine_of(loader, _last_options)
-    iterator = engine.new_iterator(loader)
-    listener.on_drive(loader, engine)
-    return iterator
-
-
-def _get_our_iterator(original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
-    """A `pinlane.DataLoader` needs no help, but is listed like any other."""
-    iterator = original(loader)
-    if (choice := _choice_for(loader)) is not None and why_not_driven(loader) is None:
-        for problem in choice.problems(loader):
-            _say(loader, problem)
-        listener.on_drive(loader, engine_of(loader, extra_options))
-    return iterator
-
-
-def _begin_our_epoch(
-    original: Callable[..., Any], iterator: Any, loader: Any, *more: Any, **named: Any
-) -> None:
-    """With persistent workers the options may have been chosen anew since the last epoch."""
-    if not isinstance(loader, DataLoader) and (choice := _choice_for(loader)) is not None:
-        _fit_options(loader, choice)
-    original(iterator, loader, *more, **named)
+    return engine_of(loader, _last_options).new_iterator(loader)
 
 
 def _noticing(reason: str) -> Callable[..., Any]:
@@ -267,8 +251,6 @@ def _noticing(reason: str) -> Callable[..., Any]:
 
 def _place_hooks() -> None:
     _hook(torch.utils.data.DataLoader, "_get_iterator", _get_iterator)
-    _hook(DataLoader, "_get_iterator", _get_our_iterator)
-    _hook(LoaderIterator, "_reset", _begin_our_epoch)
     _hook(torch_private.BaseIterator, "__init__", _noticing(_OWN_ITERATOR))
     _hook(torch_private.BaseIterator, "_reset", _noticing(_STARTED_BEFORE))
 
@@ -291,3 +273,7 @@ def _remove_hooks() -> None:
         if getattr(owner, name) is method:
             setattr(owner, name, original)
             del _hooks[owner, name]
+
+
+before_epoch.append(_fit_options)
+after_epoch_begins.append(_tell_listener)

@@ -28,14 +28,20 @@ from pinlane.memory import pools
 from pinlane.memory.budget import budget
 from pinlane.system import cores, forks, installed, torch_private
 from pinlane.system.warn import warn
+from pinlane.system.weak_map import WeakIdentityMap
 from pinlane.system.weak_set import ThreadSafeWeakSet
-from pinlane.transfers.uploader import Uploader
+from pinlane.transfers.upload import Uploader
 
 if installed.POSIX:
     from pinlane.loader.parallel import ParallelProducer
     from pinlane.loader.sharing.producer import SharingProducer
 
 Loader = torch.utils.data.DataLoader[Any]
+
+before_epoch: list[Callable[[Loader], None]] = []
+"""Called before a loader's options are read for an epoch, so that `install` can choose them."""
+after_epoch_begins: list[Callable[[Loader, "Engine"], None]] = []
+"""Called once an epoch has begun, so that `pinlane run` can list the loader."""
 
 
 class Engine:
@@ -124,6 +130,8 @@ class Engine:
     def _begin_epoch(self, loader: Loader, producer: Producer | None) -> Producer:
         """Begin an epoch, with `producer` and its persistent workers if they still suit."""
         self._notice_fork()
+        for prepare in before_epoch:
+            prepare(loader)
         options = self.options(loader)
         options.check()
         delivery, uploader = self._prepare_delivery(options)
@@ -144,6 +152,8 @@ class Engine:
             self._latest = weakref.ref(producer)
         with self.tracker.begin(options, producer.epochs) as position:
             producer.begin(position, uploader, options.reported_length)
+        for notify in after_epoch_begins:
+            notify(loader, self)
         return producer
 
     def _prepare_delivery(self, options: Options) -> tuple[Delivery, Uploader | None]:
@@ -219,13 +229,9 @@ def _accelerator(options: Options) -> AcceleratorHooks | None:
         return hooks
 
 
-# By id, because a subclass of the loader may be unhashable or define equality.
-_engines: dict[int, tuple[Engine, weakref.ref[Loader]]] = {}
+_engines = WeakIdentityMap[Engine]()
 
 
 def engine_of(loader: Loader, read_extra: Callable[[Any], ExtraOptions]) -> Engine:
     """The loader's engine. It is made on first use, and dropped when the loader dies."""
-    if (entry := _engines.get(id(loader))) is None:
-        watch = weakref.ref(loader, functools.partial(_engines.pop, id(loader)))
-        entry = _engines.setdefault(id(loader), (Engine(read_extra), watch))
-    return entry[0]
+    return _engines.get_or_add(loader, lambda: Engine(read_extra))

@@ -24,7 +24,7 @@ from pinlane.loader.stats import Recorder
 from pinlane.loader.worker.handle import WorkerHandle
 from pinlane.system import forks, torch_private
 from pinlane.system.warn import warn
-from pinlane.transfers.uploader import Uploader
+from pinlane.transfers.upload import Uploader
 
 _NOT_PROFILED = contextlib.nullcontext()
 INTERRUPTED = "an exception interrupted it while it was handing out a batch"

@@ -14,8 +14,7 @@ from pinlane.loader.resume.position import WorkerPosition
 from pinlane.loader.worker.messages import Reply
 from pinlane.processes.schedule import Schedule
 from pinlane.system.sizes import KIB
-from pinlane.transfers.upload import Upload
-from pinlane.transfers.uploader import Uploader
+from pinlane.transfers.upload import Upload, Uploader
 from pinlane.transport.slot import Grant
 
 _BACKGROUND_BYTES = 256 * KIB  # a smaller copy takes less time than handing it to a thread

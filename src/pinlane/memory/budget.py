@@ -279,7 +279,7 @@ class Budget:
     def _abandon(self) -> None:
         """A forked child inherits no locks on pages, and must not call its parent's driver."""
         self._lock = threading.RLock()
-        _inherited.extend(self._holders)
+        forks.kept_alive.extend(self._holders)
         for account in (self._total, *(holder.account for holder in self._holders)):
             account.reset()
         self._holders, self._tentative = {}, {}
@@ -292,7 +292,6 @@ def _default_limit() -> int:
     return max(total - max(total // 4, 2 * GIB), total // 2)
 
 
-_inherited: list[Holder] = []  # kept alive: a fence's destructor would call the driver
 budget = Budget()
 forks.in_child(budget._abandon)
 

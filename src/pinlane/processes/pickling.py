@@ -44,7 +44,7 @@ class SharedPickle:
         self.file = io.FileIO(shared_file(), "w")
         try:
             with open(self.file.fileno(), "wb", closefd=False) as buffered:
-                pickler = _Pickler(buffered, many_readers)
+                pickler = _JobPickler(buffered, many_readers)
                 pickler.dump_for_new_process(value)
         except BaseException:
             self.file.close()
@@ -78,7 +78,7 @@ class _Passed:
 
 @dataclass(frozen=True)
 class _DescriptorInPickle:
-    """What `multiprocessing.reduction.DupFd` gives while `_Pickler` is at work."""
+    """What `multiprocessing.reduction.DupFd` gives while `_JobPickler` is at work."""
 
     number: int
 
@@ -113,7 +113,7 @@ def _torch_object(position: int) -> Any:
     return _torch_objects[position]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """multiprocessing's pickler, plus cloudpickle for the code that a worker cannot import.
 
     It also stands in for the process being started, which reducers ask to pass on descriptors.

@@ -98,15 +98,12 @@ class _AfterTorchImport:
         return spec
 
 
-_inherited: list[object] = []  # kept alive: a fence's destructor would call the driver
-
-
 @forks.in_child
 def _abandon() -> None:
     global _lock
     _lock = threading.RLock()
     for sanitizer in filter(None, _scopes.values()):
-        _inherited.append(vars(sanitizer).copy())
+        forks.kept_alive.append(vars(sanitizer).copy())
         vars(sanitizer).update(vars(Sanitizer()))
 
 
@@ -117,7 +114,7 @@ def _follow_environment() -> None:
         _open_scope(undo, enabled=True)
         if threading.current_thread() is threading.main_thread():  # the one that runs `atexit`
             atexit.register(undo.close)
-        _inherited.append(undo)
+        forks.kept_alive.append(undo)
     elif value not in ("", "0", "false", "no", "off"):
         warn(f"PINLANE_SANITIZE must be 1 or 0; got {value!r}. The sanitizer stays off.")
 

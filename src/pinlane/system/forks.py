@@ -12,6 +12,10 @@ children = 0
 is_worker = False
 """True in a DataLoader worker."""
 
+kept_alive: list[object] = []
+"""What a forked child has inherited and must never free: a destructor would call the parent's
+driver, or change a file that the parent still uses."""
+
 register: Callable[..., None] = getattr(os, "register_at_fork", lambda **handlers: None)
 """`os.register_at_fork`, which does nothing on Windows."""
 

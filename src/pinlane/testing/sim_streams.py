@@ -18,7 +18,7 @@ from pinlane.errors import PinlaneError
 Memory = NDArray[np.uint8]
 
 
-class Device(Protocol):
+class SimState(Protocol):
     """What streams and arrays need from their `Sim`."""
 
     lock: "threading.RLock"
@@ -57,7 +57,7 @@ class SimStream:
 
     device = 0
 
-    def __init__(self, sim: Device) -> None:
+    def __init__(self, sim: SimState) -> None:
         self.finished = 0
         self._sim = sim
         self._work: deque[_Work] = deque()
@@ -122,7 +122,7 @@ class SimStream:
 class SimArray:
     """An array on the simulated device. As on a real one, the host cannot read it directly."""
 
-    def __init__(self, sim: Device, view: DeviceView) -> None:
+    def __init__(self, sim: SimState, view: DeviceView) -> None:
         self.sim, self.view = sim, view
         self.shape, self.dtype = view.shape, view.dtype
 

@@ -10,7 +10,7 @@ from pinlane.pinning import placing
 from pinlane.pinning.pin import pin_for
 from pinlane.transfers import in_flight, links
 from pinlane.transfers.in_flight import Transfer
-from pinlane.transfers.link import OnDevice
+from pinlane.transfers.interface import OnDevice
 
 
 class _Download(NamedTuple):

@@ -209,11 +209,10 @@ def _retire(transfer: Transfer) -> None:
 
 budget.collect_hooks.append(sweep)
 dlpack.read_hooks.append(before_reading)
-_inherited: list[object] = []  # kept alive: a fence's destructor would call the driver
 
 
 @forks.in_child
 def _abandon() -> None:
     global _lock, _queues
-    _inherited.append(_queues)
+    forks.kept_alive.append(_queues)
     _lock, _queues = threading.RLock(), {}

@@ -16,7 +16,7 @@ from pinlane.system import torch_private
 from pinlane.transfers import coalesce, in_flight, links
 from pinlane.transfers.download import download
 from pinlane.transfers.in_flight import CopiedRange, Transfer
-from pinlane.transfers.link import Link, OnDevice, compact, readable
+from pinlane.transfers.interface import Link, OnDevice, compact, readable
 from pinlane.transfers.staging import Sender
 from pinlane.transfers.upload import Upload
 

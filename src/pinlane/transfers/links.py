@@ -12,7 +12,7 @@ from pinlane.arrays import leaves
 from pinlane.arrays.nests import LEAF, Opener, Reduction
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.pinning import dlpack
-from pinlane.transfers.link import Link
+from pinlane.transfers.interface import Link
 from pinlane.transfers.via_hooks import HooksLink
 
 _vendors: dict[AcceleratorHooks, bool] = {}

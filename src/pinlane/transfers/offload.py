@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from pinlane.accelerator import devices
 from pinlane.arrays import leaves, swapping, tensors
 from pinlane.arrays.nests import Nest
-from pinlane.arrays.notes import Notes
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.pinning.kept import KeptBuffers
 from pinlane.system import torch_private
+from pinlane.system.weak_map import WeakIdentityMap
 from pinlane.transfers import in_flight, links, via_torch
 from pinlane.transfers.host_copies import host_copies
 from pinlane.transfers.staging import Sender
@@ -53,10 +53,10 @@ class _Entry(NamedTuple):
     """Whether torch keeps it on the host, whatever its parameter's device."""
 
 
-_records = Notes[_Record]()
+_records = WeakIdentityMap[_Record]()
 # A tied weight may leave with one Module and return with another, so its origin also goes with its
 # pinned storage, by the tensor's id. torch cannot swap a tensor that has a note of its own.
-_origins_in = Notes[dict[int, torch.device | None]]()
+_origins_in = WeakIdentityMap[dict[int, torch.device | None]]()
 
 
 def offload(obj: T) -> T:

@@ -34,12 +34,11 @@ class _Staged(NamedTuple):
 
 _last_staged = deque[_Staged](maxlen=1)  # whoever pops it has it alone, so there is no lock
 budget.collect_hooks.append(lambda reclaiming: _last_staged.clear())
-_inherited: list[_Staged] = []  # kept alive: their destructors would call the driver
 
 
 @forks.in_child
 def _abandon() -> None:
-    _inherited.extend(_last_staged)
+    forks.kept_alive.extend(_last_staged)
     _last_staged.clear()
 
 

@@ -17,7 +17,7 @@ from pinlane.system.sizes import KIB, MIB
 from pinlane.transfers import in_flight
 from pinlane.transfers.coalesce import Bundle
 from pinlane.transfers.in_flight import CopiedRange, Copy, Transfer
-from pinlane.transfers.link import Link
+from pinlane.transfers.interface import Link
 
 BLOCKS = 4
 BLOCK_BYTES = 16 * MIB

@@ -8,11 +8,11 @@ import numpy as np
 from pinlane.accelerator.hooks import DeviceView
 from pinlane.arrays import layout, leaves, ndarrays
 from pinlane.arrays.layout import Contents, Extent, Form, Member
-from pinlane.arrays.notes import Notes
+from pinlane.system.weak_map import WeakIdentityMap
 from pinlane.transfers.in_flight import Copy
-from pinlane.transfers.link import OnDevice, compact
+from pinlane.transfers.interface import OnDevice, compact
 
-_host_forms = Notes[Form]()
+_host_forms = WeakIdentityMap[Form]()
 """What the arrays that we made were on the host, so that they come back as the same."""
 
 

@@ -17,7 +17,7 @@ from pinlane.arrays.nests import Reduction
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.system.mappings import bytes_at
 from pinlane.transfers.in_flight import CopiedRange, Copy
-from pinlane.transfers.link import OnDevice, compact
+from pinlane.transfers.interface import OnDevice, compact
 
 _events = EventPool()
 

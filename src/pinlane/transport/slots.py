@@ -344,7 +344,6 @@ def _collect(reclaim: bool) -> None:
 
 
 budget.collect_hooks.append(_collect)
-_inherited: list[object] = []  # kept alive: a fence's destructor would call the driver
 
 
 @forks.in_child
@@ -357,7 +356,7 @@ def _abandon() -> None:
         pool.reusable.clear()
         for slot in pool._slots.values():
             slot.mapping = None
-        _inherited.append(pool._quarantine)
+        forks.kept_alive.append(pool._quarantine)
         pool._quarantine = pool.pinned = None
     for pinned in all_pinned:
         for allocation in pinned.allocations:

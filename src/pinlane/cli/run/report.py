@@ -22,6 +22,7 @@ from pinlane.loader.dataloader import DataLoader
 from pinlane.loader.engine import Engine, Loader
 from pinlane.loader.options import EXTRA_NAMES
 from pinlane.loader.stats import LoaderStats
+from pinlane.system.weak_map import WeakIdentityMap
 
 _STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
@@ -79,20 +80,18 @@ def _with_flags(advice: str) -> str:
     return _OPTION.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2] or 'N'}", advice)
 
 
-class Report(adoption.Listener):
+class LoaderTable(adoption.Listener):
     """Collects a row for each place. It keeps no loader, dataset or slot alive."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
-        self._places: dict[int, tuple[str, weakref.ref[Loader]]] = {}
+        self._places = WeakIdentityMap[str]()
         self._rows: dict[tuple[str, str], Row] = {}
         self._pid = 0
 
-    def on_made(self, loader: Loader) -> None:
-        """Note the caller's line as the loader's place, unless it has one."""
-        if id(loader) not in self._places:
-            watch = weakref.ref(loader, functools.partial(self._places.pop, id(loader)))
-            self._places[id(loader)] = _place(), watch
+    def on_made(self, loader: Loader) -> str:
+        """Return the line of the program where the loader was made, or was first seen."""
+        return self._places.get_or_add(loader, _place)
 
     def on_drive(self, loader: Loader, engine: Engine) -> None:
         row = self._row(loader)
@@ -115,8 +114,7 @@ class Report(adoption.Listener):
             self._pid, self._rows = os.getpid(), {}
             # Unlike `atexit`, this also runs in a process that multiprocessing has forked.
             multiprocessing.util.Finalize(None, self._print, exitpriority=0)
-        self.on_made(loader)  # one that was unpickled, or never ran torch's constructor
-        key = type(loader).__name__, self._places[id(loader)][0]
+        key = type(loader).__name__, self.on_made(loader)
         return self._rows.setdefault(key, Row(*key, not isinstance(loader, DataLoader)))
 
     def _print(self) -> None:
@@ -134,7 +132,7 @@ _SAME_SEED = (
 def start(options: str) -> None:
     """Call `install` with the options, which are JSON, and have the table printed at exit."""
     given = json.loads(options)
-    adoption.listener = report = Report(given)
+    adoption.listener = report = LoaderTable(given)
     adoption.install(**given)
     original = torch.utils.data.DataLoader.__init__
 

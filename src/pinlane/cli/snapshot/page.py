@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from pinlane.cli.snapshot.summary import Holding, Moment, SegmentRecord, Summary, printable
+from pinlane.cli.snapshot.summary import Holding, SegmentRecord, Summary, TimelinePoint, printable
 from pinlane.memory.pools import DEFAULT
 from pinlane.memory.snapshots.block_info import AWAITING, FREE, LIVE
 from pinlane.system.sizes import format_size
@@ -171,7 +171,9 @@ def _timeline(summary: Summary) -> str:
     )
 
 
-def _steps(moments: Iterable[tuple[int, Moment]], field: str) -> Iterator[tuple[int, int, int]]:
+def _steps(
+    moments: Iterable[tuple[int, TimelinePoint]], field: str
+) -> Iterator[tuple[int, int, int]]:
     """For each column of pixels: its highest value, so that no spike is lost, and its last."""
     for column, group in itertools.groupby(moments, key=lambda pair: pair[0]):
         values = [getattr(moment, field) for _, moment in group]

@@ -82,7 +82,7 @@ class LimitHits:
 
 
 @dataclass(frozen=True)
-class Moment:
+class TimelinePoint:
     """The totals at one point of the trace."""
 
     seconds: float
@@ -107,7 +107,7 @@ class Summary:
     """Within the trace."""
     refusals_by_limit: list[LimitHits]
     segments: list[SegmentRecord]
-    timeline: list[Moment]
+    timeline: list[TimelinePoint]
 
 
 def read(path: Path, max_bytes: int | None) -> Summary:
@@ -166,7 +166,7 @@ def _summarize(data: dict[str, Any]) -> Summary:
     )
 
 
-def _refusal(event: Any, moment: Moment) -> Refusal:
+def _refusal(event: Any, moment: TimelinePoint) -> Refusal:
     owner, stack = _get(event, "owner", str), _stack(_get(event, "frames", list))
     return Refusal(moment.seconds, owner, event["size"], stack, _pool_limit(event))
 
@@ -227,7 +227,7 @@ def _stack(frames: list[Any]) -> list[str]:
     ]
 
 
-def _timeline(events: list[Any], reserved: int, requested: int) -> list[Moment]:
+def _timeline(events: list[Any], reserved: int, requested: int) -> list[TimelinePoint]:
     """The state before the trace and after each event. A trace may lack its beginning, so the
     changes are anchored at the end, which the segments give.
     """
@@ -250,6 +250,6 @@ def _timeline(events: list[Any], reserved: int, requested: int) -> list[Moment]:
         steps.append((now, steps[-1][1] + pinned, steps[-1][2] + used))
     reserved, requested = reserved - steps[-1][1], requested - steps[-1][2]
     return [
-        Moment((time - start) / 1e6, max(reserved + pinned, 0), max(requested + used, 0))
+        TimelinePoint((time - start) / 1e6, max(reserved + pinned, 0), max(requested + used, 0))
         for time, pinned, used in steps
     ]

@@ -18,13 +18,13 @@ from pinlane.system import torch_private
 Treatment = Literal["keep", "refuse", "on_cpu"]
 
 
-class _Thread(threading.local):
+class _AutocastState(threading.local):
     """What this thread does with a CUDA autocast block."""
 
     treatment: Treatment = "keep"
 
 
-_thread = _Thread()
+_thread = _AutocastState()
 _made_in_a_block: weakref.WeakSet[torch.autocast] = weakref.WeakSet()
 
 

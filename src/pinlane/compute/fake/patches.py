@@ -33,13 +33,13 @@ class _Scope:
     moves: Moves = field(default_factory=Moves)
 
 
-class _Thread(threading.local):
+class _PatchState(threading.local):
     """The innermost block that this thread is in."""
 
     scope: _Scope | None = None
 
 
-_thread = _Thread()
+_thread = _PatchState()
 _lock = threading.Lock()
 _open_scopes = 0
 _installed = ExitStack()

@@ -61,11 +61,8 @@ def wait_for(coroutine: Coroutine[Any, Any, Any]) -> Any:
     return current().start(coroutine).result()
 
 
-_inherited: list[object] = []  # kept alive: closing a loop would change the parent's selector
-
-
 @forks.in_child
 def _abandon() -> None:
     global _lock, _loop
-    _inherited.append(_loop)
+    forks.kept_alive.append(_loop)
     _lock, _loop = threading.Lock(), None
