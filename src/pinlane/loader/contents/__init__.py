@@ -1,0 +1,1 @@
+"""Looking inside a dataset, for the generators, files and transforms that it holds."""
