@@ -60,6 +60,7 @@ NAMES = {
     "module_apply": "torch.nn:Module._apply",
     "get_fp32_precision": "torch._C:_get_fp32_precision_getter",
     "set_fp32_precision": "torch._C:_set_fp32_precision_setter",
+    "set_cudnn_allow_tf32": "torch._C:_set_cudnn_allow_tf32",
     "get_nnpack_enabled": "torch._C:_get_nnpack_enabled",
 }
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.export._trace import _ignore_backend_decomps
 
 from pinlane.compute import precision
 from pinlane.compute.precision import scopes, state
+from pinlane.compute.precision.layers import CUDNN, DEFAULT
 from pinlane.errors import PinlaneError
 
 NODES = {
@@ -276,34 +278,85 @@ def test_other_bad_arguments():
 
 
 FRESH_PROCESS = """
+import itertools, os, torch
 from torch import backends
+from torch.backends import cudnn
 from pinlane.compute import precision
 
-def conv_follows_the_root():
-    backends.fp32_precision = "ieee"
-    value = backends.cudnn.conv.fp32_precision
-    backends.fp32_precision = "none"
-    return value == "ieee"
+def use_flags():
+    with cudnn.flags(enabled=True):
+        pass
 
-hidden_default = conv_follows_the_root()
-precision.explain("cuda.conv")
+WRITES = [
+    *[(setattr, backends, "fp32_precision", v) for v in ("ieee", "tf32", "bf16", "none")],
+    *[(setattr, cudnn, "fp32_precision", v) for v in ("ieee", "none")],
+    *[(setattr, cudnn.conv, "fp32_precision", v) for v in ("tf32", "none")],
+    *[(setattr, cudnn, "allow_tf32", v) for v in (True, False)],
+    (use_flags,),
+]
+SCOPES = [{"all": "ieee"}, {"cuda.conv": "ieee"}, {"cuda": "ieee", "cuda.rnn": "tf32"}, {}]
+
+def attempt(function, *arguments):
+    try:
+        return function(*arguments)
+    except RuntimeError:
+        return "raises"
+
+def observe(writes, mapping):
+    # In a child, since torch cannot go back to the state of a new process.
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        seen = []
+        for write in [*writes, WRITES[0], WRITES[3]]:
+            if mapping is not None:
+                with precision.scope(mapping):
+                    pass
+            seen += [node.fp32_precision for node in (cudnn.conv, cudnn.rnn, cudnn, backends)]
+            seen += [attempt(getattr, cudnn, "allow_tf32"), attempt(*write)]
+            seen += [cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision]
+        os.write(writer, repr(seen).encode())
+        os._exit(0)
+    os.close(writer)
+    with open(reader) as file:
+        seen = file.read()
+    assert os.waitpid(child, 0)[1] == 0
+    return seen
+
+pairs = itertools.product(WRITES, repeat=2)
+for writes, mapping in zip(pairs, itertools.cycle(SCOPES)):
+    expected, found = observe(writes, None), observe(writes, mapping)
+    assert found == expected, (writes, mapping, expected, found)
+
+setter = torch._C._set_fp32_precision_setter
 for mapping in ({"mkldnn": "tf32"}, {"all": "tf32"}, {"cuda.matmul": "tf32"}):
     with precision.scope(mapping):
-        assert backends.cudnn.allow_tf32
-assert conv_follows_the_root() == hidden_default
+        assert cudnn.allow_tf32
+assert torch._C._set_fp32_precision_setter is setter
 
 for _ in range(2):
     with precision.scope({"all": "ieee"}):
-        assert backends.cudnn.conv.fp32_precision == "ieee" and not backends.cudnn.allow_tf32
-    assert backends.cudnn.conv.fp32_precision == "tf32" and backends.cudnn.allow_tf32
+        assert cudnn.conv.fp32_precision == "ieee" and not cudnn.allow_tf32
+    assert cudnn.conv.fp32_precision == "tf32" and cudnn.allow_tf32
     assert precision.explain("cuda.conv").layer == "default"
+assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)) == 2
+torch.export.export(torch.nn.Identity(), (torch.ones(1),))
+assert torch._C._set_fp32_precision_setter is setter
 """
 
 
 @pytest.mark.full
-def test_the_hidden_default_of_a_fresh_process_is_kept_where_it_can_be():
+def test_after_a_scope_a_fresh_process_answers_every_setting_as_it_would_without():
     result = subprocess.run([sys.executable, "-c", FRESH_PROCESS], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_cudnn_follows_the_root_after_a_scope_if_it_did_before():
+    state.write(replace(state.read(), layers=state.read().layers | dict.fromkeys(CUDNN, DEFAULT)))
+    with precision.scope({"all": "ieee"}):
+        pass
+    for root, expected in [("none", "tf32"), ("ieee", "ieee"), ("none", "tf32")]:
+        backends.fp32_precision = root
+        assert in_torch()["cuda.conv"] == in_torch()["cuda.rnn"] == expected
 
 
 def test_a_setting_of_torchs_that_defeats_the_scope_is_named():

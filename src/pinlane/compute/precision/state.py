@@ -6,10 +6,11 @@ with those values. So reading what a key holds itself means changing its neighbo
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from pinlane.compute.precision import cudnn_default
 from pinlane.compute.precision.layers import (
     CUDNN,
     DEFAULT,
@@ -17,7 +18,6 @@ from pinlane.compute.precision.layers import (
     ROOT,
     Layers,
     lineage,
-    resolve,
 )
 from pinlane.system import torch_private
 
@@ -40,7 +40,13 @@ def in_force(key: str) -> str:
 
 
 def read() -> State:
-    """Return what torch holds now, before inheritance."""
+    """Return the settings now, before inheritance."""
+    held = _read_torch()
+    return replace(held, layers={**held.layers, **dict.fromkeys(cudnn_default.imitated, DEFAULT)})
+
+
+def _read_torch() -> State:
+    """Return what torch itself holds, where an imitated DEFAULT is a plain value."""
     layers: dict[str, str] = {}
     for key in KEYS:
         layers[key] = _own_value(key, layers)
@@ -50,21 +56,24 @@ def read() -> State:
 
 
 def write(state: State) -> None:
-    """Write only what differs: a DEFAULT that is overwritten can never be put back."""
-    now = read()
+    """Write only what differs: a DEFAULT that is overwritten can only be imitated afterwards."""
+    cudnn_default.imitate(())
+    now = _read_torch()
     overwritten: list[str] = []  # each legacy setter also writes two operators
     if state.cudnn_tf32 != now.cudnn_tf32:
-        torch.backends.cudnn.allow_tf32 = state.cudnn_tf32
+        cudnn_default.set_legacy_flag(state.cudnn_tf32)
         overwritten += CUDNN
     if state.matmul_level != now.matmul_level:
         torch.set_float32_matmul_precision(state.matmul_level)
         overwritten += MATMULS
+    lost = []
     for key, value in state.layers.items():
         if key in overwritten or value != now.layers[key]:
             if value == DEFAULT:
-                parent = resolve({**state.layers, key: "none"}, key)
-                value = "none" if parent == resolve(state.layers, key) else "tf32"
-            _set(key, value)
+                lost.append(key)
+            else:
+                _set(key, value)
+    cudnn_default.imitate(lost)
     if state.immediate != now.immediate:
         torch.backends.miopen.immediate = state.immediate
 
@@ -74,6 +83,7 @@ def align_cudnn() -> None:
     allowed = read().cudnn_tf32
     for key in CUDNN:
         if (in_force(key) == "tf32") != allowed:
+            cudnn_default.imitate(cudnn_default.imitated - {key})
             _set(key, "tf32" if allowed else "ieee")
 
 
