@@ -1,3 +1,4 @@
+import enum
 import json
 import os
 import pickle
@@ -93,6 +94,10 @@ def test_a_pickle_with_code_is_refused_and_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def share_a_list_of_blocks(data):
+    data["segments"].append(dict(data["segments"][0]))
+
+
 def repeat_blocks(data):
     data["segments"][0]["blocks"] *= 3000
     data["segments"][:] = data["segments"][:1] * 3000
@@ -111,7 +116,10 @@ def repeat_blocks(data):
         (changed(lambda d: d["segments"][0].update(total_size=5)), "do not add up"),
         (changed(lambda d: d["device_traces"][0][0].update(size=-1)), "'size'"),
         (changed(lambda d: d.update({(1, 2): 3})), "key is not text"),
-        (changed(repeat_blocks), "more than 5,000,000 blocks"),
+        (changed(repeat_blocks), "more than once"),
+        (changed(lambda d: d["device_traces"][0].extend(d["device_traces"][0])), "more than once"),
+        (changed(share_a_list_of_blocks), "more than once"),
+        (changed(lambda d: d.pop("pinlane")), "not a file that"),
         (b"\x80\x04" + b"}" * 9000 + b".", "far more than its size"),
         (b"\x80\x04Nr\xff\xff\xff\x7f.", "more than plain data"),
     ],
@@ -196,3 +204,55 @@ def test_refusals_have_their_total_and_the_pool_limit_behind_them(host, tmp_path
         assert "25 in all; the last 20 follow" in text
         assert f"25 by the pool limit of 2.0 MiB for {name}" in text
     assert json.loads(run(tmp_path / "dump", "--json").output)["refusal_count"] == 25
+
+
+class Name(str):
+    pass
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        enum.StrEnum("Pools", {"KV": "kv"}).KV,
+        enum.Enum("Pools", {"KV": "kv"}, type=str).KV,
+        np.str_("kv"),
+        Name("kv"),
+    ],
+    ids=lambda name: type(name).__mro__[1].__name__,
+)
+def test_look_alikes_of_text_and_numbers_are_dumped_as_plain_ones(host, tmp_path, name):
+    sizes = enum.IntEnum("Sizes", {"POOL": 2 * MIB, "ALL": 10**30})
+    pinlane.set_memory_limit(sizes.ALL)
+    pinlane.record_history()
+    try:
+        with pinlane.use_mem_pool(pinlane.MemPool(name, limit=sizes.POOL)):
+            kept = eval(compile("pinlane.empty(np.int64(100), np.uint8)", name, "eval"))
+            for size in (np.int64(3 * MIB), 2**62):
+                with pytest.raises(pinlane.OutOfPinnedMemoryError):
+                    pinlane.empty((size,), np.uint8)
+        pinlane.dump_snapshot(tmp_path / "dump")
+    finally:
+        pinlane.record_history(False)
+    summary = snapshot_summary.read(tmp_path / "dump", None)
+    assert [(h.owner, h.pool, h.requested_bytes) for h in summary.holders] == [
+        ("kv (host)", "kv", kept.nbytes)
+    ]
+    assert summary.sites[0].stack[0] == "kv:1 in <module>"
+    assert summary.limit_bytes == 10**30
+    assert [refusal.pool_limit_bytes for refusal in summary.refusals] == [2 * MIB] * 2
+    assert run(tmp_path / "dump", "--html", tmp_path / "page").exit_code == 0
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("max_size", ["1KiB", "1GiB"])
+def test_a_snapshot_of_torchs_is_refused_with_the_command_that_reads_it(
+    tmp_path, protocol, max_size
+):
+    data = pickle.loads(SAMPLE.read_bytes())
+    del data["pinlane"]
+    for segment in data["segments"]:
+        del segment["owner"], segment["pool_name"], segment["kind"]
+    (tmp_path / "cuda dump").write_bytes(pickle.dumps(data, protocol))
+    result = run(tmp_path / "cuda dump", "--max-size", max_size)
+    assert result.exit_code == 1
+    assert f"python -m torch.cuda._memory_viz stats '{tmp_path}/cuda dump'" in result.output

@@ -42,7 +42,7 @@ class MemPool:
             raise TypeError(f"A pool's name must be a string; got {name!r}. Did you mean limit=?")
         nbytes = None if limit is None else parse_limit(limit, "The limit of a MemPool")
         self.id = next(_ids)
-        self.name = name or f"pool {self.id}"
+        self.name: str = build.plain(name) or f"pool {self.id}"
         title, remedy = f"the limit of MemPool {self.name!r}", "give the pool a larger limit"
         self._account = Account(title, nbytes, remedy, self.id, self.name)
         self._on_death = Finalizer(setattr, self._account, "closed", True)

@@ -1,8 +1,9 @@
 """What a snapshot file says, as checked records. Nothing in the file is trusted."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from pinlane.memory.snapshots.block_info import AWAITING, FREE, LIVE
 from pinlane.memory.snapshots.history import MAX_FRAMES
 
 MAX_TEXT = 300
-MAX_RECORDS = 5_000_000  # a pickle can repeat a list for a few bytes each time
 MAX_SITES = 50
 MAX_REFUSALS = 20
 
@@ -128,17 +128,20 @@ def printable(text: str) -> str:
 def _get(record: Any, key: str, kind: type) -> Any:
     """A field of a record, checked for its type and made safe to print."""
     value: Any = record.get(key) if isinstance(record, dict) else None
-    if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 1 << 64):
+    # A limit or a refused request may be as large as the user wrote it, if a float can show it.
+    bits = 1000 if key in ("limit_bytes", "pool_limit", "size") else 64
+    if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 1 << bits):
         raise ValueError(f"{key!r} is missing or is not a valid {kind.__name__}")
     return printable(value) if isinstance(value, str) else value
 
 
 def _summarize(data: dict[str, Any]) -> Summary:
-    records, traces = _get(data, "segments", list), _get(data, "device_traces", list)
-    if sum(1 + len(_get(record, "blocks", list)) for record in records) > MAX_RECORDS:
-        raise ValueError(f"it lists more than {MAX_RECORDS:,} blocks")
-    if len(traces) != 1 or type(events := traces[0]) is not list or len(events) > MAX_RECORDS:
-        raise ValueError(f"it must have one trace, of at most {MAX_RECORDS:,} events")
+    records = _get(data, "segments", list)
+    traces = _get(data, "device_traces", list)
+    if len(traces) != 1 or type(events := traces[0]) is not list:
+        raise ValueError("it must have one trace")
+    blocks = (block for record in records for block in _get(record, "blocks", list))
+    _refuse_repeats(chain(records, blocks, events))
     header = data["pinlane"]
     limit = None if header.get("limit_bytes") is None else _get(header, "limit_bytes", int)
     segments = [_segment(record) for record in records]
@@ -149,8 +152,10 @@ def _summarize(data: dict[str, Any]) -> Summary:
     peak = max((moment.reserved_bytes for moment in timeline), default=reserved)
     pairs = zip(events, timeline[1:], strict=True)
     refused = [(event, moment) for event, moment in pairs if event["action"] == "oom"]
-    hits = Counter((_get(event, "owner", str), _pool_limit(event)) for event, _ in refused)
-    by_limit = [LimitHits(owner, at, n) for (owner, at), n in hits.most_common() if at is not None]
+    limits = ((_get(event, "owner", str), _pool_limit(event)) for event, _ in refused)
+    # Counted as text, because large integers can be chosen so that all their hashes collide.
+    hits = Counter((owner, str(at)) for owner, at in limits if at is not None)
+    by_limit = [LimitHits(owner, int(at), count) for (owner, at), count in hits.most_common()]
     return Summary(
         limit_bytes=limit,
         reserved_bytes=reserved,
@@ -164,6 +169,18 @@ def _summarize(data: dict[str, Any]) -> Summary:
         segments=segments,
         timeline=timeline,
     )
+
+
+def _refuse_repeats(records: Iterable[Any]) -> None:
+    """A pickle can repeat a record for two bytes, and so describe far more than its size.
+
+    A dump never does. Without repeats, the work of reading grows only with the file.
+    """
+    seen = set()
+    for record in records:
+        if id(record) in seen:
+            raise ValueError("it lists the same segment, block or event more than once")
+        seen.add(id(record))
 
 
 def _refusal(event: Any, moment: TimelinePoint) -> Refusal:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import pickletools
+import shlex
 import threading
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from pinlane.errors import PinlaneError
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
-from pinlane.memory.snapshots.build import Snapshot
+from pinlane.memory.snapshots.build import Snapshot, plain
 from pinlane.system.sizes import MIB, format_size
 
 FORMAT_VERSION = 1
@@ -30,7 +31,7 @@ def dump_snapshot(path: str | os.PathLike[str]) -> None:
         >>> pinlane.dump_snapshot("pinned.pickle")
     """
     data = pools.snapshot()
-    header = {"version": FORMAT_VERSION, "limit_bytes": budget.limit}
+    header = {"version": FORMAT_VERSION, "limit_bytes": plain(budget.limit)}
     write_whole(Path(path), pickle.dumps({"pinlane": header, **data}, protocol=4))
 
 
@@ -58,6 +59,11 @@ def load(path: Path, max_bytes: int | None = MAX_FILE_BYTES) -> Snapshot:
                 content += chunk
     except OSError as error:
         raise PinlaneError(f"Cannot read {path}: {error.strerror}.") from error
+    if _is_from_torch(content):
+        raise PinlaneError(
+            f"{path} is one of torch's own snapshots, of device memory. Read it with: "
+            f"python -m torch.cuda._memory_viz stats {shlex.quote(str(path))}"
+        )
     if max_bytes is not None and len(content) > max_bytes:
         raise PinlaneError(
             f"{path} is larger than {format_size(max_bytes)}. Raise --max-size, or record fewer "
@@ -79,6 +85,16 @@ def load(path: Path, max_bytes: int | None = MAX_FILE_BYTES) -> Snapshot:
     return result
 
 
+def _is_from_torch(content: bytearray) -> bool:
+    """Whether a pickle has torch's keys and none of ours. Its beginning is enough to tell."""
+    header = pickle.SHORT_BINUNICODE + b"\x07pinlane"
+    return (
+        content.startswith(pickle.PROTO)
+        and (b"segment_type" in content or b"device_traces" in content)
+        and not (header in content or b"pool_name" in content)
+    )
+
+
 def damaged(path: Path, why: str) -> PinlaneError:
     """The error for a file that cannot be understood."""
     return PinlaneError(
@@ -87,7 +103,7 @@ def damaged(path: Path, why: str) -> PinlaneError:
     )
 
 
-_VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "SHORT_BINUNICODE", "BINUNICODE"}
+_VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TAKES = {"APPEND": 1, "SETITEM": 2, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _TAKES_TO_MARK = {"APPENDS", "SETITEMS", "TUPLE"}
@@ -102,6 +118,7 @@ def _plain_data(content: bytes) -> Any:
     stack: list[Any] = []
     marks: list[int] = []
     memo: list[Any] = []
+    texts: dict[Any, Any] = {}
     containers_left = 100 + len(content) // 6  # a dump spends more bytes than this on each
     for opcode, argument, _ in pickletools.genops(content):
         name = opcode.name
@@ -109,6 +126,9 @@ def _plain_data(content: bytes) -> Any:
             stack.append(memo[argument])  # type: ignore[index]
         elif name in _VALUES:
             stack.append(argument)
+        elif name in ("SHORT_BINUNICODE", "BINUNICODE"):
+            # Equal texts become one object. Otherwise each use of a long key would compare it.
+            stack.append(texts.setdefault(argument, argument))
         elif name == "MEMOIZE":
             memo.append(stack[-1])
         elif name == "MARK":
