@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 from pinlane.cli.main import main
 from pinlane.compute import tunable
+from tests.support import run_python
 
 SMALL = "GemmTunableOp_float_NN,nn_5_3_4_ld_5_4_5"
 LARGER = "GemmTunableOp_float_NN,nn_64_64_64_ld_64_64_64"
@@ -84,3 +85,23 @@ def test_a_failure_has_a_status_and_a_cause(untuned, text, option, status, messa
     result = tune(option)
     assert result.exit_code == status
     assert message in result.stderr
+
+
+@pytest.mark.full
+def test_many_shapes_and_many_matrices_stay_within_the_memory_limit(tmp_path):
+    shapes = [f"GemmTunableOp_float_NN,nn_40_{m}_33_ld_40_33_40" for m in range(1, 200)]
+    batch = "GemmStridedBatchedTunableOp_float_NN,nn_1_1_1_B_300000_ld_1_1_1"
+    (tmp_path / "warm.csv").write_text(LARGER)
+    (tmp_path / "many.csv").write_text("\n".join([*shapes, batch]))
+    run_python(f"""
+        import os, pathlib
+        from pinlane.cli.main import main
+        os.chdir({str(tmp_path)!r})
+        def peak(name):
+            options = ["--device=cpu", "--threads=1", "--duration-ms=0.01", "--max-memory=64MiB"]
+            main(["tune", name, "results.csv", "--json", *options], standalone_mode=False)
+            status = pathlib.Path("/proc/self/status").read_text()
+            return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        warm = peak("warm.csv")
+        assert peak("many.csv") - warm < 64 << 20
+    """)

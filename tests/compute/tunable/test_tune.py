@@ -175,3 +175,36 @@ def test_tuning_inside_a_block_is_refused(untuned, results):
 def test_bad_options_are_named(untuned, results, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         tunable.tune_gemm_in_file(untuned, results, **options)
+
+
+TORCH_2_4 = ["GemmTunableOp_float_NT,nt_512_4096_64,Gemm_Rocblas_7,1.2"]
+TORCH_2_4 += ["GemmStridedBatchedTunableOp_Half_NN,nn_64_32_16_B_8,Default,0.1"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "why"),
+    [
+        (["Validator,PT_VERSION,2.4.0", *TORCH_2_4], "PT_VERSION is '2.4.0'"),
+        ([*TORCH_2_4, "Validator,PT_VERSION,2.4.0"], "PT_VERSION is '2.4.0'"),
+        (["Validator,PT_VERSION,9.0.0", "FutureOp,any_spelling,Default,1"], "PT_VERSION is '9"),
+        (TORCH_2_4, "no leading dimensions"),
+    ],
+)
+def test_results_of_another_torch_are_refused_as_a_whole(untuned, results, lines, why):
+    write(results, *lines)
+    with pytest.raises(PinlaneError, match=f"tuned for another setup: .*{why}"):
+        tune(untuned, results)
+    with pytest.raises(PinlaneError, match=f"another setup: .*{why}"), tunable.apply(results):
+        pass
+
+
+def test_an_untuned_file_of_an_older_torch_is_refused_as_a_whole(untuned, results):
+    write(untuned, *(line.rsplit(",", 2)[0] for line in TORCH_2_4))
+    with pytest.raises(PinlaneError, match="recorded with another setup"):
+        tune(untuned, results)
+
+
+def test_many_tiny_matrices_are_not_multiplied_one_by_one(untuned, results, onednn_calls):
+    write(untuned, "GemmStridedBatchedTunableOp_float_NN,nn_1_1_1_B_300000_ld_1_1_1")
+    assert [entry.solution for entry in tune(untuned, results)] == ["Default"]
+    assert onednn_calls == []

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -90,6 +91,11 @@ def command(
     UNTUNED comes from pinlane.compute.tunable.record. Each winner is added to RESULTS as soon as
     it is known, so the same command resumes an interrupted run. Fails if no GEMM has a result.
     """
+    # These caches keep about 1 MiB for each shape that oneDNN has seen, outside any memory limit.
+    # Their sizes are read once in a process, so only the command can set them.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+
     import torch
 
     from pinlane.compute.tunable import tune_gemm_in_file

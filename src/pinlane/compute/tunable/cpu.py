@@ -30,6 +30,8 @@ _MARGIN = 1.15
 _MIN_ROUNDS = 5
 _MAX_ROUNDS = 100
 _HOPELESS = 3  # times the leader's time
+_TINY_PRODUCT = 16**3  # multiplications; the default does these in less time than a Python call
+_MANY_MATRICES = 1000
 
 
 class CpuTuner:
@@ -81,7 +83,7 @@ class CpuTuner:
             raise NotTunableError(f"the CPU has no kernels for {gemm.variant.lstrip('_')}")
         _trim_heap()
         inputs = _inputs(gemm)
-        kernels, rejected = _check(cpu_kernels.candidates(gemm), inputs)
+        kernels, rejected = _check(_worth_timing(gemm), inputs)
         seconds = _race({DEFAULT: cpu_kernels.default, **kernels}, inputs, duration_ms / 1e3)
         costs = {name: (each + _CALL_SECONDS) * _MARGIN for name, each in seconds.items()}
         costs[DEFAULT] = seconds[DEFAULT]
@@ -89,6 +91,15 @@ class CpuTuner:
         return Outcome(
             KernelChoice(seconds[winner] * 1e3, winner), seconds[DEFAULT] * 1e3, rejected
         )
+
+
+def _worth_timing(gemm: Gemm) -> dict[str, Kernel]:
+    """Return the candidates, except one that would take long to lose."""
+    kernels = cpu_kernels.candidates(gemm)
+    a, b = gemm.operands
+    if gemm.batch > _MANY_MATRICES and a.rows * a.columns * b.columns <= _TINY_PRODUCT:
+        kernels.pop("Gemm_OneDNN", None)  # it is called once for each matrix
+    return kernels
 
 
 def _trim_heap() -> None:

@@ -40,7 +40,11 @@ def _onednn_swapped(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _onednn_each(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.stack([_onednn(x, y, None) for x, y in zip(a.unbind(), b.unbind(), strict=True)])
+    """One matrix at a time: the tensor objects of a whole batch can outweigh its data."""
+    result = a.new_empty(len(a), a.shape[1], b.shape[2])
+    for index in range(len(a)):
+        result[index] = _onednn(a[index], b[index], None)
+    return result
 
 
 def _in_float32(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,7 @@ GPU_KEY = "GPU_NAME"
 
 _GPU_COMMENT = f"# {GPU_KEY}: "
 _DELIMITER = re.compile(r"[,;\t|]")
+_OLDER_SIZES = re.compile(r"[ntc]{2}(_[0-9]+){3}(_B_[0-9]+)?")
 _WIDE_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
@@ -66,7 +67,7 @@ class Results:
             faults.append(f"it has no Validator line for {', '.join(absent)}")
         if faults:
             raise PinlaneError(
-                f"{self.path} was not tuned for this setup: {'; '.join(faults)}. "
+                f"{self.path} was tuned for another setup: {'; '.join(faults)}. "
                 "Tune again here, into a new results file."
             )
 
@@ -78,7 +79,10 @@ def line_error(path: Path, line: int, problem: object) -> PinlaneError:
 def read_untuned(path: Path) -> list[Gemm]:
     """The distinct GEMMs of an untuned file, in the order of their first lines."""
     gemms: dict[Gemm, None] = {}
-    for line, fields in _rows(path):
+    rows = list(_rows(path))
+    if all(fields[0] != "Validator" for _, fields in rows):
+        _refuse_older_spelling(path, rows, "was recorded with another setup")
+    for line, fields in rows:
         try:
             if fields[:2] == ["Validator", FORMAT_KEY]:
                 continue
@@ -95,24 +99,44 @@ def read_untuned(path: Path) -> list[Gemm]:
     return list(gemms)
 
 
-def read_results(path: Path) -> Results:
-    """Where merged files name two kernels for one GEMM, the faster is taken."""
+def read_results(path: Path, check_setup: Callable[[Results], object] | None = None) -> Results:
+    """Read a results file. Where merged files name two kernels for one GEMM, the faster is taken.
+
+    `check_setup` sees the validators before any GEMM is read, because another version of torch
+    may spell all of them in another way.
+    """
     results = Results(path, {}, {})
-    for line, fields in _rows(path):
-        try:
-            if fields[0] == "Validator":
-                _add_validator(results, line, fields)
-            else:
+    rows = list(_rows(path))
+    for line, fields in rows:
+        if fields[0] == "Validator":
+            _add_validator(results, line, fields)
+    if check_setup is not None and results.validators:
+        check_setup(results)
+    _refuse_older_spelling(path, rows, "was tuned for another setup")
+    for line, fields in rows:
+        if fields[0] != "Validator":
+            try:
                 gemm, choice = _parse_choice(line, fields)
-                results.choices[gemm] = min(results.choices.get(gemm, choice), choice)
-        except ValueError as error:
-            raise line_error(path, line, error) from None
+            except ValueError as error:
+                raise line_error(path, line, error) from None
+            results.choices[gemm] = min(results.choices.get(gemm, choice), choice)
     return results
+
+
+def _refuse_older_spelling(path: Path, rows: list[tuple[int, list[str]]], verdict: str) -> None:
+    """Blame the whole file, not its first line, if no GEMM in it has leading dimensions."""
+    sizes = ["".join(fields[1:2]) for _, fields in rows if fields[0] != "Validator"]
+    if sizes and all(_OLDER_SIZES.fullmatch(text) for text in sizes):
+        raise PinlaneError(
+            f"{path} {verdict}: its sizes, such as {sizes[0][:100]!r}, have no leading dimensions, "
+            "as in older versions of torch. Record and tune again here, into new files."
+        )
 
 
 def _add_validator(results: Results, line: int, fields: list[str]) -> None:
     if len(fields) != 3:
-        raise ValueError(f"expected 'Validator,KEY,value', found {','.join(fields)[:200]!r}")
+        problem = f"expected 'Validator,KEY,value', found {','.join(fields)[:200]!r}"
+        raise line_error(results.path, line, problem)
     _, key, value = fields
     earlier, earlier_line = results.validators.setdefault(key, Validator(value, line))
     if earlier != value:

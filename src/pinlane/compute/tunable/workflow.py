@@ -153,17 +153,22 @@ def apply(results: _Path) -> Iterator[None]:
         >>> with tunable.apply("results.csv"):
         ...     output = model(batch)
     """
-    loaded = files.read_results(Path(results))
-    tuner = _tuner("cpu" if CPU_KEY in loaded.validators else None)
-    loaded.check(tuner.validators())
-    with tuner.applying(loaded):
+    loaded = files.read_results(Path(results), _tuner_for)
+    with _tuner_for(loaded).applying(loaded):
         yield
+
+
+def _tuner_for(results: files.Results) -> Tuner:
+    """Return the tuner that can apply the results, or raise if they are from another setup."""
+    tuner = _tuner("cpu" if CPU_KEY in results.validators else None)
+    results.check(tuner.validators())
+    return tuner
 
 
 def _open_results(path: Path, validators: dict[str, str]) -> dict[Gemm, KernelChoice]:
     """What `path` holds already. A new file gets its validators."""
     files.append(path, [])
-    loaded = files.read_results(path)
+    loaded = files.read_results(path, lambda found: found.check(validators))
     if loaded.validators or loaded.choices:
         loaded.check(validators)
     else:
