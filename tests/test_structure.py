@@ -81,6 +81,19 @@ def test_no_imports_form_a_cycle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+def test_no_folder_of_the_loader_imports_one_that_imports_it():
+    loader = SOURCE / "loader"
+    folders = {path.parent.name for path in loader.glob("*/__init__.py")} - {"worker", "sharing"}
+    graph = {folder: set() for folder in folders}
+    for path, _, name in imports():
+        if path.is_relative_to(loader) and name.startswith("pinlane.loader."):
+            source, target = path.relative_to(loader).parts[0], name.split(".")[2]
+            if source != target and {source, target} <= folders:
+                graph[source].add(target)
+    assert "sampling" in graph["resume"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
 def test_a_cycle_through_a_function_would_be_found():
     files = {"p.a": "def late():\n    from p import b", "p.b": "from p.a import late"}
     with pytest.raises(graphlib.CycleError):

@@ -46,7 +46,7 @@ from pinlane.transfers.api import synchronize, to_device, to_host, wait
 if TYPE_CHECKING:
     from pinlane.integrations.adoption import adopt, install, loader_stats
     from pinlane.loader.dataloader import DataLoader
-    from pinlane.loader.fetch.seeding import sample_seed
+    from pinlane.loader.sampling.seeds import sample_seed
     from pinlane.loader.shared_list import SharedList
     from pinlane.loader.stats import LoaderStats, SlowSample, WorkerStats
     from pinlane.pinning.patch import patch_torch
@@ -66,7 +66,7 @@ _NEED_TORCH = {
     "offload": "pinlane.transfers.offload",
     "patch_torch": "pinlane.pinning.patch",
     "restore": "pinlane.transfers.offload",
-    "sample_seed": "pinlane.loader.fetch.seeding",
+    "sample_seed": "pinlane.loader.sampling.seeds",
 }
 
 __all__ = [

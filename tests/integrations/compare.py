@@ -8,7 +8,7 @@ import sys
 
 import pinlane
 from pinlane.integrations._wrappers import inner_loader
-from pinlane.loader.fetch.seeding import seed_globals
+from pinlane.loader.sampling.seeds import seed_globals
 from tests.integrations.launch import LOCAL_AND_QUIET
 from tests.support import assert_same
 

@@ -12,8 +12,8 @@ import torch.utils.data as stock
 
 import pinlane
 from pinlane.integrations import adoption
-from pinlane.loader.fetch.seeding import seed_globals
 from pinlane.loader.iterator import LoaderIterator
+from pinlane.loader.sampling.seeds import seed_globals
 from tests.loader import subclasses
 from tests.loader.datasets import Table
 from tests.support import assert_same, run_python

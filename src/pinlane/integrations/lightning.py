@@ -88,7 +88,7 @@ def _load_unused_states(loop: Any) -> None:
     A loader without `seed` or `track_rng` is left to do what torch's does.
     """
     from pinlane.loader.dataloader import DataLoader, extra_options
-    from pinlane.loader.resume.position import is_stateful
+    from pinlane.loader.stateful import is_stateful
 
     states = loop._combined_loader_states_to_load
     loaders = [loader for loader in loop._combined_loader.flattened if is_stateful(loader)]
@@ -124,10 +124,10 @@ def _count_batches_anew(loop: Any) -> None:
     combined, batches = loop._combined_loader, loop.epoch_loop.batch_progress
     for loader in combined.flattened:
         if isinstance(loader, DataLoader):
-            position = engine_of(loader, extra_options).tracker.position
-            if position.offset and len(loader) == len(combined):
-                ready = position.delivered.yielded
-            elif position.resumed and batches.is_last_batch and loop.max_batches < math.inf:
+            progress = engine_of(loader, extra_options).tracker.progress
+            if progress.start.offset and len(loader) == len(combined):
+                ready = progress.delivered.yielded
+            elif progress.loaded and batches.is_last_batch and loop.max_batches < math.inf:
                 ready = loop.max_batches  # or it carries the old count into the next epoch
             else:
                 continue

@@ -20,9 +20,8 @@ from pinlane.loader.iterator import LoaderIterator, Producer
 from pinlane.loader.limitations import unserved, why_not_driven
 from pinlane.loader.options import DrawnSeed, ExtraOptions, Options
 from pinlane.loader.resume import randomness
-from pinlane.loader.resume.order import sampler_chain
-from pinlane.loader.resume.position import Position
 from pinlane.loader.resume.tracker import Tracker
+from pinlane.loader.sampling.parts import sampler_chain
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
@@ -86,14 +85,7 @@ class Engine:
 
     def count_epochs_like(self, other: "Engine") -> None:
         """Give the next epoch the number and the seed that the other engine's next would have."""
-        last = other.tracker.position
-        self.tracker.position = Position(
-            finished=True,
-            epoch=last.epoch,
-            next_epoch=last.next_epoch,
-            sampler_epoch=last.sampler_epoch,
-            seed=last.seed,
-        )
+        self.tracker.count_epochs_like(other.tracker)
 
     def has_failed(self) -> bool:
         """Whether the latest iterator's workers are gone, so that it is not worth keeping."""

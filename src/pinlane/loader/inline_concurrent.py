@@ -12,10 +12,10 @@ from typing import Any
 from pinlane.errors import PinlaneError, WorkerError
 from pinlane.loader.fetch.concurrency import ConcurrentReader, Reading, warn_of_global_draws
 from pinlane.loader.fetch.fetcher import never_stop_iteration
-from pinlane.loader.fetch.seeding import fingerprint
 from pinlane.loader.inline import InlineProducer
 from pinlane.loader.iterator import Result, profiled
-from pinlane.loader.resume.order import Draw
+from pinlane.loader.sampling.order import IndexBatch
+from pinlane.loader.sampling.seeds import Seeds, fingerprint
 from pinlane.system import forks
 from pinlane.system.finalizers import on_death
 from pinlane.transfers.upload import Upload
@@ -27,7 +27,7 @@ _AHEAD = 4  # samples queued for each thread, so that all stay busy behind a slo
 class _Pending:
     """A batch that has been asked for and not yet handed out."""
 
-    draw: Draw
+    draw: IndexBatch
     reading: Reading
     is_collated: bool = False
     batch: Any = None
@@ -59,7 +59,7 @@ class ConcurrentInlineProducer(InlineProducer):
         if self._generation != forks.generation:
             raise PinlaneError("This iterator's threads are the parent's. Call iter() again.")
         self._wait_for_device()
-        self.epochs.before_pull(self.position)
+        self._log.before_next()
         # The trainer draws nothing while it is in here, so any change is the dataset's.
         watches = self.options.wants_repeatable and not self.recorder.warned_of_draws
         before = fingerprint() if watches else None
@@ -94,11 +94,13 @@ class ConcurrentInlineProducer(InlineProducer):
             if (draw := self.epochs.order.pull()) is None:
                 break
             draw = draw._replace(indices=copy.copy(draw.indices))  # a sampler may refill its list
-            pending.append(_Pending(draw, self._reader.start(self._wanted(draw), draw.seeds)))
+            pending.append(
+                _Pending(draw, self._reader.start(self._wanted(draw), Seeds(*draw.seeds)))
+            )
             self._queued_calls += len(pending[-1].reading.calls)
         self.handing_out = False
 
-    def _wanted(self, draw: Draw) -> Any:
+    def _wanted(self, draw: IndexBatch) -> Any:
         return draw.indices if self.options.fetch.batched else (draw.indices,)
 
     def _wait_for(self, reading: Reading) -> None:
@@ -125,7 +127,7 @@ class ConcurrentInlineProducer(InlineProducer):
         try:
             fetched = pending.reading.result()
             with contextlib.nullcontext() if fetcher.by_default else self._generators:
-                batch = fetcher.collate(fetched, self._wanted(draw), draw.seeds)
+                batch = fetcher.collate(fetched, self._wanted(draw), Seeds(*draw.seeds))
             pending.skipped, batch = fetcher.skipped, self._pinned(batch, draw, counted)
             if self._uploader is None:
                 pending.batch = batch

@@ -18,8 +18,8 @@ from pinlane.loader.fetch.fetcher import never_stop_iteration
 from pinlane.loader.fetch.samples import check_awaitable
 from pinlane.loader.options import Options
 from pinlane.loader.resume.epoch import Epochs
-from pinlane.loader.resume.order import Draw
-from pinlane.loader.resume.position import Delivered, Position
+from pinlane.loader.resume.position import Delivered, Progress
+from pinlane.loader.sampling.order import IndexBatch
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker.handle import WorkerHandle
 from pinlane.system import forks, torch_private
@@ -60,7 +60,7 @@ class Producer(ABC):
         self.delivery = delivery
         self.recorder = recorder
         self.epochs = Epochs(options)
-        self.position: Position
+        self.position: Progress
         self.reported_length: int | None = None
         self.failure: str | None = None
         """Why it can give no more batches. Ending quietly would look like a short epoch."""
@@ -71,7 +71,7 @@ class Producer(ABC):
         self._uploader: Uploader | None = None
 
     def begin(
-        self, position: Position, uploader: Uploader | None, reported_length: int | None
+        self, position: Progress, uploader: Uploader | None, reported_length: int | None
     ) -> None:
         """Begin an epoch at `position`."""
         self.handing_out = True
@@ -101,7 +101,9 @@ class Producer(ABC):
         if self._uploader is not None and self._generation == forks.generation:
             self._uploader.close()
 
-    def _count_skipped(self, result: Result, draw: Draw, skipped: list[tuple[int, Any]]) -> Result:
+    def _count_skipped(
+        self, result: Result, draw: IndexBatch, skipped: list[tuple[int, Any]]
+    ) -> Result:
         """The result of a batch that left samples out; an error once there are too many.
 
         It empties the list, which the errors' tracebacks refer to. That cycle would keep the batch.
@@ -173,6 +175,9 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
             raise StopIteration
         batch, error, delivered = result
         if error is not None:
+            if position.begins_anew(error):
+                producer.close()
+                return self._next_from_loaded_state()
             position.delivered, producer.handing_out = delivered, False
             try:
                 clear_own_frames(error)
@@ -220,6 +225,7 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         delivery = producer.delivery.options
         self._own_streams_only = delivery.uploads or delivery.current_stream
         self._producer, self._left_at = producer, 0.0
+        producer.position.follow(self)
 
     def _next_from_loaded_state(self) -> Any:
         """Some programs make their one iterator first, and load a state afterwards."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import ChainDataset, IterableDataset, default_collate, default_convert
 
-from pinlane.loader.resume.position import is_stateful
+from pinlane.loader.stateful import is_stateful
 from pinlane.system import cores, torch_private
 
 

@@ -10,8 +10,9 @@ from pinlane.loader.iterator import INTERRUPTED, Producer, Result, profiled
 from pinlane.loader.options import Options
 from pinlane.loader.pending import PendingBatch, Stager
 from pinlane.loader.resume.epoch import world
-from pinlane.loader.resume.order import Draw
+from pinlane.loader.resume.in_worker import ReportOptions
 from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.sampling.order import IndexBatch
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker.main import WorkerJob
 from pinlane.loader.worker.messages import BeginEpoch
@@ -115,17 +116,12 @@ class ParallelProducer(Producer):
             init_fn=self.options.worker_init_fn,
             num_workers=self.options.num_workers,
             world=world(),
-            track_rng=self.options.extra.track_rng,
-            snapshot_every_n_steps=self.options.extra.snapshot_every_n_steps,
+            reports=ReportOptions.of(self.options),
             epoch=self._epoch(),
         )
 
     def _epoch(self) -> BeginEpoch:
-        epochs, position = self.epochs, self.position
-        assert epochs.base_seed is not None
-        return BeginEpoch(
-            position.epoch, position.epoch_was_set, epochs.base_seed, epochs.datapipe_seed
-        )
+        return BeginEpoch(*self.epochs.for_workers(self.position))
 
     def _begin_again(self) -> None:
         """Like torch's, persistent workers first finish what an early `break` left queued."""
@@ -133,8 +129,7 @@ class ParallelProducer(Producer):
         self._wait_until(pool.is_idle)
         pool.begin_epoch(self._epoch())
         self._wait_until(pool.is_idle)
-        workers = tuple(worker.position for worker in pool.workers)
-        self.position.delivered = self.position.delivered._replace(workers=workers)
+        self.position.workers_began([worker.log.position for worker in pool.workers])
 
     def _top_up(self, room: int) -> None:
         """There is room for this many more batches."""
@@ -151,7 +146,7 @@ class ParallelProducer(Producer):
         if worker is not None and (draw := self.epochs.order.pull()) is not None:
             # They may be sent later, or again, by when the sampler may have refilled its list.
             if type(draw.indices) is list or self.options.extra.max_worker_restarts:
-                draw = Draw(copy.copy(draw.indices), *draw[1:])
+                draw = IndexBatch(copy.copy(draw.indices), *draw[1:])
             pending = PendingBatch(draw, worker)
             self._schedule.issue(pending)
             self._pool.submit(pending)
@@ -181,7 +176,7 @@ class ParallelProducer(Producer):
             self._stager.work_ahead(schedule, self._uploader, self._depth)
         error, pending.error = pending.error, None
         delivered = self.position.delivered.after(
-            pending.draw.sampler, pending.worker, pending.position, not (error or reply.ended)
+            pending.draw, pending.worker, pending.position, not (error or reply.ended)
         )
         result = Result(batch, error, delivered)
         if reply.skipped:

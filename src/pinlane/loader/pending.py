@@ -9,8 +9,8 @@ import torch
 from pinlane.loader.delivery.deliver import Delivery, Unpacked
 from pinlane.loader.delivery.unpacking import Layout, SlotBatch
 from pinlane.loader.fetch.fetcher import never_stop_iteration
-from pinlane.loader.resume.order import Draw
 from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.sampling.order import IndexBatch
 from pinlane.loader.worker.messages import Reply
 from pinlane.processes.schedule import Schedule
 from pinlane.system.sizes import KIB
@@ -24,12 +24,12 @@ _BACKGROUND_BYTES = 256 * KIB  # a smaller copy takes less time than handing it 
 class PendingBatch:
     """A batch that has been asked for and not yet handed out. Its fields fill from the top down."""
 
-    draw: Draw
+    draw: IndexBatch
     worker: int
     grant: Grant | None = None
     """Its slot, from the request until the reply."""
     reply: Reply | None = None
-    position: WorkerPosition = WorkerPosition()  # noqa: RUF009
+    position: WorkerPosition | None = None
     """Where its worker stood after making it."""
     in_slot: SlotBatch | None = None
     unpacked: Unpacked | None = None

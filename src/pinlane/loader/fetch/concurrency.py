@@ -18,7 +18,7 @@ import torch
 from pinlane.loader.collate.errors import short
 from pinlane.loader.fetch import event_loop
 from pinlane.loader.fetch.samples import Fetched, SampleReader
-from pinlane.loader.fetch.seeding import Seeds, current_seed
+from pinlane.loader.sampling.seeds import Seeds, current_seed
 from pinlane.system.warn import warn
 
 

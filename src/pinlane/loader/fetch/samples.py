@@ -10,8 +10,8 @@ from torch.utils.data import StackDataset, Subset
 
 from pinlane.loader.collate.errors import note, short
 from pinlane.loader.fetch import event_loop
-from pinlane.loader.fetch.seeding import Seeds, current_seed, seed_globals, seed_of_batch
 from pinlane.loader.options import FetchOptions
+from pinlane.loader.sampling.seeds import Seeds, current_seed, seed_globals, seed_of_batch
 from pinlane.system import cores
 
 

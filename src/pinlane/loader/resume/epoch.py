@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,18 +10,19 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
-from pinlane.loader.fetch.seeding import derive
 from pinlane.loader.options import DrawnSeed, Options
 from pinlane.loader.resume import hugging_face, randomness, repeats
-from pinlane.loader.resume.order import Order, set_epoch
 from pinlane.loader.resume.position import (
     DatasetState,
     Delivered,
-    Position,
-    SamplerPosition,
+    EpochStart,
+    Progress,
     WorkerPosition,
 )
 from pinlane.loader.resume.randomness import RngState
+from pinlane.loader.sampling.order import Order, SamplerPosition
+from pinlane.loader.sampling.parts import set_epoch
+from pinlane.loader.sampling.seeds import derive
 from pinlane.system.warn import warn
 
 
@@ -35,6 +37,16 @@ def world() -> World:
     if dist.is_available() and dist.is_initialized():
         return World(dist.get_world_size(), dist.get_rank())
     return World(1, 0)
+
+
+class WorkerEpoch(NamedTuple):
+    """What a worker must know of an epoch."""
+
+    epoch: int
+    epoch_was_set: bool
+    """Whether the dataset's `set_epoch` is to be called."""
+    base_seed: int
+    datapipe_seed: int | None
 
 
 def dataset_copies(options: Options) -> int:
@@ -57,96 +69,109 @@ class Epochs:
         self._options = options
 
     @contextlib.contextmanager
-    def begin(self, last: Position, saved: Position | None) -> Iterator[Position]:
-        """The body runs with the generators as they were at the saved epoch's first pull."""
-        position = saved or self.upcoming(last)
+    def begin(
+        self, last: Progress, asked: int | None, saved: Progress | None
+    ) -> Iterator[Progress]:
+        """Begin the epoch after `last`, or the `saved` one. `asked` is from `loader.set_epoch`.
+
+        The body runs with the generators as they were at the saved epoch's first pull.
+        """
+        progress = saved or self.upcoming(last, asked)
         if saved is not None:
             self._warn_of_refetching(saved)
-            self._warn_of_later_epoch(saved, last)
-        self._number(position, last.next_epoch)
-        if position.seed is not None:
-            self._begin_seeded(position)
-            yield position
+            self._warn_of_later_epoch(saved, last, asked)
+        self._number(progress, asked)
+        start = progress.start
+        if start.seed is not None:
+            self._begin_seeded(progress)
+            yield progress
             return
         if saved is None:
-            position.begun, position.sampler_epochs = True, self.order.epochs()
-            if position.rewind is not None and position.at_iter is not None:
-                randomness.restore(position.at_iter)
-            self._draw(position, None)
-            yield position
+            progress.begun = True
+            if start.rewind is not None and start.at_iter is not None:
+                randomness.restore(start.at_iter)
+            self._start_order(start, None)
+            yield progress
             return
         ambient = randomness.capture()
         afterwards: RngState | None = ambient
         try:
             afterwards = self._replay(saved, ambient)
             if afterwards is ambient:
-                saved.rewind = repeats.watch(saved.epoch_starts, randomness.capture())
+                rewind = repeats.watch(start.epoch_starts, randomness.capture())
+                saved.start = replace(saved.start, rewind=rewind)
             yield saved
         finally:
             if afterwards is not None:
                 randomness.restore(afterwards, but=saved.dataset_generators)
 
-    def before_pull(self, position: Position) -> None:
-        """Without workers: note the generators that the sampler's first draw will use."""
-        if self._options.extra.track_rng:
-            position.fetch_began = position.delivered.workers[0].batches, randomness.capture()
-        if position.at_first_pull is None and not position.with_workers:
-            position.at_first_pull = randomness.capture(self.order.generators)
+    def for_workers(self, progress: Progress) -> WorkerEpoch:
+        """Return what to tell the workers of the epoch that has just begun."""
+        assert self.base_seed is not None
+        start = progress.start
+        return WorkerEpoch(start.epoch, start.epoch_was_set, self.base_seed, self.datapipe_seed)
 
-    def _number(self, position: Position, asked: int | None) -> None:
+    def _number(self, progress: Progress, asked: int | None) -> None:
         """Settle the epoch's number: the one asked for, else the sampler's if that was set."""
-        if not position.begun and asked is not None:
-            position.epoch, position.epoch_was_set = asked, True
-        elif position.resumed and position.epoch_was_set:
-            set_epoch(self._options, position.epoch)
-        self.order.set_epochs(position.sampler_epochs)
-        position.sampler_epochs = self.order.epochs()
-        for sampler_epoch in position.sampler_epochs[:1]:
-            if not (position.begun or position.epoch_was_set) and (
-                sampler_epoch != position.sampler_epoch
-            ):
-                position.epoch = sampler_epoch
-            position.sampler_epoch = sampler_epoch
-        if position.resumed:
-            hugging_face.go_to_saved_epoch(self._dataset, position.delivered.workers)
+        start = progress.start
+        if not progress.begun and asked is not None:
+            start = replace(start, epoch=asked, epoch_was_set=True)
+        elif progress.loaded and start.epoch_was_set:
+            set_epoch(self._options, start.epoch)
+        self.order.set_epochs(start.sampler_epochs)
+        if epochs := self.order.epochs():
+            if not (progress.begun or start.epoch_was_set) and epochs[0] != start.sampler_epoch:
+                start = replace(start, epoch=epochs[0])
+            start = replace(start, sampler_epochs=tuple(epochs), sampler_epoch=epochs[0])
+        progress.start = start
+        if progress.loaded:
+            hugging_face.go_to_saved_epoch(self._dataset, progress.delivered.workers)
 
-    def _begin_seeded(self, position: Position) -> None:
+    def _begin_seeded(self, progress: Progress) -> None:
         """With `seed=` nothing is drawn from the trainer's generators, and so nothing replayed."""
-        key, place = derive(position.seed, position.epoch), world()
+        start, loaded = progress.start, progress.loaded
+        key, place = derive(start.seed, start.epoch), world()
         if hugging_face.is_common_stream(self._dataset):
             place = World(1, 0)
-        if position.resumed and position.at_iter is not None and self.order.generators:
+        if loaded and start.at_iter is not None and self.order.generators:
             ambient = randomness.capture()
-            randomness.restore(position.at_iter, self.order.generators)  # for their initial seeds
+            randomness.restore(start.at_iter, self.order.generators)  # for their initial seeds
             randomness.restore(ambient)
         self.base_seed = derive(key, "workers", place.rank) >> 1
         if isinstance(self._dataset, IterDataPipe):
             self.datapipe_seed = derive(key, "datapipe")
             seed_datapipe(self._dataset, self.datapipe_seed)
         self.order.key_samples(key, *place)
-        self.order.start_seeded(derive(key, "order"), position)
-        if position.rng is not None:
-            randomness.restore(position.rng)
-        position.begun, position.rng = True, None
 
-    def _replay(self, saved: Position, ambient: RngState) -> RngState | None:
-        """Returns what the global generators are to be afterwards; None to leave them be."""
-        assert saved.at_iter is not None
-        generators, when_saved = self.order.generators, saved.at_iter
-        pulled = saved.begun and (saved.with_workers or saved.delivered.sampler.position > 0)
-        randomness.restore(saved.at_iter, generators)
-        self.base_seed = saved.base_seed
-        self._draw(saved, saved.delivered.sampler.state)
+        def begin() -> None:
+            self.order.start(progress.delivered.sampler.state)
+            self._seek(progress)
+
+        self.order.start_seeded(derive(key, "order"), begin)
+        if loaded and loaded.rng is not None:
+            randomness.restore(loaded.rng)
+        progress.begun = True
+
+    def _replay(self, saved: Progress, ambient: RngState) -> RngState | None:
+        """Return the state that the global generators are to get afterwards, or None."""
+        start = saved.start
+        assert start.at_iter is not None
+        generators = self.order.generators
+        when_saved = start.at_iter
+        tracked = saved.loaded.rng if saved.loaded else None
+        pulled = saved.begun and (start.with_workers or saved.delivered.sampler.position > 0)
+        randomness.restore(start.at_iter, generators)
+        self.base_seed = start.base_seed
+        self._start_order(start, saved.delivered.sampler.state)
         if saved.at_first_pull is not None:
             randomness.restore(saved.at_first_pull, generators)
             self.order.set_epochs(saved.at_first_pull.get("sampler_epochs", []))
-        elif not saved.with_workers:
-            if saved.begun and saved.rng is not None:
-                randomness.restore(saved.rng)
-            saved.at_first_pull = randomness.capture(generators)
+        elif not start.with_workers:
+            if saved.begun and tracked is not None:
+                randomness.restore(tracked)
+            self.note_first_pull(saved)
             when_saved = saved.at_first_pull if saved.begun else when_saved
-        self.order.seek()
-        tracked, saved.rng = saved.rng, None
+        self._seek(saved)
         saved.begun = True
         if pulled:
             return tracked or ambient
@@ -154,8 +179,31 @@ class Epochs:
         # back to that moment, by us or by the trainer, must count them.
         return None if tracked or randomness.same_globals(ambient, when_saved) else ambient
 
-    def upcoming(self, last: Position) -> Position:
-        """An epoch that would begin now, after `last`."""
+    def note_first_pull(self, progress: Progress) -> None:
+        """Without workers: note the generators that the sampler's first draw will use."""
+        # A `set_epoch` that comes after `iter()` still counts then.
+        epochs = {"sampler_epochs": self.order.epochs()}
+        progress.at_first_pull = randomness.capture(self.order.generators) | epochs
+
+    def _seek(self, progress: Progress) -> None:
+        """Take the order past what has been delivered. It fetches no sample."""
+        if (loaded := progress.loaded) is None:
+            self.order.peek()
+            return
+        delivered, offset = progress.delivered, progress.start.offset
+        if loaded.resized_from is not None:
+            offset = self.order.offset_after(loaded.resized_from, offset, delivered.sampler)
+            progress.start = replace(progress.start, offset=offset)
+            yielded = self.order.divide_the_rest(offset)  # so that it reaches len() as ever
+            delivered = delivered._replace(sampler=SamplerPosition(), yielded=yielded)
+        elif offset:
+            self.order.divide_the_rest(offset)
+        reached = self.order.seek(delivered.sampler, not loaded.other_rank, loaded.old_checksum)
+        progress.delivered = delivered._replace(sampler=reached)
+        self.order.peek(loaded.ahead)
+
+    def upcoming(self, last: Progress, asked: int | None) -> Progress:
+        """Return an epoch that would begin now, after `last`."""
         workers, sampler = (WorkerPosition(),) * dataset_copies(self._options), SamplerPosition()
         if last.finished:  # a state from the middle of an abandoned epoch would skip samples
             sampler = SamplerPosition(state=self.order.sampler_state())
@@ -163,41 +211,41 @@ class Epochs:
             if last.delivered.workers and datasets_live_on:
                 ended = last.with_dataset_state().delivered.workers
                 workers = tuple(WorkerPosition(start=carried_over(worker)) for worker in ended)
+        before = last.start
         at_iter = randomness.capture(self.order.generators)
-        if last.rewind is not None:
-            at_iter = repeats.avoid(last.rewind, at_iter)
+        if before.rewind is not None:
+            at_iter = repeats.avoid(before.rewind, at_iter)
         seed = self._options.extra.seed
-        if isinstance(seed, DrawnSeed) and last.seed is not None:
-            seed = last.seed
-        return Position(
-            Delivered(workers, sampler),
-            epoch=last.epoch + 1 if last.next_epoch is None else last.next_epoch,
-            epoch_was_set=last.next_epoch is not None,
-            sampler_epoch=last.sampler_epoch,
+        if isinstance(seed, DrawnSeed) and before.seed is not None:
+            seed = before.seed
+        start = EpochStart(
+            epoch=before.epoch + 1 if asked is None else asked,
+            epoch_was_set=asked is not None,
+            sampler_epoch=before.sampler_epoch,
             seed=None if seed is None else int(seed),
             base_seed=self.base_seed,
             at_iter=at_iter,
             with_workers=self._workers > 0,
-            epoch_starts=repeats.with_epoch(last.epoch_starts, at_iter) if seed is None else [],
-            rewind=last.rewind,
+            epoch_starts=repeats.with_epoch(before.epoch_starts, at_iter) if seed is None else (),
+            rewind=before.rewind,
         )
+        return Progress(start, Delivered(workers, sampler))
 
-    def _draw(self, position: Position, sampler_state: dict[str, Any] | None) -> None:
+    def _start_order(self, start: EpochStart, sampler_state: dict[str, Any] | None) -> None:
         """Make the calls and draws of torch's `iter()`, in its order."""
         first_seed = None
         if self.base_seed is None:
             first_seed = self.datapipe_seed = self._seed_datapipe()
-            self.order.start(None if position.with_workers else sampler_state)
+            self.order.start(None if start.with_workers else sampler_state)
             self.base_seed = randomness.draw_seed(self._generator)
-        if position.salt:
-            self.base_seed = derive(self.base_seed, position.salt) >> 1
-        if position.with_workers:  # torch drops its first iterator here
+        if start.salt:
+            self.base_seed = derive(self.base_seed, start.salt) >> 1
+        if start.with_workers:  # torch drops its first iterator here
             self.order.start(sampler_state)
             seed = self._seed_datapipe()
             # New workers get the first seed.
             self.datapipe_seed = seed if first_seed is None else first_seed
-        self.order.key_samples(derive(self.base_seed, position.epoch), *world())
-        self.order.follow(position)
+        self.order.key_samples(derive(self.base_seed, start.epoch), *world())
 
     def _seed_datapipe(self) -> int | None:
         if not isinstance(self._dataset, IterDataPipe):
@@ -210,13 +258,13 @@ class Epochs:
         seed_datapipe(self._dataset, int(seed))
         return int(seed)
 
-    def _warn_of_later_epoch(self, saved: Position, last: Position) -> None:
+    def _warn_of_later_epoch(self, saved: Progress, last: Progress, asked: int | None) -> None:
         """A loop that left its epoch before the loader ended it has saved the rest of that one."""
-        if last.next_epoch is not None and saved.epoch_was_set:
-            asked, was = last.next_epoch, saved.epoch
-        elif (now := self.order.epochs()) and now[0] != last.sampler_epoch:
+        if asked is not None and saved.start.epoch_was_set:
+            was = saved.start.epoch
+        elif (now := self.order.epochs()) and now[0] != last.start.sampler_epoch:
             at_first_pull = (saved.at_first_pull or {}).get("sampler_epochs")
-            asked, was = now[0], (at_first_pull or saved.sampler_epochs or now)[0]
+            asked, was = now[0], (at_first_pull or saved.start.sampler_epochs or now)[0]
         else:
             return
         if saved.begun and asked > was:
@@ -226,7 +274,7 @@ class Epochs:
                 f"epoch. To begin epoch {asked} instead, call load_state_dict({{}}) first."
             )
 
-    def _warn_of_refetching(self, saved: Position) -> None:
+    def _warn_of_refetching(self, saved: Progress) -> None:
         workers = saved.delivered.workers
         batches = sum(w.batches for w in workers if not (w.exhausted() or w.resumable()))
         if self._iterable and batches:

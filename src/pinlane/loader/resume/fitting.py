@@ -1,13 +1,14 @@
 """Fitting a saved position to a loader that may have another rank, size or number of workers."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pinlane.loader.options import DrawnSeed, Options, can_share
 from pinlane.loader.resume import state_format
 from pinlane.loader.resume.epoch import dataset_copies, world
-from pinlane.loader.resume.position import Position, Shard, WorkerPosition
-from pinlane.loader.resume.shards import ShardedOrder
+from pinlane.loader.resume.position import Progress, WorkerPosition
 from pinlane.loader.resume.state_format import Fields
+from pinlane.loader.sampling.shards import Shard, ShardedOrder
 
 _WORKERS = ("num_workers", "persistent_workers")
 _SIZES = ("world size", "num_replicas", "batch_size")
@@ -16,45 +17,48 @@ _SIZES = ("world size", "num_replicas", "batch_size")
 class Fit(NamedTuple):
     """A position for this loader, and what the user should know about it."""
 
-    position: Position
+    progress: Progress
     warnings: list[str]
 
 
 def fit(fields: Fields, options: Options) -> Fit:
     """Raises ValueError, naming the settings, unless the loader can resume these fields exactly."""
-    position, sharded = state_format.position_of(fields), ShardedOrder.of(options)
-    was, now = fields["config"] | {"seed": position.seed}, state_format.config(options)
+    progress, sharded = state_format.progress_of(fields), ShardedOrder.of(options)
+    was, now = fields["config"] | {"seed": progress.start.seed}, state_format.config(options)
     seed = options.extra.seed
-    now["seed"] = position.seed if isinstance(seed, DrawnSeed) and was["seed"] is not None else seed
+    now["seed"] = (
+        progress.start.seed if isinstance(seed, DrawnSeed) and was["seed"] is not None else seed
+    )
     shard = None if sharded is None else sharded.shard()
     saved_shard = None if shard is None else _saved_shard(fields, shard)
     if shard is not None and saved_shard is not None:
         was["num_replicas"], now["num_replicas"] = saved_shard.replicas, shard.replicas
     changed = [name for name in now if was[name] != now[name]]
-    _refuse(changed, was, now, position, options, can_resize=saved_shard is not None)
+    _refuse(changed, was, now, progress, options, can_resize=saved_shard is not None)
 
-    position.other_rank = fields["rank"] != world().rank or saved_shard != shard
-    if position.other_rank:
-        _forget_generators(position)
+    assert progress.loaded is not None
+    if fields["rank"] != world().rank or saved_shard != shard:
+        progress.loaded = replace(progress.loaded, other_rank=True, rng=None)
+        _forget_generators(progress)
         # Another rank's bad samples must not use up this one's allowance.
-        position.delivered = position.delivered._replace(skipped=0)
+        progress.delivered = progress.delivered._replace(skipped=0)
     if shard is not None and saved_shard is not None and saved_shard.rank != shard.rank:
-        position.salt = shard.rank + 1
+        progress.start = replace(progress.start, salt=shard.rank + 1)
     if "num_replicas" in changed or "batch_size" in changed:
-        position.resized_from = saved_shard
+        progress.loaded = replace(progress.loaded, resized_from=saved_shard)
     copies = dataset_copies(options)
-    if changed or copies != len(position.delivered.workers):
+    if changed or copies != len(progress.delivered.workers):
         fresh = (WorkerPosition(),) * copies
-        position.delivered = position.delivered._replace(workers=fresh, next_worker=0)
-        if options.extra.track_rng and position.seed is None:
+        progress.delivered = progress.delivered._replace(workers=fresh, next_worker=0)
+        if options.extra.track_rng and progress.start.seed is None:
             what = _describe(changed, was, now) or "concurrency has changed"
             warning = (
                 f"Resuming in the same order, but {what}. "
                 "So random augmentation will differ from an unbroken run's, despite track_rng. "
                 "With seed= it would not."
             )
-            return Fit(position, [warning])
-    return Fit(position, _other_rank_warnings(position, fields["rank"]))
+            return Fit(progress, [warning])
+    return Fit(progress, _other_rank_warnings(progress, fields["rank"]))
 
 
 def _saved_shard(fields: Fields, shard: Shard) -> Shard:
@@ -71,7 +75,7 @@ def _refuse(
     changed: list[str],
     was: dict[str, Any],
     now: dict[str, Any],
-    position: Position,
+    progress: Progress,
     options: Options,
     can_resize: bool,
 ) -> None:
@@ -82,7 +86,7 @@ def _refuse(
     elif not can_resize:
         why = "Only torch's DistributedSampler can divide the rest of an epoch anew."
         reasons |= dict.fromkeys(_SIZES, why)
-    elif not options.in_order and position.begun:
+    elif not options.in_order and progress.begun:
         why = "With in_order=False one rank cannot tell which samples the others have had."
         reasons |= dict.fromkeys(_SIZES, why)
     if refused := [name for name in changed if name in reasons or name not in (*_WORKERS, *_SIZES)]:
@@ -98,21 +102,21 @@ def _describe(names: list[str], was: dict[str, Any], now: dict[str, Any]) -> str
     return "; ".join(f"{name} was {was[name]!r} and is now {now[name]!r}" for name in names)
 
 
-def _forget_generators(position: Position) -> None:
+def _forget_generators(progress: Progress) -> None:
     """Another rank's would give both the same augmentation and dropout."""
-    position.rng = None
-    for worker in position.delivered.workers:
+    for worker in progress.delivered.workers:
         for state in filter(None, (worker.start, worker.now)):
             rng = state.pop("rng", None)
             if rng is not None and state.get("since") is not None:
                 state["replay_rng"] = rng
 
 
-def _other_rank_warnings(position: Position, saved_rank: int) -> list[str]:
+def _other_rank_warnings(progress: Progress, saved_rank: int) -> list[str]:
     """Some trainers give every rank the state of the first, which is enough for a position."""
-    workers = position.delivered.workers
+    workers = progress.delivered.workers
     own_state = any(worker.resumable() or "dataset" in (worker.start or {}) for worker in workers)
-    if not (position.other_rank and (own_state or position.delivered.ahead)):
+    loaded = progress.loaded
+    if not (loaded and loaded.other_rank and (own_state or loaded.ahead)):
         return []
     what = "dataset's state" if own_state else "out-of-order position"
     return [

@@ -21,18 +21,6 @@ def is_common_stream(dataset: object) -> bool:
     return ("accelerate.data_loader", "IterableDatasetShard") in names
 
 
-def samples_skipped(sampler: Any) -> int:
-    """How many of this rank's samples Accelerate's `skip_first_batches` leaves out."""
-    kind = type(sampler)
-    if (kind.__module__, kind.__name__) != ("accelerate.data_loader", "SkipBatchSampler"):
-        return 0
-    whole = sampler.batch_sampler
-    size = getattr(whole, "batch_size", None) or 0
-    if getattr(whole, "split_batches", False):
-        size //= whole.num_processes
-    return int(sampler.skip_batches * size) + samples_skipped(whole)
-
-
 def streams_in(dataset: Any) -> list[Any]:
     """The dataset if it is a stream of `datasets`, or else those that it wraps."""
     kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)

@@ -1,13 +1,13 @@
 """How far the user has got in an epoch. What the workers have prefetched is not part of it."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from types import MappingProxyType
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pinlane.loader.resume.randomness import RngState
+from pinlane.loader.sampling.order import IndexBatch, SamplerPosition
+from pinlane.loader.sampling.shards import Shard
 
 DatasetState = dict[str, Any]
 """One copy of a dataset, with any of these keys:
@@ -17,29 +17,6 @@ DatasetState = dict[str, Any]
 - "rng": the global generators. "replay_rng" is the same, but is put back only for a replay.
 - "taken_after": how many batches it had given. "since" describes later ones, for a replay.
 """
-
-
-def is_stateful(obj: object) -> bool:
-    """Whether it saves its position by torchdata's convention."""
-    if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
-        return False
-    function = getattr(obj.state_dict, "__func__", None)
-    return function is None or _saves_a_position(function)
-
-
-@lru_cache
-def _saves_a_position(function: Any) -> bool:
-    """Not if it wants arguments. A module's state is its weights, a TensorDict's all its data."""
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        return False
-    return not str(function.__module__).startswith(("torch.nn.", "tensordict."))
-
-
-def unsaved(part: str, error: Exception) -> DatasetState:
-    """Stands in for a state. torch never asks for one, so only a resume or restart may fail."""
-    return {"error": f"The {part}'s state_dict() could not be saved: {error!r}."}
 
 
 class WorkerPosition(NamedTuple):
@@ -76,58 +53,60 @@ class WorkerPosition(NamedTuple):
         return bool({"dataset", "iterator"} & (self.now or {}).keys())
 
 
-class SamplerPosition(NamedTuple):
-    """The sampler just after it gave a batch of indices."""
-
-    position: int = 0
-    """How many batches it has given."""
-    checksum: int = 0
-    """Of all their indices, to prove that a replay repeats them."""
-    state: dict[str, Any] | None = None
-    """Where the sampler has a `state_dict`."""
-    samples: int = 0
-    """How many indices those batches held."""
-
-
 class Delivered(NamedTuple):
     """What the user has received. It is replaced whole, so it is never seen half updated."""
 
     workers: tuple[WorkerPosition, ...] = ()
     sampler: SamplerPosition = SamplerPosition()
-    """The last of the batches that have all been delivered."""
-    ahead: Mapping[int, SamplerPosition | None] = MappingProxyType({})
-    """Later ones that `in_order=False` has delivered. None for those of a loaded state."""
+    """The sampler after the last batch that has no undelivered batch before it."""
+    runs: tuple[tuple[int, SamplerPosition], ...] = ()
+    """Stretches of later batches that `in_order=False` has delivered, one after each gap.
+
+    Each is the number of the batch before the stretch, and the sampler after its last batch.
+    """
     yielded: int = 0
     next_worker: int = 0
     skipped: int = 0
     """How many samples have been left out."""
 
     def after(
-        self, sampler: SamplerPosition, worker: int, position: WorkerPosition, yielded: bool
+        self, batch: IndexBatch, worker: int, position: WorkerPosition | None, yielded: bool
     ) -> "Delivered":
-        """With one more result, from this worker. `yielded` is false if it was no batch."""
-        workers = (*self.workers[:worker], position, *self.workers[worker + 1 :])
-        if not self.ahead and sampler.position == self.sampler.position + 1:
-            count = self.yielded + yielded
-            return Delivered(workers, sampler, self.ahead, count, worker + 1, self.skipped)
-        return self.reaching(sampler)._replace(
-            workers=workers, yielded=self.yielded + yielded, next_worker=worker + 1
-        )
+        """Return this with one more result.
 
-    def reaching(self, sampler: SamplerPosition) -> "Delivered":
-        """With this batch of indices counted as done, in or out of order."""
-        ahead, last = {**self.ahead, sampler.position: sampler}, self.sampler
-        while following := ahead.get(last.position + 1):
-            last = following
-            del ahead[last.position]
-        return self._replace(sampler=last, ahead=ahead)
+        Args:
+            batch: The indices that were fetched.
+            worker: Who fetched them.
+            position: That worker's position afterwards. None where any worker may take any batch.
+            yielded: False for an error, or for the end of a worker's stream.
+        """
+        workers, sampler, runs, count, next_worker, skipped = self
+        if position is not None:
+            workers = (*workers[:worker], position, *workers[worker + 1 :])
+            next_worker = worker + 1
+        if not runs and batch.follows == sampler.position:
+            sampler = batch.sampler
+        else:
+            sampler, runs = self._joined(batch)
+        # The same as calling the class, without the Python call that this makes.
+        fields = (workers, sampler, runs, count + yielded, next_worker, skipped)
+        return tuple.__new__(Delivered, fields)
 
-
-class Shard(NamedTuple):
-    """A DistributedSampler's `num_replicas` and `rank`."""
-
-    replicas: int
-    rank: int
+    def _joined(
+        self, batch: IndexBatch
+    ) -> tuple[SamplerPosition, tuple[tuple[int, SamplerPosition], ...]]:
+        """Return `sampler` and `runs` with a batch that came out of order."""
+        runs = dict(self.runs)
+        last = runs.pop(batch.sampler.position, batch.sampler)
+        if batch.follows == self.sampler.position:
+            return last, tuple(runs.items())
+        for before, end in self.runs:
+            if end.position == batch.follows:
+                runs[before] = last
+                break
+        else:
+            runs[batch.follows] = last
+        return self.sampler, tuple(runs.items())
 
 
 class Rewind(NamedTuple):
@@ -137,55 +116,99 @@ class Rewind(NamedTuple):
     instead: RngState
 
 
-@dataclass
-class Position:
-    """One epoch: how it began, and what has been delivered of it."""
+@dataclass(frozen=True)
+class EpochStart:
+    """How an epoch began: all that its order and its seeds depend on."""
 
-    delivered: Delivered = Delivered()  # noqa: RUF009
-    begun: bool = False
-    finished: bool = False
     epoch: int = -1
     epoch_was_set: bool = False
     """Whether `loader.set_epoch` chose the epoch, so that the dataset is told it too."""
     sampler_epoch: int = 0
     """The sampler's own epoch when this one began. A change means that the user has set it."""
+    sampler_epochs: tuple[int, ...] = ()
     seed: int | None = None
-    next_epoch: int | None = None
-    """What `loader.set_epoch` has asked for since this epoch began."""
     base_seed: int | None = None
-    """Of persistent workers that an earlier epoch started."""
-    sampler_epochs: list[int] = field(default_factory=list)
+    """The seed of persistent workers that an earlier epoch started."""
     at_iter: RngState | None = None
-    at_first_pull: RngState | None = None
-    """Without workers, the trainer runs between `iter()` and the sampler's first draw."""
-    rng: RngState | None = None
-    """The trainer's generators, to be put back when resuming with `track_rng`."""
+    """The global generators and the samplers' when `iter()` was called."""
     with_workers: bool = False
     """Whether the order was drawn as torch's loader draws it when it has workers."""
     salt: int = 0
     """If set, it makes the workers' seeds differ from those of the rank that saved the state."""
     offset: int = 0
     """How many samples all ranks had taken when the job last changed its size."""
-    epoch_starts: list[int] = field(default_factory=list)
-    """Marks of the global generators at the start of each epoch so far."""
+    epoch_starts: tuple[int, ...] = ()
+    """Fingerprints of the global generators at the start of each epoch so far."""
+    rewind: Rewind | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What only an epoch that comes from a saved state has."""
+
+    ahead: frozenset[int] = frozenset()
+    """The numbers of the batches that had been delivered out of order."""
+    rng: RngState | None = None
+    """With `track_rng`, the trainer's generators when the state was saved."""
     old_checksum: bool = False
     """Whether the sampler's checksum is that of format version 1."""
-    rewind: Rewind | None = None
     resized_from: Shard | None = None
-    resumed: bool = False
     other_rank: bool = False
+
+
+@dataclass(slots=True)
+class Progress:
+    """One epoch: how it began, and what has been delivered of it.
+
+    An iterator sets `previous`, `delivered` and `finished`. The rest belongs to this folder.
+    """
+
+    start: EpochStart = EpochStart()
+    delivered: Delivered = Delivered()  # noqa: RUF009
     previous: Delivered | None = None
-    """Before the latest batch."""
+    """`delivered` before the latest batch."""
+    loaded: Loaded | None = None
+    begun: bool = False
+    finished: bool = False
+    """Whether the iterator has raised StopIteration."""
     overruled: bool = False
     """Whether a state has been loaded since this epoch began."""
+    at_first_pull: RngState | None = None
+    """Without workers, the trainer runs between `iter()` and the sampler's first draw."""
     ask_dataset: Callable[[int | None], DatasetState | None] | None = None
     """Without workers: `InlineSnapshots.present_state`."""
     dataset_generators: frozenset[str] = frozenset()
     """Without workers: the global generators that are part of the dataset's loaded state."""
     fetch_began: tuple[int, RngState] | None = None
     """With `track_rng` and no workers: the batches and the generators before the latest fetch."""
+    iterator: Callable[[], object] | None = None
+    """A weak reference to the iterator that the user holds."""
 
-    def with_dataset_state(self) -> "Position":
+    def follow(self, iterator: object) -> None:
+        """Note the user's iterator. Dropping it after the last batch ends the epoch."""
+        self.iterator = weakref.ref(iterator)
+
+    def worker_start(self, number: int) -> WorkerPosition:
+        """Return the position that a new worker with this number begins from."""
+        workers = self.delivered.workers
+        return workers[min(number, len(workers) - 1)]  # workers that share batches have one
+
+    def workers_began(self, positions: list[WorkerPosition]) -> None:
+        """Note where persistent workers that take turns stand at the start of this epoch."""
+        self.delivered = self.delivered._replace(workers=tuple(positions))
+
+    def begins_anew(self, error: BaseException) -> bool:
+        """Whether the iterator should begin a whole epoch in place of raising a batch's error."""
+        return False
+
+    def ahead(self) -> list[int]:
+        """Return the numbers of the batches that have been delivered out of order."""
+        numbers = set(self.loaded.ahead if self.loaded else ())
+        for before, last in self.delivered.runs:
+            numbers.update(range(before + 1, last.position + 1))
+        return sorted(n for n in numbers if n > self.delivered.sampler.position)
+
+    def with_dataset_state(self) -> "Progress":
         """With the present state of a dataset that lives in this process, if that matches."""
         if self.ask_dataset is None:
             return self

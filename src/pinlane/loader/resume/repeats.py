@@ -7,21 +7,21 @@ to where the resumed epoch's draws had left it.
 
 from collections import Counter
 
-from pinlane.loader.fetch.seeding import derive
 from pinlane.loader.resume.position import Rewind
 from pinlane.loader.resume.randomness import RngState
+from pinlane.loader.sampling.seeds import derive
 
 _KEPT = 512  # marks of the first epochs, and as many of the latest
 
 
-def with_epoch(marks: list[int], at_iter: RngState) -> list[int]:
+def with_epoch(earlier: tuple[int, ...], at_iter: RngState) -> tuple[int, ...]:
     """The marks of earlier epochs, and those of one that begins with these generators."""
-    marks = marks + [mark for mark in _marks(at_iter).values() if marks.count(mark) < 2]
+    marks = [*earlier, *(mark for mark in _marks(at_iter).values() if earlier.count(mark) < 2)]
     del marks[_KEPT:-_KEPT]
-    return marks
+    return tuple(marks)
 
 
-def watch(marks: list[int], after_replay: RngState) -> Rewind:
+def watch(marks: tuple[int, ...], after_replay: RngState) -> Rewind:
     """A mark that is there twice is of a generator that is idle, or is reseeded on purpose."""
     return Rewind({mark for mark, count in Counter(marks).items() if count == 1}, after_replay)
 

@@ -1,5 +1,6 @@
 """When a dataset's own state is taken. A resume fetches the batches since then again."""
 
+import copy
 import io
 import pickle
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from typing import Any
 
 from pinlane.loader.options import Options
 from pinlane.loader.resume import randomness
-from pinlane.loader.resume.order import Draw
-from pinlane.loader.resume.position import DatasetState, Position, WorkerPosition, unsaved
+from pinlane.loader.resume.position import DatasetState, Progress, WorkerPosition
+from pinlane.loader.sampling.order import IndexBatch
+from pinlane.loader.stateful import unsaved
 
 _SMALL_BYTES, _QUICK_SECONDS = 8192, 200e-6  # a state within both is taken at every batch
 _MOST_KEPT = 1024  # batches whose generators are kept for a replay, at 13 KB each
@@ -77,8 +79,8 @@ class InlineSnapshots:
         state = self._ask() if self._begun == batches else None
         return state if self._begun == batches else None  # another thread may be in `next()`
 
-    def before_fetch(self, position: Position, draw: Draw) -> None:
-        worker = position.delivered.workers[0]
+    def before_fetch(self, progress: Progress, batch: IndexBatch) -> None:
+        worker = progress.delivered.workers[0]
         is_full = self._shares_generators and worker.behind() >= _MOST_KEPT
         if self._first < self._begun == worker.batches and (self._snapshots.is_due() or is_full):
             try:
@@ -87,9 +89,9 @@ class InlineSnapshots:
             finally:
                 self._is_taking = False
             worker = worker._replace(now=unpack(state))
-            position.delivered = position.delivered._replace(workers=(worker,))
+            progress.delivered = progress.delivered._replace(workers=(worker,))
         if worker.now and "since" in worker.now:
-            note_batch(worker, None if self._fetch.iterable else draw, self._generators(worker))
+            note_batch(worker, None if self._fetch.iterable else batch, self._generators(worker))
         self._begun = worker.batches + 1
 
     def _generators(self, worker: WorkerPosition) -> randomness.RngState | None:
@@ -105,13 +107,13 @@ class InlineSnapshots:
         return now if self._shares_generators else None
 
 
-def note_batch(worker: WorkerPosition, draw: Draw | None, rng: Any = None) -> None:
+def note_batch(worker: WorkerPosition, batch: IndexBatch | None, rng: Any = None) -> None:
     """Keep what it takes to fetch the worker's next batch again, if a snapshot will not follow.
 
     Positions share the list, which only grows. Each reads as much as it is `behind()`.
     """
     if (since := (worker.now or {}).get("since")) is not None:
-        fetch = None if draw is None else [draw.indices, list(draw.seeds)]
+        fetch = None if batch is None else [copy.copy(batch.indices), list(batch.seeds)]
         since[worker.behind() :] = [[fetch, rng]]
 
 

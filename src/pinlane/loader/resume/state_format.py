@@ -13,8 +13,10 @@ from pinlane.errors import PinlaneError
 from pinlane.loader.options import Options
 from pinlane.loader.resume import checksums, version_1
 from pinlane.loader.resume.epoch import world
-from pinlane.loader.resume.position import Delivered, Position, SamplerPosition, WorkerPosition
-from pinlane.loader.resume.shards import ShardedOrder
+from pinlane.loader.resume.position import Delivered, EpochStart, Loaded, Progress, WorkerPosition
+from pinlane.loader.resume.randomness import RngState
+from pinlane.loader.sampling.order import SamplerPosition
+from pinlane.loader.sampling.shards import ShardedOrder
 
 FORMAT = "pinlane.DataLoader"
 VERSION = 2
@@ -22,19 +24,29 @@ VERSION = 2
 Fields = dict[str, Any]
 """A state's content, without its format, version and seal."""
 
-_OF_POSITION = (
-    *("begun", "epoch", "epoch_was_set", "sampler_epoch", "sampler_epochs", "seed", "base_seed"),
-    *("salt", "offset", "with_workers", "epoch_starts", "old_checksum"),
+_OF_START = (
+    *("epoch", "epoch_was_set", "sampler_epoch", "seed", "base_seed"),
+    *("salt", "offset", "with_workers"),
 )
 _GENERATORS = ("at_iter", "at_first_pull", "rng")
 _NAMES = (
     *("config", "rank", "shard", "yielded", "next_worker", "skipped", "ahead", "sampler"),
-    *("streams", *_OF_POSITION, *_GENERATORS),
+    *(
+        "streams",
+        "begun",
+        "sampler_epochs",
+        "epoch_starts",
+        "old_checksum",
+        *_OF_START,
+        *_GENERATORS,
+    ),
 )
 
 
-def fields_of(position: Position, options: Options) -> Fields:
-    workers, sampler, ahead, yielded, next_worker, skipped = position.delivered
+def fields_of(progress: Progress, options: Options, rng: RngState | None) -> Fields:
+    """Describe an epoch. `rng` is the trainer's generators, for `track_rng`."""
+    start = progress.start
+    workers, sampler, _, yielded, next_worker, skipped = progress.delivered
     for error in ((sampler.state or {}).get("error"), *map(WorkerPosition.error, workers)):
         if error:
             raise PinlaneError(f"{error} Make it return plain data, or the loader cannot resume.")
@@ -46,23 +58,41 @@ def fields_of(position: Position, options: Options) -> Fields:
         "yielded": yielded,
         "next_worker": next_worker,
         "skipped": skipped,
-        "ahead": sorted(ahead),
+        "ahead": progress.ahead(),
         "sampler": sampler._asdict(),
         "streams": [worker.without_later_batches()._asdict() for worker in workers],
-    } | {name: getattr(position, name) for name in (*_OF_POSITION, *_GENERATORS)}
+        "begun": progress.begun,
+        "sampler_epochs": list(start.sampler_epochs),
+        "epoch_starts": list(start.epoch_starts),
+        "old_checksum": False,
+        "at_iter": start.at_iter,
+        "at_first_pull": progress.at_first_pull,
+        "rng": rng,
+    } | {name: getattr(start, name) for name in _OF_START}
 
 
-def position_of(fields: Fields) -> Position:
+def progress_of(fields: Fields) -> Progress:
     delivered = Delivered(
         workers=tuple(WorkerPosition(**worker) for worker in fields["streams"]),
         sampler=SamplerPosition(**fields["sampler"]),
-        ahead=dict.fromkeys(fields["ahead"]),
         yielded=fields["yielded"],
         next_worker=fields["next_worker"],
         skipped=fields["skipped"],
     )
-    own = {name: fields[name] for name in (*_OF_POSITION, *_GENERATORS)}
-    return Position(delivered, resumed=True, **own)
+    start = EpochStart(
+        sampler_epochs=tuple(fields["sampler_epochs"]),
+        epoch_starts=tuple(fields["epoch_starts"]),
+        at_iter=fields["at_iter"],
+        **{name: fields[name] for name in _OF_START},
+    )
+    loaded = Loaded(frozenset(fields["ahead"]), fields["rng"], fields["old_checksum"])
+    return Progress(
+        start,
+        delivered,
+        loaded=loaded,
+        begun=fields["begun"],
+        at_first_pull=fields["at_first_pull"],
+    )
 
 
 def config(options: Options) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from pinlane.loader.options import Options, check_integer
 from pinlane.loader.resume import fitting, randomness, state_format
 from pinlane.loader.resume.epoch import Epochs
-from pinlane.loader.resume.order import set_epoch
-from pinlane.loader.resume.position import Position
+from pinlane.loader.resume.position import EpochStart, Progress
+from pinlane.loader.sampling.parts import set_epoch
 from pinlane.system.warn import warn
 
 
@@ -41,28 +41,39 @@ class Tracker:
     """Knows where the latest iterator stands, and where the next one is to begin."""
 
     def __init__(self) -> None:
-        self.position = Position(finished=True)
+        self.progress = Progress(finished=True)
+        self._asked: int | None = None
+        """What `loader.set_epoch` has asked for since the latest epoch began."""
         self.loaded: dict[str, Any] | None = None
         """A state that the next epoch will resume from."""
         self._persistent: Callable[[], Epochs | None] = lambda: None
 
     @contextlib.contextmanager
-    def begin(self, options: Options, epochs: Epochs) -> Iterator[Position]:
-        """Give the position of a new epoch, which becomes the latest if the block succeeds."""
+    def begin(self, options: Options, epochs: Epochs) -> Iterator[Progress]:
+        """Give the progress of a new epoch, which becomes the latest if the block succeeds."""
         saved = None
         if self.loaded is not None:
-            saved = fitting.fit(state_format.read(self.loaded), options).position
-        with epochs.begin(self.position, saved) as position:
-            yield position
-        self.position.overruled, self.position, self.loaded = False, position, None
+            saved = fitting.fit(state_format.read(self.loaded), options).progress
+        with epochs.begin(self.progress, self._asked, saved) as progress:
+            yield progress
+        # One step, for Ctrl-C.
+        self.progress.overruled, self.progress, self.loaded = False, progress, None
+        self._asked = None
         if options.persistent_workers:
             self._persistent = weakref.ref(epochs)
 
     def set_epoch(self, options: Options, epoch: int) -> None:
         """Choose the next epoch's number, and tell the sampler and the dataset."""
         check_integer("epoch", epoch, least=0)
-        self.position.next_epoch = epoch = int(epoch)
+        self._asked = epoch = int(epoch)
         set_epoch(options, epoch)
+
+    def count_epochs_like(self, other: "Tracker") -> None:
+        """Give the next epoch the number and the seed that the other tracker's next would have."""
+        last = other.progress.start
+        start = EpochStart(epoch=last.epoch, sampler_epoch=last.sampler_epoch, seed=last.seed)
+        self.progress = Progress(start, finished=True)
+        self._asked = other._asked
 
     def forget_workers(self) -> None:
         """The persistent workers have ended, so the next epoch draws a new seed for its own."""
@@ -71,36 +82,38 @@ class Tracker:
     def state_dict(self, options: Options) -> dict[str, Any]:
         if (loaded := self.loaded) is not None:
             return state_format.write(state_format.read(loaded), options)
-        moment, position = _moment.get(), dataclasses.replace(self.position)
-        if moment.before_latest_batch and not position.finished:
-            position.delivered = position.previous or position.delivered
-        if position.finished or moment.start_of_epoch is not None:
-            position = self._next_epoch(options, position, moment.start_of_epoch)
+        moment, progress = _moment.get(), dataclasses.replace(self.progress)
+        if moment.before_latest_batch and not progress.finished:
+            progress.delivered = progress.previous or progress.delivered
+        if progress.finished or moment.start_of_epoch is not None:
+            progress = self._next_epoch(options, progress, moment.start_of_epoch)
         else:
-            position = position.with_dataset_state()
+            progress = progress.with_dataset_state()
+        rng = None
         if options.extra.track_rng:
-            position.rng = position.rng_before_fetch() or randomness.capture()
-        return state_format.write(state_format.fields_of(position, options), options)
+            rng = progress.rng_before_fetch() or randomness.capture()
+        return state_format.write(state_format.fields_of(progress, options, rng), options)
 
     def load_state_dict(self, options: Options, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and not state:
-            self.loaded, self.position.overruled = None, False
+            self.loaded, self.progress.overruled = None, False
             return
         fields = state_format.read(state)
         loaded = state_format.write(fields, options)
         for warning in fitting.fit(fields, options).warnings:
             warn(warning)
         self.loaded = loaded
-        self.position.overruled = True
+        self.progress.overruled = True
 
-    def _next_epoch(self, options: Options, last: Position, number: int | None) -> Position:
+    def _next_epoch(self, options: Options, last: Progress, number: int | None) -> Progress:
         epochs = self._persistent() or Epochs(options)
         if not last.finished:
             last = dataclasses.replace(last, finished=last.delivered.yielded == _length(options))
-        position = epochs.upcoming(last)
+        progress = epochs.upcoming(last, self._asked)
         if number is not None:
-            position.sampler_epochs = [number for _ in epochs.order.epochs()]
-        return position
+            numbers = tuple(number for _ in epochs.order.epochs())
+            progress.start = dataclasses.replace(progress.start, sampler_epochs=numbers)
+        return progress
 
 
 def _length(options: Options) -> int:

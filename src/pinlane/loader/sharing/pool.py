@@ -94,7 +94,9 @@ class SharingPool(WorkerPool):
             self._tell_all(Resize(count))
         else:
             self._job = dataclasses.replace(self._job, num_workers=count)
-            self._launch([Worker(n, WorkerPosition()) for n in range(self.count, count)])
+            self._launch(
+                [Worker(n, self._job.fetch, WorkerPosition()) for n in range(self.count, count)]
+            )
         self._changing = was_changing
 
     def submit(self, pending: PendingBatch) -> None:

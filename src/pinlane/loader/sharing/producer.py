@@ -65,12 +65,12 @@ class SharingProducer(ParallelProducer):
         count = self.options.num_workers
         if self._scaler is not None:
             count = self.recorder.chosen_workers = self.recorder.chosen_workers or count
-        return [WorkerPosition()] * count
+        return [self.position.worker_start(number) for number in range(count)]
 
     def _job(self) -> SharingJob:
         watches = self.options.wants_repeatable and self.options.fetch.concurrency > 1
         job = SharingJob(**vars(super()._job()), watches_draws=watches)
-        return dataclasses.replace(job, track_rng=False, num_workers=len(self._first_workers()))
+        return dataclasses.replace(job, num_workers=len(self._first_workers()))
 
     def _begin_again(self) -> None:
         self._pool.begin_epoch(self._epoch())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pinlane.loader.fetch.concurrency import ConcurrentReader, Reading
 from pinlane.loader.fetch.samples import Fetched
-from pinlane.loader.fetch.seeding import Seeds, fingerprint
+from pinlane.loader.sampling.seeds import Seeds, fingerprint
 from pinlane.loader.sharing import pieces
 from pinlane.loader.sharing.files import Board, Entry, Ticket, take_ticket
 from pinlane.loader.sharing.messages import (

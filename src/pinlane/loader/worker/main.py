@@ -16,13 +16,11 @@ from pinlane.loader.collate.errors import note, short
 from pinlane.loader.delivery.batch_format import PackedBatch
 from pinlane.loader.delivery.packing import Packer
 from pinlane.loader.fetch.fetcher import END, Fetcher
-from pinlane.loader.fetch.seeding import Seeds, derive
 from pinlane.loader.options import FetchOptions
-from pinlane.loader.resume import randomness
-from pinlane.loader.resume.epoch import World, carried_over, seed_datapipe
-from pinlane.loader.resume.order import set_dataset_epoch
+from pinlane.loader.resume.epoch import World
+from pinlane.loader.resume.in_worker import Reporter, ReportOptions
 from pinlane.loader.resume.position import WorkerPosition
-from pinlane.loader.resume.snapshots import Snapshots, pickled
+from pinlane.loader.sampling.seeds import Seeds
 from pinlane.loader.worker import messages
 from pinlane.loader.worker.messages import BeginEpoch, FetchBatch, Reply
 from pinlane.processes.channel import WorkerEnd
@@ -47,8 +45,7 @@ class WorkerJob:
     init_fn: Callable[[int], None] | None
     num_workers: int
     world: World
-    track_rng: bool
-    snapshot_every_n_steps: int | None
+    reports: ReportOptions
     epoch: BeginEpoch
     """The epoch that a new worker joins."""
 
@@ -81,58 +78,46 @@ class BatchMaker:
         else:
             fetch = dataclasses.replace(job.fetch, collate_fn=self._custom)
             self.fetcher = Fetcher(fetch, Collator(None, None, in_worker=True))
-        self._ended = False
+        self._reporter = Reporter(self.fetcher, start.id, job.reports)
         self.broken: Failure | None = None
         """Set when the worker could not start. Every batch then gets this error."""
-        self._count_from(start.position.batches)
         self._set_up(start.position)
 
     def _set_up(self, position: WorkerPosition) -> None:
-        job, dataset, number = self._job, self._job.fetch.dataset, self._id
         keep_freed_memory()
         torch.set_num_threads(1)
-        randomness.seed_worker(job.epoch.base_seed, number)
         try:
-            stream_seed = self._enter(job.epoch)
-            if isinstance(dataset, IterDataPipe | MapDataPipe):
-                size, rank = job.world
-                apply_sharding(dataset, job.num_workers * size, number * size + rank)
-            if job.init_fn is not None:
-                job.init_fn(number)
-            self.fetcher.begin(position, stream_seed)
+            self._set_worker_info(self._job.epoch)
+            self._reporter.start(self._job.epoch, position, self._init)
         except Exception as error:
             note(error, "While starting the worker, before any index was fetched.")
-            self.broken = Failure.of(error, number)
+            self.broken = Failure.of(error, self._id)
 
-    def _enter(self, epoch: BeginEpoch) -> int:
-        """Tell torch and the dataset of the epoch. Returns the seed of this worker's stream."""
+    def _init(self) -> None:
+        job, dataset = self._job, self._job.fetch.dataset
+        if isinstance(dataset, IterDataPipe | MapDataPipe):
+            size, rank = job.world
+            apply_sharding(dataset, job.num_workers * size, self._id * size + rank)
+        if job.init_fn is not None:
+            job.init_fn(self._id)
+
+    def _set_worker_info(self, epoch: BeginEpoch) -> None:
         job, dataset, number = self._job, self._job.fetch.dataset, self._id
         torch_private.set_worker_info(
             id=number, num_workers=job.num_workers, seed=epoch.base_seed + number, dataset=dataset
         )
-        if epoch.epoch_was_set:
-            set_dataset_epoch(dataset, epoch.epoch)
-        if epoch.datapipe_seed is not None:
-            seed_datapipe(dataset, epoch.datapipe_seed)
-        return derive(epoch.base_seed, epoch.epoch, number)
 
     def begin_epoch(self, request: BeginEpoch) -> Reply:
         """The reply has the state that the dataset takes into the new epoch."""
         if self.broken is not None:
             return Reply()
         try:
-            state = self.fetcher.dataset_state(rng=True)
-            if self._job.fetch.iterable and not self._ended:
-                state.pop("dataset", None)  # from the middle of an abandoned epoch
-            start = pickled(carried_over(WorkerPosition(now=state)))
-            self._ended = False
-            self._count_from(0)
-            self.fetcher.begin(WorkerPosition(), self._enter(request))
+            self._set_worker_info(request)
+            return Reply(dataset_state=self._reporter.begin_again(request))
         except Exception as error:
             note(error, "While starting an epoch, before any index was fetched.")
             self.broken = Failure.of(error, self._id)
             return Reply()
-        return Reply(dataset_state=start)
 
     def learn_slots(self, request: FetchBatch, channel: WorkerEnd) -> None:
         if request.live_slots is not None:
@@ -159,7 +144,6 @@ class BatchMaker:
             if self.fetcher.skipped:
                 skipped = [(at, Failure.of(error, self._id)) for at, error in self.fetcher.skipped]
                 self.fetcher.skipped.clear()  # the errors refer to this very list
-            self._ended = packed is None
         except Exception as error:
             failure = Failure.of(error, self._id)
         self._packer.clear(sent=packed is not None)
@@ -167,22 +151,8 @@ class BatchMaker:
         if packed is not None:
             self._custom.adapt(self._packer.copied_bytes, self._packer.placed_bytes, kept)
         ended = packed is None and failure is None
-        return Reply(packed, failure, ended, self._state(ended), skipped, self.fetcher.timing)
-
-    def _count_from(self, batches: int) -> None:
-        self._batches = batches
-        self._snapshots = Snapshots(self._job.snapshot_every_n_steps, self._job.num_workers)
-
-    def _state(self, ended: bool) -> bytes | None:
-        """What a resume or a replacement needs after this batch. None if the last will do."""
-        job, fetcher = self._job, self.fetcher
-        self._batches += not ended
-        if not fetcher.is_stateful():
-            return pickled(fetcher.dataset_state(rng=True)) if job.track_rng or ended else None
-        if not (self._snapshots.is_due() or fetcher.has_run_out()):
-            return None
-        ask = functools.partial(fetcher.dataset_state, rng=False)
-        return self._snapshots.take(ask, self._batches, job.track_rng or job.fetch.seeded or ended)
+        report = self._reporter.after_batch(ended)
+        return Reply(packed, failure, ended, report, skipped, self.fetcher.timing)
 
     def _pack(self, batch: Any, indices: Any) -> PackedBatch | None:
         """None when an iterable dataset has run out."""

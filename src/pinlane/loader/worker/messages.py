@@ -10,18 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from pinlane.loader.delivery.batch_format import PackedBatch
+from pinlane.loader.resume.epoch import WorkerEpoch
 from pinlane.loader.stats import Timing
 from pinlane.processes.exceptions import Failure
 
 
-class BeginEpoch(NamedTuple):
-    """What a worker must know of an epoch. As a request, it begins one in a persistent worker."""
-
-    epoch: int
-    epoch_was_set: bool
-    """Whether the dataset's `set_epoch` is to be called."""
-    base_seed: int
-    datapipe_seed: int | None
+class BeginEpoch(WorkerEpoch):
+    """A request: begin an epoch in a persistent worker."""
 
 
 class FetchBatch(NamedTuple):

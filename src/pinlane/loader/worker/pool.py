@@ -11,9 +11,10 @@ from time import monotonic
 from pinlane.errors import WorkerError
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.delivery.unpacking import Layout
-from pinlane.loader.options import Options
+from pinlane.loader.options import FetchOptions, Options
 from pinlane.loader.pending import PendingBatch
 from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.resume.worker_log import WorkerLog
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker.main import WorkerJob, WorkerStart
 from pinlane.loader.worker.messages import BeginEpoch, Reply
@@ -27,11 +28,12 @@ from pinlane.transport.slot import Grant
 class Worker:
     """What the trainer knows of one worker. It outlasts the process, when that is replaced."""
 
-    def __init__(self, number: int, position: WorkerPosition) -> None:
+    def __init__(self, number: int, fetch: FetchOptions, position: WorkerPosition) -> None:
         self.id = number
         self.process: Process
-        self.position = position
-        """As of its last reply, which is where a replacement takes over."""
+        self.log = WorkerLog(fetch, position)
+        self.start = position
+        """Where its latest process began."""
         self.owed: deque[PendingBatch] = deque()
         self.beginning: BeginEpoch | None = None
         """The request to begin an epoch, until it has answered."""
@@ -67,7 +69,7 @@ class WorkerPool(ABC):
 
     def start(self, job: WorkerJob, positions: Sequence[WorkerPosition]) -> None:
         self._job, self._changing = job, True
-        self._launch([Worker(*numbered) for numbered in enumerate(positions)])
+        self._launch([Worker(n, job.fetch, position) for n, position in enumerate(positions)])
         self._changing = False
 
     def stop(self, grace: float = process.GRACE_SECONDS) -> None:
@@ -149,6 +151,7 @@ class WorkerPool(ABC):
     def replace(self, worker: Worker, report: str) -> None:
         """Start another process where this one was, and give it the same requests; or raise."""
         self._check_restart(worker, report)
+        worker.start = worker.log.restart(report)
         was_changing, self._changing = self._changing, True
         self._unwatch(worker)
         worker.process.reap(0)
@@ -181,7 +184,7 @@ class WorkerPool(ABC):
         context = self._options.context
         if process.forks(context):
             self._delivery.before_fork()
-        starts = [WorkerStart(worker.id, worker.position) for worker in workers]
+        starts = [WorkerStart(worker.id, worker.start) for worker in workers]
         try:
             started = process.start(context, self._job, starts)
         except (TypeError, AttributeError, pickle.PicklingError) as error:

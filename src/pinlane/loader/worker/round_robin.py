@@ -3,13 +3,10 @@
 import dataclasses
 from collections import deque
 
-from pinlane.errors import WorkerError
 from pinlane.loader.collate.errors import short
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.options import Options
 from pinlane.loader.pending import PendingBatch
-from pinlane.loader.resume import snapshots
-from pinlane.loader.resume.position import WorkerPosition, is_stateful
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker import messages
 from pinlane.loader.worker.messages import BeginEpoch, FetchBatch
@@ -26,8 +23,6 @@ class RoundRobinPool(WorkerPool):
         # Each slot costs a descriptor, so a very deep prefetch waits here instead of failing.
         self._unsent: deque[PendingBatch] = deque()
         self._slots_left = _slot_allowance(options)
-        self._unproven: dict[Worker, str] = {}
-        """Replacements that must yet show their stream to have a state, with the death's report."""
 
     def stop(self, grace: float = GRACE_SECONDS) -> None:
         super().stop(grace)
@@ -76,20 +71,8 @@ class RoundRobinPool(WorkerPool):
         if not worker.owed:
             return "was idle"
         if self._job.fetch.iterable:
-            return f"was on its batch {worker.position.batches} of the iterable dataset"
+            return f"was on its batch {worker.log.position.batches} of the iterable dataset"
         return f"was on the dataset's indices {short(worker.owed[0].draw.indices)}"
-
-    def _check_restart(self, worker: Worker, report: str) -> None:
-        super()._check_restart(worker, report)
-        fetch, position = self._job.fetch, worker.position
-        if error := position.error():
-            raise WorkerError(f"{report}\nThe worker cannot be restarted. {error}")
-        if not fetch.iterable or position.ended or is_stateful(fetch.dataset):
-            return
-        if position.batches:
-            _require_state(position, report)
-        else:  # the state may be its iterator's, which only a first batch shows
-            self._unproven[worker] = report
 
     def _take_over(self, worker: Worker) -> None:
         worker.slots = set()
@@ -124,36 +107,18 @@ class RoundRobinPool(WorkerPool):
 
     def _take_message(self, worker: Worker, message: bytearray) -> PendingBatch | None:
         reply = messages.decode_reply(message)
-        state = None if reply.dataset_state is None else snapshots.unpack(reply.dataset_state)
         if worker.beginning:
             epoch, worker.beginning = worker.beginning, None
-            worker.position = WorkerPosition(start=state)
-            self._unproven.pop(worker, None)
+            worker.log.began_epoch(reply.dataset_state)
             self._job = dataclasses.replace(self._job, epoch=epoch)
             return None
         pending = worker.owed.popleft()
-        batches, ended, start, now = worker.position
-        if reply.ended:
-            worker.position = WorkerPosition(batches, True, start, state)
-        else:
-            if state is None and not self._job.fetch.iterable:
-                snapshots.note_batch(worker.position, pending.draw)
-            worker.position = WorkerPosition(batches + 1, ended, start, state or now)
-        if reply.failure is None and worker in self._unproven:
-            _require_state(worker.position, self._unproven.pop(worker))
-        pending.position = worker.position
+        pending.position = worker.log.after_reply(
+            pending.draw, reply.dataset_state, reply.ended, reply.failure is not None
+        )
         worker.note_layout(reply)
         pending.take_reply(reply, worker.layout)
         return pending
-
-
-def _require_state(position: WorkerPosition, report: str) -> None:
-    if not position.resumable():
-        why = position.error() or (
-            "Its iterable dataset has no state_dict() and load_state_dict(), so samples would be "
-            "lost or repeated."
-        )
-        raise WorkerError(f"{report}\nThe worker cannot be restarted. {why}")
 
 
 def _slot_allowance(options: Options) -> int:

@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from pinlane import DataLoader, PinlaneError, sample_seed
-from pinlane.loader.fetch.seeding import Seeds, fingerprint
+from pinlane.loader.sampling.seeds import Seeds, fingerprint
 from tests.loader.datasets import SAMPLES, Bulk, ResumableStream, Stream, Table, noise, seed_all
 from tests.support import assert_same
 

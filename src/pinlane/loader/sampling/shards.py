@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from pinlane.loader.options import Options, can_share
-from pinlane.loader.resume.position import Shard, is_stateful
+from pinlane.loader.stateful import is_stateful
+
+
+class Shard(NamedTuple):
+    """A DistributedSampler's `num_replicas` and `rank`."""
+
+    replicas: int
+    rank: int
 
 
 class ShardedOrder(NamedTuple):

@@ -1,0 +1,91 @@
+"""A worker's part in resuming: it begins where it is told, and reports where it stands."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pinlane.loader.fetch.fetcher import Fetcher
+from pinlane.loader.options import Options
+from pinlane.loader.resume import randomness
+from pinlane.loader.resume.dataset_copy import DatasetCopy
+from pinlane.loader.resume.epoch import WorkerEpoch, carried_over, seed_datapipe
+from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.resume.snapshots import Snapshots, pickled
+from pinlane.loader.sampling.parts import set_dataset_epoch
+from pinlane.loader.sampling.seeds import derive
+
+
+class ReportOptions(NamedTuple):
+    """The loader's options that decide what its workers report."""
+
+    track_rng: bool
+    snapshot_every_n_steps: int | None
+    num_workers: int
+
+    @classmethod
+    def of(cls, options: Options) -> "ReportOptions":
+        track_rng = options.extra.track_rng and not options.shares_batches
+        return cls(track_rng, options.extra.snapshot_every_n_steps, options.num_workers)
+
+
+class Reporter:
+    """Lives in a worker. Its reports are bytes, which the trainer gives to a `WorkerLog`.
+
+    Set torch's worker info before `start` and before `begin_again`.
+    """
+
+    def __init__(self, fetcher: Fetcher, number: int, options: ReportOptions) -> None:
+        self._copy = DatasetCopy(fetcher)
+        self._fetch = fetcher.options
+        self._number = number
+        self._options = options
+        self._ended = False
+        self._count_from(0)
+
+    def start(
+        self, epoch: WorkerEpoch, position: WorkerPosition, set_up: Callable[[], None]
+    ) -> None:
+        """Seed a new worker, call `set_up` for its `worker_init_fn`, and go to `position`."""
+        self._count_from(position.batches)
+        randomness.seed_worker(epoch.base_seed, self._number)
+        stream_seed = self._enter(epoch)
+        set_up()
+        self._copy.begin(position, stream_seed)
+
+    def begin_again(self, epoch: WorkerEpoch) -> bytes:
+        """Begin a persistent worker's next epoch, and report what the dataset takes into it."""
+        state = self._copy.dataset_state(rng=True)
+        if self._fetch.iterable and not self._ended:
+            state.pop("dataset", None)  # from the middle of an abandoned epoch
+        report = pickled(carried_over(WorkerPosition(now=state)))
+        self._ended = False
+        self._count_from(0)
+        self._copy.begin(WorkerPosition(), self._enter(epoch))
+        return report
+
+    def after_batch(self, ended: bool) -> bytes | None:
+        """Report after each request for a batch, even a failed one. None if nothing is new.
+
+        `ended` says that the iterable dataset had run out, so that there was no batch.
+        """
+        dataset, track_rng = self._copy, self._options.track_rng
+        self._ended = ended
+        self._batches += not ended
+        if not dataset.is_stateful():
+            return pickled(dataset.dataset_state(rng=True)) if track_rng or ended else None
+        if not (self._snapshots.is_due() or dataset.has_run_out()):
+            return None
+        ask = functools.partial(dataset.dataset_state, rng=False)
+        return self._snapshots.take(ask, self._batches, track_rng or self._fetch.seeded or ended)
+
+    def _enter(self, epoch: WorkerEpoch) -> int:
+        """Tell the dataset of the epoch, and return the seed of this worker's stream."""
+        if epoch.epoch_was_set:
+            set_dataset_epoch(self._fetch.dataset, epoch.epoch)
+        if epoch.datapipe_seed is not None:
+            seed_datapipe(self._fetch.dataset, epoch.datapipe_seed)
+        return derive(epoch.base_seed, epoch.epoch, self._number)
+
+    def _count_from(self, batches: int) -> None:
+        self._batches = batches
+        self._snapshots = Snapshots(self._options.snapshot_every_n_steps, self._options.num_workers)

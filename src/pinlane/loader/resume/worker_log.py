@@ -1,0 +1,73 @@
+"""The trainer's record of where one worker stands, from which a replacement takes over."""
+
+from pinlane.errors import WorkerError
+from pinlane.loader.options import FetchOptions
+from pinlane.loader.resume import snapshots
+from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.sampling.order import IndexBatch
+from pinlane.loader.stateful import is_stateful
+
+
+class WorkerLog:
+    """Takes in one worker's reports, in the order in which they were sent.
+
+    Workers that may take any batch have no position, so for them only `restart` is needed.
+    """
+
+    def __init__(self, fetch: FetchOptions, position: WorkerPosition) -> None:
+        self.position = position
+        """The dataset's position at the last reply."""
+        self._fetch = fetch
+        self._unproven: str | None = None
+        """The report of a death, while the replacement has yet to show that it has a state."""
+
+    def began_epoch(self, report: bytes | None) -> None:
+        """Take in what `Reporter.begin_again` returned."""
+        self.position = WorkerPosition(start=snapshots.unpack(report) if report else None)
+        self._unproven = None
+
+    def after_reply(
+        self, batch: IndexBatch, report: bytes | None, ended: bool, failed: bool
+    ) -> WorkerPosition:
+        """Take in what `Reporter.after_batch` returned, and return the worker's new position.
+
+        Raises:
+            WorkerError: If this shows that the worker should not have been restarted.
+        """
+        state = None if report is None else snapshots.unpack(report)
+        batches, had_ended, start, now = self.position
+        if ended:
+            self.position = WorkerPosition(batches, True, start, state)
+        else:
+            if state is None and now and not self._fetch.iterable:
+                snapshots.note_batch(self.position, batch)
+            fields = (batches + 1, had_ended, start, state or now)
+            self.position = tuple.__new__(WorkerPosition, fields)  # saves a Python call
+        if self._unproven is not None and not failed:
+            death, self._unproven = self._unproven, None
+            self._require_state(death)
+        return self.position
+
+    def restart(self, death: str) -> WorkerPosition:
+        """Return the position that a replacement starts from. `death` says what happened.
+
+        Raises:
+            WorkerError: If a replacement would lose or repeat samples.
+        """
+        position = self.position
+        if error := position.error():
+            raise WorkerError(f"{death}\nThe worker cannot be restarted. {error}")
+        if self._fetch.iterable and not (position.ended or is_stateful(self._fetch.dataset)):
+            if position.batches:
+                self._require_state(death)
+            else:  # the state may be its iterator's, which only a first batch shows
+                self._unproven = death
+        return position
+
+    def _require_state(self, death: str) -> None:
+        if not self.position.resumable():
+            why = self.position.error() or (
+                "Its iterable dataset has no state_dict() and load_state_dict(), so samples would "
+                "be lost or repeated."
+            )
+            raise WorkerError(f"{death}\nThe worker cannot be restarted. {why}")

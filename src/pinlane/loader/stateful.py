@@ -1,0 +1,28 @@
+"""torchdata's convention for samplers and datasets that save their own position."""
+
+import inspect
+from functools import lru_cache
+from typing import Any
+
+
+def is_stateful(obj: object) -> bool:
+    """Whether it saves its position by torchdata's convention."""
+    if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
+        return False
+    function = getattr(obj.state_dict, "__func__", None)
+    return function is None or _saves_a_position(function)
+
+
+@lru_cache
+def _saves_a_position(function: Any) -> bool:
+    """Not if it wants arguments. A module's state is its weights, a TensorDict's all its data."""
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return not str(function.__module__).startswith(("torch.nn.", "tensordict."))
+
+
+def unsaved(part: str, error: Exception) -> dict[str, Any]:
+    """Stands in for a state. torch never asks for one, so only a resume or restart may fail."""
+    return {"error": f"The {part}'s state_dict() could not be saved: {error!r}."}
