@@ -116,7 +116,7 @@ def config(options: Options) -> dict[str, Any]:
 
 def write(fields: Fields, options: Options) -> dict[str, Any]:
     """A state. It shares nothing with the loader, since callers edit it."""
-    state = _copy(fields)
+    state = {name: _copy(fields[name]) for name in _NAMES}
     state["streams"] = tuple(state["streams"])
     state["sampler"]["state"] = _boxed(state["sampler"]["state"])
     state |= {name: _boxed(state[name]) for name in _GENERATORS}
