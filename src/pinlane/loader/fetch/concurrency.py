@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
+from pinlane.errors import PinlaneError
 from pinlane.loader.collate.errors import short
-from pinlane.loader.fetch import event_loop
+from pinlane.loader.fetch import event_loop, threads
 from pinlane.loader.fetch.samples import Fetched, SampleReader
 from pinlane.loader.sampling.seeds import Seeds, current_seed
 from pinlane.system.warn import warn
@@ -67,23 +68,38 @@ class ConcurrentReader:
         """Queue these indices behind all earlier ones."""
         whole = self._reader.whole_batches
         reading = Reading([indices] if whole else [[index] for index in indices], seeds)
-        with self._lock:
-            self._unfinished += reading.left
         if self._reader.is_async and not whole:
             self._loop = self._loop or event_loop.current()
+        else:
+            self._start_threads(self._unfinished + reading.left)
+        with self._lock:
+            self._unfinished += reading.left
+        if self._loop is not None:
             self._loop.start(self._run_tasks(reading))
-            return reading
-        for call in range(len(reading.calls)):
-            self._calls.put((reading, call))
-        while self._threads < min(self._limit, self._unfinished):
-            self._threads += 1
+        else:
+            for call in range(len(reading.calls)):
+                self._calls.put((reading, call))
+        return reading
+
+    def _start_threads(self, wanted: int) -> None:
+        while self._threads < min(self._limit, wanted):
             # A new thread would lose what `worker_init_fn` set, such as NumPy's error state.
             serve = functools.partial(
                 contextvars.copy_context().run, self._serve, torch.is_grad_enabled()
             )
-            # A daemon, so that a fetch that never returns does not keep the program from ending.
-            threading.Thread(target=serve, name="pinlane-fetch", daemon=True).start()
-        return reading
+            try:
+                threads.start("pinlane-fetch", serve, self.close)
+            except RuntimeError as error:
+                problem = (
+                    f"concurrency={self._limit} got {self._threads} of its threads. "
+                    f"{threads.NONE_LEFT} Raise that limit, or lower concurrency or num_workers."
+                )
+                if not self._threads:
+                    raise PinlaneError(problem) from error
+                self._limit = self._threads
+                warn(problem, RuntimeWarning)
+            else:
+                self._threads += 1
 
     def close(self) -> None:
         """Let each thread end after its current call. Safe in a finalizer."""
@@ -113,7 +129,9 @@ class ConcurrentReader:
     def _serve(self, grad_enabled: bool) -> None:
         torch.set_grad_enabled(grad_enabled)
         while (queued := self._calls.get()) is not None and self._limit:
+            threads.begin_work()
             self._run(*queued)
+            threads.end_work()
         self._calls.put(None)  # for the next thread
 
     def _run(self, reading: Reading, call: int) -> None:
