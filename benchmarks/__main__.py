@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 PARTS = ("pipelines", "waiting", "options", "loader", "memory")
-ON_REQUEST = ("scale",)
+ON_REQUEST = ("scale", "advice")
 
 
 @click.command(help=f"{__doc__} The default is: {' '.join(PARTS)}.")

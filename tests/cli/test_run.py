@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import pinlane
 from pinlane.cli.main import main
-from pinlane.cli.run import report
+from pinlane.cli.run import report, workers
 from pinlane.cli.run.command import command
 from pinlane.integrations import adoption
 from pinlane.loader.options import EXTRA_NAMES
@@ -49,6 +49,14 @@ def python(tmp_path):
     return run
 
 
+def without_last_line(result):
+    """That line must say that the program had no loader."""
+    status, out, err = result
+    *rest, last = err.splitlines(keepends=True)
+    assert last.startswith("pinlane run saw no loader")
+    return status, out, "".join(rest)
+
+
 @pytest.mark.parametrize(
     ("flags", "program", "ending", "status"),
     [
@@ -64,7 +72,8 @@ def test_the_program_sees_and_ends_as_under_python(python, flags, program, endin
     source = f"{DESCRIBE}    {ending}"
     expected = python(source, *flags, *program)
     assert expected[0] == status
-    assert python(source, *flags, *RUN, "--track-rng", "--seed", "1", *program) == expected
+    ours = python(source, *flags, *RUN, "--track-rng", "--seed", "1", *program)
+    assert without_last_line(ours) == expected
 
 
 @pytest.mark.parametrize("program", [["program.py", "-I"], ["-Bm", "program"], ["-c", "print(1)"]])
@@ -72,14 +81,15 @@ def test_pythons_own_flags_may_stand_among_ours(python, program):
     source = f"{DESCRIBE}    print(sys.warnoptions, sys._xoptions)"
     expected = python(source, "-uO", "-W", "error", "-Xutf8", *program)
     assert expected[0] == 0
-    assert python(source, *RUN, "-uO", "--seed", "1", "-W", "error", "-Xutf8", *program) == expected
+    ours = python(source, *RUN, "-uO", "--seed", "1", "-W", "error", "-Xutf8", *program)
+    assert without_last_line(ours) == expected
 
 
 def test_another_sitecustomize_still_runs(python, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("MARK = 'theirs'")
     source, env = "import sitecustomize; print(sitecustomize.MARK)", {"PYTHONPATH": "site"}
-    assert python(source, *RUN, "program.py", env=env) == (0, "theirs\n", "")
+    assert without_last_line(python(source, *RUN, "program.py", env=env)) == (0, "theirs\n", "")
 
 
 def test_the_table_lists_every_loader_even_after_an_error(python):
@@ -113,10 +123,11 @@ def test_the_table_lists_every_loader_even_after_an_error(python):
     """
     status, out, err = python(source, "-Werror", *RUN, "--max-skipped-samples=2", "program.py")
     assert (status, out) == (1, "7 None\n"), err
+    assert "saw no loader" not in err
     early, table = err.split("OSError: the end\n")
     assert "program.py:21 does not get max_skipped_samples=2" in early
     for row in [
-        r"Mine +program.py:15 +7 +\d+%\n  The trainer waits",
+        r"Mine +program.py:15 +7 +\d+%\nDataLoader",  # too few batches for advice
         r"DataLoader x3 +program.py:19 +6 ",
         r"DataLoader +program.py:21 +5 .*\n  It does not get max_skipped_samples=2",
         r"DataLoader +program.py:22 +- +-\n  It stays with torch, because .* threads",
@@ -166,10 +177,11 @@ def test_each_rank_of_torchrun_prints_its_table(python, outside):
     launcher = torchrun + RUN if outside == "torchrun" else RUN + torchrun
     status, _, err = python(CHILDREN, *launcher, "program.py")
     assert status == 0, err
+    assert "saw no loader" not in err
     assert sorted(re.findall(r"pinlane run, rank (\d)\n.*\nDataLoader ", err)) == ["0", "1"]
 
 
-def test_the_table_counts_what_was_lost_and_advises_in_flags(monkeypatch, capsys):
+def test_the_table_counts_what_was_lost(monkeypatch, capsys):
     def fetch(index):
         return 1 // (index % 3)
 
@@ -181,11 +193,47 @@ def test_the_table_counts_what_was_lost_and_advises_in_flags(monkeypatch, capsys
     listener._print()
     assert "\n  It left out 2 failing samples.\n" in capsys.readouterr().err
 
-    (row,) = listener._rows.values()
-    row.busiest = dataclasses.replace(row.busiest, advice="pass concurrency=3, or seed= too.")
-    assert row.remarks()[-1] == "pass --concurrency 3, or --seed N too."
-    row.takes_flags = False
-    assert row.remarks()[-1] == row.busiest.advice
+
+@pytest.mark.parametrize(
+    ("advice", "in_flags"),
+    [
+        (': pass concurrency=3, or seed="auto".', ": pass --concurrency 3, or --seed auto."),
+        (": pass persistent_workers=True and seed=0.", ": pass --persistent-workers and --seed 0."),
+        (": raise num_workers from 2 to 8.", ": pass --num-workers 8."),
+        (": raise prefetch_factor to 4.", ": pass --prefetch-factor 4."),
+    ],
+)
+def test_the_table_advises_in_flags_that_exist(advice, in_flags):
+    stats = dataclasses.replace(pinlane.DataLoader(range(1)).stats(), batches=8, advice=advice)
+    assert report.Row("DataLoader", "a.py:1", True, busiest=stats).remarks() == [in_flags]
+    assert report.Row("DataLoader", "a.py:1", False, busiest=stats).remarks() == [advice]
+    assert set(re.findall(r"--[\w-]+", in_flags)) <= {each.opts[0] for each in command.params}
+
+
+def test_the_flags_about_workers_reach_the_loaders_that_they_can_serve(python):
+    source = """\
+        import os, pinlane
+        from torch.utils.data import DataLoader
+        from tests.loader.datasets import Stream, Table
+
+        loader = DataLoader(Table(4, lambda _: os.getpid()), None)
+        epochs = [set(loader), set(loader)]
+        print(len(epochs[0] - {os.getpid()}), epochs[0] == epochs[1], loader.prefetch_factor)
+        print(list(DataLoader(Stream(3, int), None)), len(list(pinlane.DataLoader(range(2)))))
+    """
+    source = f"        import multiprocessing; multiprocessing.set_start_method('fork')\n{source}"
+    flags = ["--num-workers", "2", "--persistent-workers", "--prefetch-factor", "3"]
+    status, out, err = python(source, *RUN, *flags, "program.py")
+    assert (status, out) == (0, "2 True 3\n[0, 1, 2] 2\n"), err
+    assert "It does not get --num-workers 2: each worker repeats an iterable dataset" in err
+    assert "It does not get --persistent-workers: it has no workers." in err
+    assert "It does not get --prefetch-factor 3: a pinlane.DataLoader takes" in err
+
+
+def test_no_workers_takes_away_what_needs_workers():
+    loader = torch.utils.data.DataLoader(range(2), num_workers=1, timeout=9, prefetch_factor=4)
+    workers.apply(loader, {"num_workers": 0, "persistent_workers": True})
+    assert (loader.num_workers, loader.prefetch_factor, len(list(loader))) == (0, None, 2)
 
 
 def test_a_long_table_keeps_both_kinds_of_row():
@@ -196,7 +244,7 @@ def test_a_long_table_keeps_both_kinds_of_row():
 
 
 def test_each_extra_option_has_a_flag():
-    assert {each.name for each in command.params} == {*EXTRA_NAMES, "num_workers", "program"}
+    assert {each.name for each in command.params} == {*EXTRA_NAMES, *workers.NAMES, "program"}
 
 
 @pytest.mark.parametrize(
@@ -207,6 +255,7 @@ def test_each_extra_option_has_a_flag():
         (["-u"], "Name a script"),
         (["-uI", "a.py"], "would not load pinlane"),
         (["--concurrency", "0", "a.py"], "--concurrency"),
+        (["--num-workers", "many", "a.py"], "--num-workers"),
         (["--concurency", "2", "a.py"], "No such option"),
     ],
 )

@@ -100,6 +100,10 @@ class LoaderStats:
             if value
         )
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Show the table when this is the value of a cell in IPython or a notebook."""
+        printer.text(str(self))
+
 
 class Timing(NamedTuple):
     """How long one batch took to make, in seconds."""

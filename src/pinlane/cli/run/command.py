@@ -1,11 +1,13 @@
 """The options of `pinlane run`, and how it becomes the program's own Python."""
 
+import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,17 +44,38 @@ class _Run(click.Command):
         return super().parse_args(ctx, [*ours, "--", *pythons, *program] if program else ours)
 
 
+class _OrAuto(click.ParamType):
+    """A number, or the word "auto"."""
+
+    name = "integer or auto"
+
+    def __init__(self, number: click.ParamType) -> None:
+        self._number = number
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value == "auto" else self._number.convert(value, param, ctx)
+
+
 @click.command("run", cls=_Run, context_settings={"allow_interspersed_args": False})
 @click.option(
     "--seed",
-    type=int,
-    metavar="N",
-    help="Make batches depend only on this and the epoch, and let workers fill them together.",
+    type=_OrAuto(click.INT),
+    metavar="N|auto",
+    help="Seed each sample, so that any worker may make any batch. auto follows the program's own "
+    "seeding; with N the batches depend only on N and the epoch.",
 )
 @click.option(
     "--num-workers",
-    type=click.Choice(["auto"]),
-    help="Let each loader find its number of workers. That implies a seed.",
+    type=_OrAuto(click.IntRange(min=0)),
+    metavar="N|auto",
+    help="Workers for each loader. auto finds the number, and implies --seed auto.",
+)
+@click.option("--persistent-workers", is_flag=True, help="Keep the workers between epochs.")
+@click.option(
+    "--prefetch-factor",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Batches that each worker may make ahead.",
 )
 @click.option(
     "--concurrency",
@@ -97,13 +120,18 @@ def command(program: tuple[str, ...], **options: Any) -> None:
         raise click.UsageError("Name a script, or a module after -m: pinlane run train.py")
     installed.require_torch("pinlane run")
     given = {name: value for name, value in options.items() if value is not None}
-    if not given["track_rng"]:
-        del given["track_rng"]
+    given = {name: value for name, value in given.items() if value is not False}
     # The real interpreter runs the program, so nothing about it needs imitating. It imports
     # `sitecustomize` from our folder as it starts, and so does every Python that it starts.
     paths = [_STARTUP, *filter(None, [os.environ.get("PYTHONPATH")])]
     added = {"PYTHONPATH": os.pathsep.join(paths), "PINLANE_RUN": json.dumps(given)}
-    _become([sys.executable, *_interpreter_flags(), *program], os.environ | added)
+    arguments = [sys.executable, *_interpreter_flags(), *program]
+    # Any process that sees a loader deletes this file. The first one looks for it at exit.
+    with contextlib.suppress(OSError):
+        descriptor, marker = tempfile.mkstemp(prefix="pinlane-run-")
+        os.close(descriptor)
+        added |= {"PINLANE_RUN_MARKER": marker, "PINLANE_RUN_FIRST": marker}
+    _become(arguments, os.environ | added)
 
 
 def _interpreter_flags() -> list[str]:

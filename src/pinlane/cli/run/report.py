@@ -17,7 +17,9 @@ from typing import Any
 
 import torch
 
+from pinlane.cli.run import workers
 from pinlane.integrations import adoption
+from pinlane.loader.advice import FEWEST_BATCHES
 from pinlane.loader.dataloader import DataLoader
 from pinlane.loader.engine import Engine, Loader
 from pinlane.loader.options import EXTRA_NAMES
@@ -27,7 +29,8 @@ from pinlane.system.weak_map import WeakIdentityMap
 _STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _MOST_ROWS = 20
-_OPTION = re.compile(rf"\b({'|'.join(EXTRA_NAMES)})=(\d*)")
+_SETTING = re.compile(rf'\b({"|".join((*EXTRA_NAMES, *workers.NAMES))})=(?:True|"?(\w+)"?)')
+_RAISE = re.compile(r"(?<=: )raise (num_workers|prefetch_factor)(?: from \d+)? to (\d+)")
 
 
 @dataclass
@@ -69,7 +72,9 @@ class Row:
             remarks.append(f"It left out {self.skipped} failing sample{'s' * (self.skipped > 1)}.")
         if self.restarts:
             remarks.append(f"It replaced {self.restarts} worker{'s' * (self.restarts > 1)}.")
-        if self.busiest is not None:
+        if self.busiest is not None and (
+            self.busiest.batches >= FEWEST_BATCHES or self.busiest.unpinned_batches
+        ):
             advice = self.busiest.advice
             remarks.append(_with_flags(advice) if self.takes_flags else advice)
         return remarks
@@ -77,7 +82,8 @@ class Row:
 
 def _with_flags(advice: str) -> str:
     """torch's loader does not take pinlane's options, so name the flags that set them."""
-    return _OPTION.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2] or 'N'}", advice)
+    advice = _RAISE.sub(r"pass \1=\2", advice)
+    return _SETTING.sub(lambda found: workers.flag(found[1], found[2] or True), advice)
 
 
 class LoaderTable(adoption.Listener):
@@ -100,6 +106,8 @@ class LoaderTable(adoption.Listener):
             row.loaders += 1
             if row.loaders == 2 and "seed" in self._options:
                 self.on_shortfall(loader, _SAME_SEED)
+        for problem in workers.problems(loader, self._options):
+            self.on_shortfall(loader, problem)
         row.live[weakref.ref(engine)] = engine.stats_reader(loader)
 
     def on_shortfall(self, loader: Loader, message: str) -> None:
@@ -112,6 +120,8 @@ class LoaderTable(adoption.Listener):
     def _row(self, loader: Loader) -> Row:
         if self._pid != os.getpid():
             self._pid, self._rows = os.getpid(), {}
+            with contextlib.suppress(KeyError, OSError):
+                os.unlink(os.environ["PINLANE_RUN_MARKER"])  # a loader has been seen
             # Unlike `atexit`, this also runs in a process that multiprocessing has forked.
             multiprocessing.util.Finalize(None, self._print, exitpriority=0)
         key = type(loader).__name__, self.on_made(loader)
@@ -133,13 +143,14 @@ def start(options: str) -> None:
     """Call `install` with the options, which are JSON, and have the table printed at exit."""
     given = json.loads(options)
     adoption.listener = report = LoaderTable(given)
-    adoption.install(**given)
+    adoption.install(**workers.for_install(given))
     original = torch.utils.data.DataLoader.__init__
 
     @functools.wraps(original)
     def __init__(self: Loader, *arguments: Any, **named: Any) -> None:
         report.on_made(self)
         original(self, *arguments, **named)
+        workers.apply(self, given)
 
     # Libraries rebuild loaders from `getfullargspec`, which does not look through `wraps`.
     __init__.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]

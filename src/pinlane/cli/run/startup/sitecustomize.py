@@ -4,6 +4,7 @@ It waits until the program has imported torch. Importing torch sooner would chan
 set environment variables first, and would slow down helper processes that never need it.
 """
 
+import atexit
 import os
 import sys
 
@@ -64,6 +65,20 @@ def _start(options: str) -> None:
         start(options)
 
 
+def _say_if_no_loader(pid: int, marker: str) -> None:
+    """The marker is a file that is deleted by the first process to see a loader."""
+    if os.getpid() != pid:
+        return
+    try:
+        os.unlink(marker)
+        sys.stderr.write(
+            "pinlane run saw no loader: the program iterated no torch DataLoader, or only in a "
+            "process that pinlane does not reach. Call pinlane.install() there.\n"
+        )
+    except (OSError, ValueError, AttributeError):  # the program may also have closed its stderr
+        return
+
+
 def _step_aside() -> None:
     """Leave `sys.path` as it would be, and import any `sitecustomize` that this one hides."""
     folder, ours = os.path.dirname(__file__), sys.modules.pop(__name__)
@@ -80,4 +95,6 @@ def _step_aside() -> None:
 if __name__ == "sitecustomize":
     if "PINLANE_RUN" in os.environ:
         sys.meta_path.insert(0, _AfterTorch(os.environ["PINLANE_RUN"]))
+    if "PINLANE_RUN_FIRST" in os.environ:
+        atexit.register(_say_if_no_loader, os.getpid(), os.environ.pop("PINLANE_RUN_FIRST"))
     _step_aside()
