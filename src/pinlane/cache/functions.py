@@ -1,0 +1,206 @@
+"""`@pinlane.cached`: keeping the results of a function that depends only on its arguments."""
+
+import dis
+import functools
+import inspect
+import random
+import sys
+import time
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from pinlane.cache import values
+from pinlane.cache.access import MISSING, CacheAccess, current
+from pinlane.cache.keys import Arguments, UnkeyableError, describe_code, digest
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SECOND_NS = 10**9
+_CLOCK_TICK_NS = 20 * 10**6  # file times advance in steps of up to 10 ms
+
+
+def cached(function: F) -> F:
+    """Mark a function whose result depends only on its arguments.
+
+    While a loader with `cache=` is fetching, its results are kept and shared by all workers.
+    Anywhere else it is only called. Each caller gets a result of its own, which it may edit.
+    Where an argument names a file, a change to that file makes the function run again.
+
+    Args:
+        function: A plain or `async` function. Its arguments may be numbers, strings, bytes,
+            paths, arrays and CPU tensors, or tuples, lists, dicts and frozen dataclasses of
+            those. Its result must be picklable. Keep random augmentation outside it.
+
+    Raises:
+        TypeError: For a method, a closure or a generator. During a fetch, also for an argument
+            of another kind, or a result that cannot be pickled.
+
+    Example:
+        >>> @cached
+        ... def tokens(text):
+        ...     return [ord(letter) for letter in text]
+        >>> tokens("hi")
+        [104, 105]
+    """
+    # The wrappers refer to nothing global, since cloudpickle may send them to a worker by value.
+    keeper = _Keeper(function)
+
+    def call(*given: Any, **named: Any) -> Any:
+        return keeper.call(given, named)
+
+    async def call_async(*given: Any, **named: Any) -> Any:
+        return await keeper.call_async(given, named)
+
+    wrapper = call_async if inspect.iscoroutinefunction(function) else call
+    return cast(F, functools.wraps(function)(wrapper))
+
+
+def _why_refused(function: Any) -> str | None:
+    pass_in = "Write a function at the top of a module, and pass it"
+    if not isinstance(function, types.FunctionType | types.MethodType):
+        return f"it is a {type(function).__name__}. {pass_in} all that the result depends on."
+    code = function.__code__
+    if inspect.ismethod(function) or code.co_varnames[: code.co_argcount][:1] in (
+        ("self",),
+        ("cls",),
+    ):
+        return f"a method's result may depend on its object. {pass_in} the attributes it needs."
+    if code.co_freevars:
+        if hasattr(function, "__wrapped__"):
+            return "another decorator has wrapped it. Put @cached directly above the `def`."
+        return f"it is a closure over {', '.join(code.co_freevars)}. {pass_in} those values."
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        return "a generator cannot be kept. Return a list."
+    return None
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return len(value) <= 16 and all(map(_is_constant, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+class _Keeper:
+    """Calls one function through the cache."""
+
+    def __init__(self, function: Any) -> None:
+        self.name = getattr(function, "__qualname__", type(function).__name__)
+        if (reason := _why_refused(function)) is not None:
+            raise TypeError(f"pinlane.cached cannot keep the results of {self.name}: {reason}")
+        self._function = function
+        self._signature = inspect.signature(function, follow_wrapped=False)
+        code = function.__code__
+        self._identity = repr((code.co_filename, self.name, describe_code(code))).encode()
+        uses = [(each.opname, each.argval) for each in _instructions(code)]
+        written = {name for operation, name in uses if operation == "STORE_GLOBAL"}
+        self._globals = sorted({n for operation, n in uses if operation == "LOAD_GLOBAL"} - written)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Keeper, (self._function,)
+
+    def call(self, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if (access := current()) is None:
+            return self._function(*given, **named)
+        key, changed_ns = self.key(given, named)
+        if (result := access.get(key)) is MISSING:
+            miss = _Miss(self, access, key, changed_ns)
+            result = self._function(*given, **named)
+            miss.keep(result, given, named)
+        return result
+
+    async def call_async(self, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if (access := current()) is None:
+            return await self._function(*given, **named)
+        key, changed_ns = self.key(given, named)
+        if (result := access.get(key)) is MISSING:
+            miss = _Miss(self, access, key, changed_ns)
+            result = await self._function(*given, **named)
+            miss.keep(result, given, named)
+        return result
+
+    def key(self, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[bytes, int]:
+        """Return the call's key, and when the newest file that it names was changed."""
+        try:
+            bound = self._signature.bind(*given, **named)
+        except TypeError as error:
+            raise TypeError(f"{self.name}() {error}") from None
+        bound.apply_defaults()
+        arguments = Arguments()
+        described = []
+        for name, value in bound.arguments.items():
+            try:
+                described.append((name, arguments.describe(value)))
+            except UnkeyableError as error:
+                message = f"The argument {name!r} of the cached function {self.name} {error}"
+                raise TypeError(message) from None
+        # A setting such as SIZE = 224 may be changed between two loaders, or in a notebook.
+        module = self._function.__globals__
+        settings = [module[n] for n in self._globals if _is_constant(module.get(n, MISSING))]
+        text = repr((described, settings)).encode()
+        return digest(self._identity, text), arguments.changed_ns
+
+
+class _Miss:
+    """Watches one call of the function, and keeps its result only if another call would match."""
+
+    def __init__(self, keeper: _Keeper, access: CacheAccess, key: bytes, changed_ns: int) -> None:
+        self._keeper = keeper
+        self._access = access
+        self._key = key
+        self._may_keep = access.store.has_room(0) and _wait_until_settled(changed_ns)
+        # Beside other fetches, a draw from a global generator may be anybody's.
+        self._watches_draws = self._may_keep and not access.concurrent
+        self._generators = _generator_states() if self._watches_draws else None
+
+    def keep(self, result: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        name = self._keeper.name
+        if not self._may_keep:
+            return
+        if self._watches_draws and _generator_states() != self._generators:
+            self._access.warn(
+                f"Results of {name} are not cached, because random numbers were drawn while it "
+                "ran. Move the random steps out of it."
+            )
+            return
+        try:
+            parts = values.pack(result)
+        except Exception as error:
+            raise TypeError(
+                f"The result of the cached function {name} cannot be pickled ({error}). "
+                "Return its data, such as arrays or bytes."
+            ) from error
+        # The key differs now if a file changed during the call, or the call edited an argument.
+        if self._keeper.key(given, named)[0] == self._key:
+            self._access.store.add(self._key, parts)
+
+
+def _wait_until_settled(changed_ns: int) -> bool:
+    """Make sure that a further change to a file would give it a new time. False if it might not.
+
+    Two writes within one tick of the file system's clock leave the same time. Most clocks tick
+    often enough to wait for. One that counts whole seconds does not.
+    """
+    age = time.time_ns() - changed_ns
+    if changed_ns % _SECOND_NS == 0:
+        return abs(age) > 2 * _SECOND_NS + _CLOCK_TICK_NS
+    if abs(age) < _CLOCK_TICK_NS:
+        time.sleep((_CLOCK_TICK_NS - age) / _SECOND_NS)
+    return True
+
+
+def _generator_states() -> tuple[Any, ...]:
+    numpy: Any = np.random.get_state(legacy=False)
+    parts = [part.tobytes() if hasattr(part, "tobytes") else part for part in numpy["state"].values()]
+    torch = sys.modules.get("torch")
+    of_torch = torch and torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), parts, numpy["has_gauss"], of_torch
