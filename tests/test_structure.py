@@ -16,6 +16,7 @@ SOURCE = ROOT / "src" / "pinlane"
 LAYERS = [
     {"__init__", "__main__", "hooks", "cli", "integrations", "testing"},
     {"loader"},
+    {"cache"},
     {"compute"},
     {"sanitizer"},
     {"transfers", "pinning"},

@@ -25,6 +25,7 @@ from pinlane.accelerator.facts import (
 )
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.accelerator.registry import register_accelerator
+from pinlane.cache.functions import cached
 from pinlane.errors import (
     AcceleratorUnavailableError,
     OutOfPinnedMemoryError,
@@ -88,6 +89,7 @@ __all__ = [
     "WorkerError",
     "WorkerStats",
     "adopt",
+    "cached",
     "current_accelerator",
     "device_info",
     "dump_snapshot",

@@ -12,7 +12,7 @@ from pinlane.cache.store import Entry
 from pinlane.system import forks
 from pinlane.system.sizes import format_size
 
-Report = tuple[int, int, int, tuple[str, ...]]
+CacheReport = tuple[int, int, int, tuple[str, ...]]
 """The hits and misses since the last report, the bytes in use, and warnings for the user."""
 
 MISSING: Any = object()
@@ -58,7 +58,7 @@ class CacheAccess:
         with self._lock:
             self._warnings[message] = None
 
-    def report(self) -> Report:
+    def report(self) -> CacheReport:
         """Return the counts since the last call."""
         if code := self.store.write_error:
             self.warn(

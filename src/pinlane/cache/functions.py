@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import os
 import random
 import sys
 import time
@@ -100,7 +101,9 @@ class _Keeper:
         self._function = function
         self._signature = inspect.signature(function, follow_wrapped=False)
         code = function.__code__
-        self._identity = repr((code.co_filename, self.name, describe_code(code))).encode()
+        # Not the code's own file name, which cloudpickle changes, nor `__main__`, which spawn does.
+        home = function.__globals__.get("__file__") or function.__module__ or ""
+        self._identity = repr((os.path.normpath(home), self.name, describe_code(code))).encode()
         uses = [(each.opname, each.argval) for each in _instructions(code)]
         written = {name for operation, name in uses if operation == "STORE_GLOBAL"}
         self._globals = sorted({n for operation, n in uses if operation == "LOAD_GLOBAL"} - written)
@@ -200,7 +203,9 @@ def _wait_until_settled(changed_ns: int) -> bool:
 
 def _generator_states() -> tuple[Any, ...]:
     numpy: Any = np.random.get_state(legacy=False)
-    parts = [part.tobytes() if hasattr(part, "tobytes") else part for part in numpy["state"].values()]
+    parts = [
+        part.tobytes() if hasattr(part, "tobytes") else part for part in numpy["state"].values()
+    ]
     torch = sys.modules.get("torch")
     of_torch = torch and torch.get_rng_state().numpy().tobytes()
     return random.getstate(), parts, numpy["has_gauss"], of_torch

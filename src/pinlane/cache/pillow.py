@@ -22,7 +22,7 @@ from pinlane.system.sizes import MIB
 
 Hooks = list[tuple[Any, str, Callable[[Any], Any]]]
 
-_PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2}
+_PIXEL_BYTES = {"L": 1, "P": 1, "I;16": 2}
 _PIXEL_BYTES |= dict.fromkeys(("LA", "I", "RGB", "RGBA", "CMYK", "YCbCr"), 4)
 _MOST_METADATA = 16 * MIB
 
@@ -135,7 +135,7 @@ _KEPT_CLASSES = {
 
 
 def _is_fresh(image: Any) -> bool:
-    """Whether this is a JPEG or a still PNG that has no pixels yet. A subclass may decode anyhow."""
+    """Whether this is a JPEG or a still PNG with no pixels yet, and of no subclass."""
     kind = type(image)
     return (
         (kind.__module__, kind.__name__) in _KEPT_CLASSES

@@ -21,7 +21,11 @@ from pinlane.system.warn import warn
 
 _WORLD_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 # No two jobs that run at the same time have the same values for any one of these.
-_JOB_NAMES = (("MASTER_PORT", "MASTER_ADDR"), ("SLURM_STEP_ID", "SLURM_JOB_ID"), ("PMIX_NAMESPACE",))
+_JOB_NAMES = (
+    ("MASTER_PORT", "MASTER_ADDR"),
+    ("SLURM_STEP_ID", "SLURM_JOB_ID"),
+    ("PMIX_NAMESPACE",),
+)
 _PATIENCE_SECONDS = 30.0
 
 _listeners: list[socket.socket] = []

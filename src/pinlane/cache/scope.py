@@ -14,13 +14,18 @@ from pinlane.cache import opencv, pillow
 from pinlane.cache.access import CacheAccess, in_this_context, in_this_process
 from pinlane.system import forks
 
+_NO_CACHE = contextlib.nullcontext()
 _lock = threading.RLock()
 _placed: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the original and its replacement
 
 
+def serving(access: CacheAccess | None) -> contextlib.AbstractContextManager[None]:
+    """Inside this block, decoded images and `cached` results go through the cache, if any."""
+    return _NO_CACHE if access is None else _serving(access)
+
+
 @contextlib.contextmanager
-def serving(access: CacheAccess) -> Iterator[None]:
-    """Inside this block, decoded images and `cached` results go through the cache."""
+def _serving(access: CacheAccess) -> Iterator[None]:
     before = in_this_context.get()
     try:
         with _lock:

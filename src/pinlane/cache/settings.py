@@ -84,8 +84,7 @@ class CacheSettings:
         return store
 
     def _create(self) -> list[int]:
-        if self._is_in_memory():
-            self._check_memory()
+        self.check_memory()
         data = shared_file() if self.folder is None else self._file_in_folder()
         index = shared_file()
         for descriptor in (index, data):
@@ -113,7 +112,10 @@ class CacheSettings:
         above = map(str, (self.folder, *Path(self.folder).parents))
         return next((kinds[path] for path in above if path in kinds), "") in ("tmpfs", "ramfs")
 
-    def _check_memory(self) -> None:
+    def check_memory(self) -> None:
+        """Raise ValueError if a new store of this size would not fit in memory."""
+        if not self._is_in_memory():
+            return
         free, total = limits.host_memory()
         promised = sum(s.limit - s.used_bytes for s in _stores.values() if s.in_memory)
         room = max(int(free * _SHARE_OF_FREE_MEMORY) - promised, 0)

@@ -24,7 +24,7 @@ _INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 def pack(value: Any) -> list[bytes | Bytes]:
     """Return the parts of the value's bytes. They are valid only while `value` is unchanged."""
     body = io.BytesIO()
-    pickler = _Pickler(body)
+    pickler = _ValuePickler(body)
     pickler.dump(value)
     parts: list[bytes | Bytes] = []
     layouts: list[Any] = [None] * len(pickler.arrays)
@@ -54,7 +54,7 @@ def unpack(data: Bytes) -> Any:
         np.ndarray(shape, dtype, data, start + offset, strides)
         for shape, dtype, offset, strides in layouts
     ]
-    return _Unpickler(io.BytesIO(body), arrays).load()
+    return _ValueUnpickler(io.BytesIO(body), arrays).load()
 
 
 _Group = list[tuple[int, Any]]  # arrays, each with its number
@@ -86,7 +86,7 @@ class _Span:
 
 
 def _array(number: int) -> Any:
-    """Marks an array's place in the pickle. `_Unpickler` calls its own list instead."""
+    """Marks an array's place in the pickle. `_ValueUnpickler` calls its own list instead."""
     raise pickle.UnpicklingError("Only unpack() can read this pickle.")
 
 
@@ -109,7 +109,7 @@ def as_array(tensor: Any) -> Any:
         return None
 
 
-class _Pickler(pickle.Pickler):
+class _ValuePickler(pickle.Pickler):
     """Leaves plain arrays out, and lists them."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -125,7 +125,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class _Unpickler(pickle.Unpickler):
+class _ValueUnpickler(pickle.Unpickler):
     """Puts the arrays back."""
 
     def __init__(self, file: io.BytesIO, arrays: list[Any]) -> None:

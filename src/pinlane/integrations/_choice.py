@@ -54,6 +54,8 @@ class Choice:
                 f"does not get {option}: each worker's copy of its dataset has a position, so the "
                 f"batches depend on num_workers={loader.num_workers}."
             )
+        if name == "cache_dir":  # it suits any dataset, and is not valid without `cache`
+            return None
         try:
             ExtraOptions(**{name: value}).check_dataset(loader.dataset)
         except ValueError as error:

@@ -1,5 +1,6 @@
 """The public class: torch's DataLoader with more options, over pinlane's engine."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
@@ -40,6 +41,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         track_rng: Keep random augmentation the same after a resume or a restart.
         snapshot_every_n_steps: How often a dataset's own `state_dict()` is taken. With None, the
             loader chooses from what it costs.
+        cache: A size such as "8GiB". That much of decoded images and of `cached` results is kept,
+            once for all workers, loaders and ranks on this host. The batches stay the same.
+        cache_dir: Keep the cache in a nameless file in this folder, instead of in memory.
         newer_arguments: Arguments that only a newer torch has. They are passed on to it.
 
     Raises:
@@ -79,6 +83,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         concurrency: int = 1,
         max_skipped_samples: int = 0,
         snapshot_every_n_steps: int | None = None,
+        cache: str | int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         **newer_arguments: Any,
     ) -> None:
         super().__init__(

@@ -126,6 +126,8 @@ class Engine:
             prepare(loader)
         options = self.options(loader)
         options.check()
+        # Before any worker starts, so that all share it. Holding it keeps the entries.
+        self._cache = options.fetch.cache and options.fetch.cache.open()
         delivery, uploader = self._prepare_delivery(options)
         if producer is not None and not (
             self.tracker.loaded is None

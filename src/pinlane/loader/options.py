@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import ChainDataset, IterableDataset, default_collate, default_convert
 
+from pinlane.cache.settings import CacheSettings
 from pinlane.loader.stateful import is_stateful
 from pinlane.system import cores, torch_private
 
@@ -33,12 +35,15 @@ class ExtraOptions:
     concurrency: int = 1
     max_skipped_samples: int = 0
     snapshot_every_n_steps: int | None = None
+    cache: str | int | None = None
+    cache_dir: str | os.PathLike[str] | None = None
     auto_workers: bool = False
     """Whether `num_workers` is "auto". Then there is a seed."""
 
     def __post_init__(self) -> None:
         if self.fence not in ("all_streams", "current_stream"):
             raise ValueError(f"fence must be 'all_streams' or 'current_stream'; got {self.fence!r}")
+        CacheSettings.parse(self.cache, self.cache_dir)
         check_integer("max_worker_restarts", self.max_worker_restarts, least=0)
         check_integer("concurrency", self.concurrency, least=1)
         check_integer("max_skipped_samples", self.max_skipped_samples, least=0)
@@ -105,6 +110,7 @@ class FetchOptions:
     """Whether a sample that fails is left out of its batch."""
     awaits: bool = True
     """Whether a sample that is a coroutine is awaited."""
+    cache: CacheSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -144,6 +150,7 @@ class Options:
             seeded=extra.seed is not None,
             concurrency=int(extra.concurrency),
             skips=bool(extra.max_skipped_samples),
+            cache=CacheSettings.parse(extra.cache, extra.cache_dir),
             # torch's loader passes coroutines on, and the user's own code may await them.
             awaits=extra.concurrency > 1
             or loader.collate_fn is default_collate

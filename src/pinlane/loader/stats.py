@@ -6,9 +6,11 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pinlane.cache.access import CacheReport
 from pinlane.loader.collate.errors import short
 from pinlane.loader.options import FetchOptions
 from pinlane.system.sizes import format_size
+from pinlane.system.warn import warn
 
 _SLOWEST = 5
 
@@ -71,6 +73,12 @@ class LoaderStats:
     """The part of `fetch_seconds` for which the fetching threads ran on a core."""
     skipped: tuple[Any, ...] = ()
     """The indices of the samples that `max_skipped_samples` has left out, in order."""
+    cache_hits: int = 0
+    """Images and `cached` results that came from the cache."""
+    cache_misses: int = 0
+    """Those that were decoded or computed, though the loader has a cache."""
+    cache_bytes: int = 0
+    """The size of all entries in the cache at the latest batch, including other loaders'."""
 
     def __str__(self) -> str:
         """A short table. Rows with nothing to report are left out."""
@@ -78,6 +86,7 @@ class LoaderStats:
         fetching = f"{self.fetch_seconds:.2f} s, of which {self.fetch_cpu_seconds:.2f} s on a core"
         slowest = [f"index {short(s.index)} ({s.seconds:.3f} s)" for s in self.slowest[:3]]
         skipped = f"{len(self.skipped)}: {short(list(self.skipped[:8]))}"
+        cache = f"{self.cache_hits:,} hits, {self.cache_misses:,} misses, "
         rows = {
             "batches": f"{self.batches:,} ({format_size(self.bytes)})",
             "training": f"{self.train_seconds:.2f} s",
@@ -87,6 +96,8 @@ class LoaderStats:
             "workers": len(self.workers),
             "fetching": fetching,
             "collating": f"{self.collate_seconds:.2f} s",
+            "cache": (self.cache_hits or self.cache_misses)
+            and cache + format_size(self.cache_bytes),
             "slowest samples": ", ".join(slowest),
             "skipped samples": self.skipped and skipped,
             "restarts": self.restarts,
@@ -116,6 +127,7 @@ class Timing(NamedTuple):
     fetch_cpu: float = 0.0
     fetch_queued: float = 0.0
     """The part of `fetch` that was spent waiting for a core."""
+    cache: CacheReport | None = None
 
 
 class Recorder:
@@ -125,6 +137,8 @@ class Recorder:
         self.batches = self.bytes = self.spills = self.unpinned = self.restarts = 0
         self.wait = self.train = self.fetch = self.collate = self.device_wait = 0.0
         self.fetch_cpu = self.fetch_queued = self.first_wait = 0.0
+        self.cache_hits = self.cache_misses = self.cache_bytes = 0
+        self._cache_warnings: set[str] = set()
         self.epochs = 0
         self.chosen_workers = 0
         """The number that "auto" has come to, where the next epoch begins."""
@@ -146,6 +160,19 @@ class Recorder:
             if options.batched and not options.iterable:
                 index = next(itertools.islice(indices, timing.slowest_at, None), None)
             heapq.heapreplace(self._slowest, (timing.slowest, self.batches, index))
+        if timing.cache is not None:
+            self._add_cache_report(*timing.cache)
+
+    def _add_cache_report(
+        self, hits: int, misses: int, nbytes: int, warnings: tuple[str, ...]
+    ) -> None:
+        self.cache_hits += hits
+        self.cache_misses += misses
+        self.cache_bytes = max(self.cache_bytes, nbytes)  # replies may be older than one another
+        for message in warnings:
+            if message not in self._cache_warnings:
+                self._cache_warnings.add(message)
+                warn(message, RuntimeWarning)
 
     def report(self, route: str) -> LoaderStats:
         """The stats, as yet without advice."""
@@ -174,4 +201,7 @@ class Recorder:
             device_wait_seconds=self.device_wait,
             fetch_cpu_seconds=self.fetch_cpu,
             skipped=tuple(self.skipped),
+            cache_hits=self.cache_hits,
+            cache_misses=self.cache_misses,
+            cache_bytes=self.cache_bytes,
         )

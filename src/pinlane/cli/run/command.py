@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import click
 
+from pinlane.cache.settings import CacheSettings
 from pinlane.system import installed
 
 _STARTUP = str(Path(__file__).with_name("startup"))
@@ -102,6 +103,16 @@ class _OrAuto(click.ParamType):
     metavar="N",
     help="How often a dataset's own state is taken, for restarts.",
 )
+@click.option(
+    "--cache",
+    metavar="SIZE",
+    help="Keep this much of decoded images and pinlane.cached results, such as 32GiB.",
+)
+@click.option(
+    "--cache-dir",
+    type=click.Path(exists=True, file_okay=False, writable=True, resolve_path=True),
+    help="Keep the cache in a nameless file in this folder, instead of in memory.",
+)
 @click.option("--device", help="Deliver batches on this device, such as cuda.")
 @click.option(
     "--fence",
@@ -119,6 +130,11 @@ def command(program: tuple[str, ...], **options: Any) -> None:
     if not program or program == ("-m",):
         raise click.UsageError("Name a script, or a module after -m: pinlane run train.py")
     installed.require_torch("pinlane run")
+    try:
+        if cache := CacheSettings.parse(options["cache"], options["cache_dir"]):
+            cache.check_memory()
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     given = {name: value for name, value in options.items() if value is not None}
     given = {name: value for name, value in given.items() if value is not False}
     # The real interpreter runs the program, so nothing about it needs imitating. It imports

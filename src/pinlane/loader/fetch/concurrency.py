@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from pinlane.cache.scope import serving
 from pinlane.errors import PinlaneError
 from pinlane.loader.collate.errors import short
 from pinlane.loader.fetch import event_loop, threads
@@ -162,8 +163,9 @@ class ConcurrentReader:
             self._loop_cpu = thread_time()
         current_seed.set(functools.partial(reading.seeds.of, call))
         try:
-            sample = self._running[reading, call] = self._reader.dataset[index]
-            fetched.samples.append(await _outcome(sample))
+            with serving(self._reader.cache):
+                sample = self._running[reading, call] = self._reader.dataset[index]
+                fetched.samples.append(await _outcome(sample))
         except Exception as error:
             if not self._reader.failed(error, index, 0, fetched):
                 raise

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from pinlane.cache.scope import serving
 from pinlane.errors import WorkerError
 from pinlane.loader.collate import rows
 from pinlane.loader.collate.default import Collator
@@ -89,7 +90,8 @@ class Fetcher:
             else:
                 if options.seeded and not options.iterable:
                     seed_globals(seeds.of_collation())
-                batch = options.collate_fn(samples)
+                with serving(self.reader.cache):  # it may be where images are decoded
+                    batch = options.collate_fn(samples)
         except Exception as error:
             self._explain(error, samples, indices)
             raise
@@ -100,6 +102,7 @@ class Fetcher:
             fetched.slowest_at,
             fetched.cpu_seconds,
             fetched.queued_seconds,
+            cache=self.reader.cache and self.reader.cache.report(),
         )
         return batch
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.utils.data import StackDataset, Subset
 
+from pinlane.cache.access import CacheAccess
+from pinlane.cache.scope import serving
 from pinlane.loader.collate.errors import note, short
 from pinlane.loader.fetch import event_loop
 from pinlane.loader.options import FetchOptions
@@ -99,6 +101,7 @@ class SampleReader:
         """For an iterable dataset, `dataset` gives the next item whatever the index."""
         self.dataset = dataset
         self.whole_batches = fetches_whole_batches(options)
+        self.cache = options.cache and CacheAccess(options.cache, options.concurrency > 1)
         self.awaits = options.awaits
         self.is_async = self.awaits and not options.iterable and _is_async(dataset)
         self._iterable, self._skips = options.iterable, options.skips
@@ -114,10 +117,11 @@ class SampleReader:
         began, cpu_began, switches = perf_counter(), thread_time(), cores.switches()
         token = current_seed.set(lambda: seeds.of(len(samples) + len(failures)))
         try:
-            if self.whole_batches:
-                self._read_whole(indices, seeds, fetched)
-            else:
-                self._read_each(indices, seeds, fetched, store)
+            with serving(self.cache):
+                if self.whole_batches:
+                    self._read_whole(indices, seeds, fetched)
+                else:
+                    self._read_each(indices, seeds, fetched, store)
         finally:
             current_seed.reset(token)
             # Copies of the context, such as an open connection's, keep the function above for
