@@ -17,6 +17,7 @@ LAYERS = [
     {"__init__", "__main__", "hooks", "cli", "integrations", "testing"},
     {"loader"},
     {"cache"},
+    {"vision"},
     {"compute"},
     {"sanitizer"},
     {"transfers", "pinning"},
@@ -149,4 +150,6 @@ def test_importing_loads_no_torch_and_no_driver():
 def test_every_module_imports():
     names = [m.name for m in pkgutil.walk_packages(pinlane.__path__, "pinlane.")]
     optional = ("pinlane.integrations.", "pinlane.backends.", "pinlane.__main__")
+    with_numba = ("vectors", "kernel", "deferred", "proof", "tail", "pipeline")  # see tests/vision
+    optional += tuple(f"pinlane.vision.{name}" for name in with_numba)
     assert all(importlib.import_module(name) for name in names if not name.startswith(optional))

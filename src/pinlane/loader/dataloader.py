@@ -44,6 +44,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         cache: A size such as "8GiB". That much of decoded images and of `cached` results is kept,
             once for all workers, loaders and ranks on this host. The batches stay the same.
         cache_dir: Keep the cache in a nameless file in this folder, instead of in memory.
+        fuse_transforms: Run the known steps of the dataset's torchvision and timm pipelines as
+            one kernel, with the same bits. It needs the extra `vision`.
         newer_arguments: Arguments that only a newer torch has. They are passed on to it.
 
     Raises:
@@ -85,6 +87,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         snapshot_every_n_steps: int | None = None,
         cache: str | int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        fuse_transforms: bool = False,
         **newer_arguments: Any,
     ) -> None:
         super().__init__(

@@ -12,7 +12,9 @@ from torch.utils.data import ChainDataset, IterableDataset, default_collate, def
 
 from pinlane.cache.settings import CacheSettings
 from pinlane.loader.stateful import is_stateful
-from pinlane.system import cores, torch_private
+from pinlane.system import cores, installed, torch_private
+from pinlane.vision.fused import load_kernel
+from pinlane.vision.report import Report
 
 
 class AutoWorkers(int):
@@ -37,6 +39,7 @@ class ExtraOptions:
     snapshot_every_n_steps: int | None = None
     cache: str | int | None = None
     cache_dir: str | os.PathLike[str] | None = None
+    fuse_transforms: bool = False
     auto_workers: bool = False
     """Whether `num_workers` is "auto". Then there is a seed."""
 
@@ -51,6 +54,10 @@ class ExtraOptions:
             check_integer("seed", self.seed, least=-(2**63))
         if self.snapshot_every_n_steps is not None:
             check_integer("snapshot_every_n_steps", self.snapshot_every_n_steps, least=1)
+        if self.fuse_transforms not in (True, False):
+            raise ValueError(f"fuse_transforms must be True or False; got {self.fuse_transforms!r}")
+        if self.fuse_transforms:
+            installed.require_vision()
 
     def check_dataset(self, dataset: Any) -> None:
         """Raise ValueError for an option that cannot serve this dataset."""
@@ -111,6 +118,8 @@ class FetchOptions:
     awaits: bool = True
     """Whether a sample that is a coroutine is awaited."""
     cache: CacheSettings | None = None
+    fused: Report | None = None
+    """With `fuse_transforms`, where fetches note what became of each step."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +160,7 @@ class Options:
             concurrency=int(extra.concurrency),
             skips=bool(extra.max_skipped_samples),
             cache=CacheSettings.parse(extra.cache, extra.cache_dir),
+            fused=Report() if extra.fuse_transforms else None,
             # torch's loader passes coroutines on, and the user's own code may await them.
             awaits=extra.concurrency > 1
             or loader.collate_fn is default_collate
@@ -200,6 +210,8 @@ class Options:
     def check(self) -> None:
         """Refuse what torch's loader refuses only in `iter()`, with its type of error."""
         self.extra.check_dataset(self.fetch.dataset)
+        if self.extra.fuse_transforms:
+            load_kernel()  # once, before any worker starts
         if self.num_workers == 0 and self.timeout != 0 and self.fetch.concurrency == 1:
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         if self.num_workers > 0 and not self.prefetch_factor:

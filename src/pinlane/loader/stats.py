@@ -11,8 +11,13 @@ from pinlane.loader.collate.errors import short
 from pinlane.loader.options import FetchOptions
 from pinlane.system.sizes import format_size
 from pinlane.system.warn import warn
+from pinlane.vision.report import Note, Report
 
 _SLOWEST = 5
+_NO_PIPELINE = (
+    "Nothing was fused, because the dataset called no Compose of torchvision's. Put its steps in "
+    "one, or wrap them in pinlane.vision.fuse()."
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,8 @@ class LoaderStats:
     """Those that were decoded or computed, though the loader has a cache."""
     cache_bytes: int = 0
     """The size of all entries in the cache at the latest batch, including other loaders'."""
+    fused: str = ""
+    """With `fuse_transforms`: which steps were fused, and why the others ran as written."""
 
     def __str__(self) -> str:
         """A short table. Rows with nothing to report are left out."""
@@ -102,6 +109,7 @@ class LoaderStats:
             "skipped samples": self.skipped and skipped,
             "restarts": self.restarts,
             "unpinned batches": self.unpinned_batches,
+            "transforms": self.fused,
             "route": self.route,
             "advice": self.advice,
         }
@@ -128,6 +136,8 @@ class Timing(NamedTuple):
     fetch_queued: float = 0.0
     """The part of `fetch` that was spent waiting for a core."""
     cache: CacheReport | None = None
+    fused: tuple[Note, ...] = ()
+    """All that this worker has noted of fused transforms."""
 
 
 class Recorder:
@@ -144,6 +154,7 @@ class Recorder:
         """The number that "auto" has come to, where the next epoch begins."""
         self.warned_of_draws = False
         self.skipped: list[Any] = []
+        self.fused: Report | None = None
         self.processes: list[Any] = []
         self._slowest: list[tuple[float, int, Any]] = [
             (0.0, -n, None) for n in range(_SLOWEST, 0, -1)
@@ -155,6 +166,9 @@ class Recorder:
         self.fetch_cpu += timing.fetch_cpu
         self.fetch_queued += timing.fetch_queued
         self.collate += timing.collate
+        if options.fused is not None:
+            self.fused = self.fused or Report()
+            self.fused.merge(timing.fused)
         if timing.slowest > self._slowest[0][0]:
             index = timing.slowest_at if options.iterable else indices
             if options.batched and not options.iterable:
@@ -204,4 +218,5 @@ class Recorder:
             cache_hits=self.cache_hits,
             cache_misses=self.cache_misses,
             cache_bytes=self.cache_bytes,
+            fused="" if self.fused is None else str(self.fused) or _NO_PIPELINE,
         )

@@ -20,5 +20,16 @@ def require_torch(name: str) -> None:
         raise ModuleNotFoundError(f"{name} needs torch: pip install torch", name="torch")
 
 
+def require_vision() -> None:
+    """Raise an error that says what to install, unless fused transforms have what they need."""
+    for module, name in (("numba", "Numba"), ("PIL", "Pillow")):
+        if not has(module):
+            raise ModuleNotFoundError(
+                f"Fused transforms need {name}, which comes with pinlane's extra `vision`. In "
+                'pinlane\'s folder, run: pip install ".[vision]"',
+                name=module,
+            )
+
+
 POSIX = sys.platform != "win32" and has("fcntl") and has("resource")
 """False on Windows, where pinlane's workers cannot run."""

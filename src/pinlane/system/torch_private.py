@@ -57,6 +57,8 @@ NAMES = {
     "keystr": "torch.utils._pytree:keystr",
     "parse_to": "torch._C._nn:_parse_to",
     "mirror_autograd_meta": "torch:_mirror_autograd_meta_to",
+    "global_forward_hooks": "torch.nn.modules.module:_global_forward_hooks",
+    "global_forward_pre_hooks": "torch.nn.modules.module:_global_forward_pre_hooks",
     "module_apply": "torch.nn:Module._apply",
     "get_fp32_precision": "torch._C:_get_fp32_precision_getter",
     "set_fp32_precision": "torch._C:_set_fp32_precision_setter",
@@ -90,6 +92,11 @@ def own_tensors(module: Any) -> dict[str, Any]:
     return {
         n: t for n, t in (*module._parameters.items(), *module._buffers.items()) if t is not None
     }
+
+
+def forward_hooks(module: Any) -> Any:
+    """A module's own forward hooks or pre-hooks, if it has any."""
+    return module._forward_hooks or module._forward_pre_hooks
 
 
 def reattach_hooks(tensor: Any) -> None:

@@ -113,6 +113,12 @@ class _OrAuto(click.ParamType):
     type=click.Path(exists=True, file_okay=False, writable=True, resolve_path=True),
     help="Keep the cache in a nameless file in this folder, instead of in memory.",
 )
+@click.option(
+    "--fuse-transforms",
+    is_flag=True,
+    default=None,
+    help="Run known image transforms as one kernel, with the same bits.",
+)
 @click.option("--device", help="Deliver batches on this device, such as cuda.")
 @click.option(
     "--fence",
@@ -135,6 +141,8 @@ def command(program: tuple[str, ...], **options: Any) -> None:
             cache.check_memory()
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if options["fuse_transforms"]:
+        installed.require_vision()
     given = {name: value for name, value in options.items() if value is not None}
     given = {name: value for name, value in given.items() if value is not False}
     # The real interpreter runs the program, so nothing about it needs imitating. It imports

@@ -19,6 +19,7 @@ from pinlane.cache.scope import serving
 from pinlane.errors import PinlaneError
 from pinlane.loader.collate.errors import short
 from pinlane.loader.fetch import event_loop, threads
+from pinlane.loader.fetch.fusion import fusion_scope
 from pinlane.loader.fetch.samples import Fetched, SampleReader
 from pinlane.loader.sampling.seeds import Seeds, current_seed
 from pinlane.system.warn import warn
@@ -163,7 +164,7 @@ class ConcurrentReader:
             self._loop_cpu = thread_time()
         current_seed.set(functools.partial(reading.seeds.of, call))
         try:
-            with serving(self._reader.cache):
+            with serving(self._reader.cache), fusion_scope(self._reader.fused):
                 sample = self._running[reading, call] = self._reader.dataset[index]
                 fetched.samples.append(await _outcome(sample))
         except Exception as error:

@@ -13,6 +13,7 @@ from pinlane.errors import WorkerError
 from pinlane.loader.collate import rows
 from pinlane.loader.collate.default import Collator
 from pinlane.loader.collate.errors import mismatch, note, short
+from pinlane.loader.fetch.fusion import FusedRows, fusion_scope
 from pinlane.loader.fetch.samples import Fetched, SampleReader
 from pinlane.loader.fetch.stream import Stream
 from pinlane.loader.options import FetchOptions
@@ -90,7 +91,7 @@ class Fetcher:
             else:
                 if options.seeded and not options.iterable:
                     seed_globals(seeds.of_collation())
-                with serving(self.reader.cache):  # it may be where images are decoded
+                with serving(self.reader.cache), fusion_scope(options.fused):
                     batch = options.collate_fn(samples)
         except Exception as error:
             self._explain(error, samples, indices)
@@ -103,6 +104,7 @@ class Fetcher:
             fetched.cpu_seconds,
             fetched.queued_seconds,
             cache=self.reader.cache and self.reader.cache.report(),
+            fused=() if options.fused is None else options.fused.notes(),
         )
         return batch
 
@@ -132,6 +134,8 @@ class Fetcher:
                 self._recheck_in = 0 if trees[0] else 64
             return sample if trees[0] is None else rows.store(sample, trees[0])
 
+        if self.options.fused is not None:
+            return FusedRows(self.options.dataset, len(indices), self._collator, store)
         return store
 
     def _plans_rows(self, indices: Any) -> bool:

@@ -12,6 +12,7 @@ from pinlane.cache.access import CacheAccess
 from pinlane.cache.scope import serving
 from pinlane.loader.collate.errors import note, short
 from pinlane.loader.fetch import event_loop
+from pinlane.loader.fetch.fusion import fusion_scope
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.sampling.seeds import Seeds, current_seed, seed_globals, seed_of_batch
 from pinlane.system import cores
@@ -103,6 +104,7 @@ class SampleReader:
         self.whole_batches = fetches_whole_batches(options)
         self.cache = options.cache and CacheAccess(options.cache, options.concurrency > 1)
         self.awaits = options.awaits
+        self.fused = options.fused
         self.is_async = self.awaits and not options.iterable and _is_async(dataset)
         self._iterable, self._skips = options.iterable, options.skips
         # Threads share the generators, so seeding those for each sample would make draws repeat.
@@ -117,7 +119,7 @@ class SampleReader:
         began, cpu_began, switches = perf_counter(), thread_time(), cores.switches()
         token = current_seed.set(lambda: seeds.of(len(samples) + len(failures)))
         try:
-            with serving(self.cache):
+            with serving(self.cache), fusion_scope(self.fused, store):
                 if self.whole_batches:
                     self._read_whole(indices, seeds, fetched)
                 else:
