@@ -44,7 +44,8 @@ def _require_locked(nbytes: int) -> None:
 
 def gpt2(contender: str) -> Reading:
     """Hold the 148 float32 weights of the smallest GPT-2."""
-    empty, width = _allocator(contender), 768
+    empty = _allocator(contender)
+    width = 768
     linears = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
     layer = [*linears, *(shape[1:] for shape in linears), *[(width,)] * 4]
     shapes = [(50257, width), (1024, width), *layer * 12, (width,), (width,)]
@@ -56,9 +57,11 @@ def gpt2(contender: str) -> Reading:
 
 def churn(contender: str, count: int, seed: int) -> Reading:
     """Replace one of `count` live blocks at random, over and over. The second half is warm."""
-    empty, rng = _allocator(contender), random.Random(seed)
+    empty = _allocator(contender)
+    rng = random.Random(seed)
     steps = REPLACEMENTS_PER_BLOCK * count
-    blocks, sizes = [None] * count, [0] * count
+    blocks = [None] * count
+    sizes = [0] * count
     locked_peak = live_peak = growths = 0
     times = []
     for step in range(-count, steps):
@@ -66,13 +69,15 @@ def churn(contender: str, count: int, seed: int) -> Reading:
         sizes[place] = round(math.exp(rng.uniform(*map(math.log, CHURN_BYTES))))
         began = time.perf_counter()
         blocks[place] = None
-        freeing, before = time.perf_counter() - began, locked_bytes()
+        freeing = time.perf_counter() - began
+        before = locked_bytes()
         began = time.perf_counter()
         blocks[place] = empty((sizes[place],), torch.uint8)
         times.append(freeing + time.perf_counter() - began)
         locked = locked_bytes()
         growths += locked > before
-        locked_peak, live_peak = max(locked_peak, locked), max(live_peak, sum(sizes))
+        locked_peak = max(locked_peak, locked)
+        live_peak = max(live_peak, sum(sizes))
         # In an allocation of torch's, the locked bytes grow exactly when it calls the driver.
         calls = pinlane.memory_stats().driver_allocations if contender == "pinlane" else growths
         if step == steps // 2 - 1:
@@ -93,7 +98,8 @@ def _median_seconds(calls: list[Callable[[], object]], seconds: float) -> list[f
     """Time each call, warm, in turns of half a millisecond, so that few are interrupted."""
     timers = [timeit.Timer(call, "gc.enable()", globals={"gc": gc}) for call in calls]
     number = math.ceil(0.0005 / min(timers[0].repeat(5, 1)))
-    turns, deadline = [], time.perf_counter() + seconds
+    turns = []
+    deadline = time.perf_counter() + seconds
     while len(turns) < 5 or time.perf_counter() < deadline:
         turns.append([timer.timeit(number) / number for timer in timers])
     return [statistics.median(column) for column in zip(*turns, strict=True)]
@@ -114,7 +120,8 @@ def pin(contender: str, nbytes: int, seconds: float) -> Reading:
         _install_torchs(contender)
     pin_memory = pinlane.pin_memory if contender == "pinlane" else torch.Tensor.pin_memory
     tensor = torch.rand(nbytes // 4)
-    source, target = tensor.numpy(), torch.zeros_like(tensor).numpy()
+    source = tensor.numpy()
+    target = torch.zeros_like(tensor).numpy()
     calls = [lambda: pin_memory(tensor), lambda: np.copyto(target, source)]
     pinning, copying = _median_seconds(calls, seconds)
     pinned = pin_memory(tensor)
@@ -127,7 +134,8 @@ def pin(contender: str, nbytes: int, seconds: float) -> Reading:
 def cached_empty(contender: str, nbytes: int, seconds: float) -> Reading:
     """Take a block and release it, again and again, so that a cache can serve it."""
     _install_torchs(contender)
-    shape, dtype = (nbytes // 4,), torch.float32
+    shape = (nbytes // 4,)
+    dtype = torch.float32
     calls = [lambda: torch.empty(shape, dtype=dtype, pin_memory=True)]
     if contender == "pinlane":
         calls.insert(0, lambda: pinlane.empty(shape, dtype))
@@ -145,9 +153,11 @@ def transfer(contender: str, kind: str, nbytes: int, seconds: float) -> Reading:
         torch._C._accelerator_setAllocatorSettings(TUNED)
     Lazydev()
     os.environ["PINLANE_ACCELERATOR"] = "torch"
-    device, stream = torch.device("lazydev:0"), torch.accelerator.current_stream()
+    device = torch.device("lazydev:0")
+    stream = torch.accelerator.current_stream()
     source = torch.rand(nbytes // 4)
-    pinned, moved = source.pin_memory(), source.to(device)
+    pinned = source.pin_memory()
+    moved = source.to(device)
     ours, stock = {
         "pinned": (lambda: pinlane.to_device(pinned), lambda: pinned.to(device, non_blocking=True)),
         "unpinned": (

@@ -53,7 +53,8 @@ def tune(run: Callable[[], object], folder: Path) -> tuple[Path, list[tunable.Tu
 
 def race(run, results: Path, seconds: float, calls: int) -> list[dict[str, float]]:
     """Seconds per call with and without the results. Short turns keep drift out of the ratio."""
-    readings, deadline = [], time.perf_counter() + seconds
+    readings = []
+    deadline = time.perf_counter() + seconds
     while len(readings) < MIN_TURNS or time.perf_counter() < deadline:
         reading = {}
         for side in ("stock", "tuned")[:: -1 if len(readings) % 2 else 1]:
@@ -70,9 +71,12 @@ def race(run, results: Path, seconds: float, calls: int) -> list[dict[str, float
 
 def untuned_calls() -> dict[str, Callable[[], object]]:
     """Tiny products, so that the routing is most of their time."""
-    a, bias, batch = torch.randn(4, 4), torch.randn(4), torch.randn(2, 4, 4)
+    a = torch.randn(4, 4)
+    bias = torch.randn(4)
+    batch = torch.randn(2, 4, 4)
     # Routing first counts the elements of `a`, then of `b`. A tuned GEMM has 64 in each.
-    alike, column = torch.randn(8, 8), torch.randn(8, 1)
+    alike = torch.randn(8, 8)
+    column = torch.randn(8, 1)
     return {
         "mm": lambda: torch.mm(a, a),
         "addmm": lambda: torch.addmm(bias, a, a),
@@ -84,7 +88,8 @@ def untuned_calls() -> dict[str, Callable[[], object]]:
 
 def override_everything(folder: Path) -> Path:
     """Results that move one GEMM of each operator off the default, whether or not that pays."""
-    a, b = torch.randn(1, 4, 16), torch.randn(1, 16, 4)
+    a = torch.randn(1, 4, 16)
+    b = torch.randn(1, 16, 4)
     results, _ = tune(lambda: (a @ b, a[0] @ b[0], torch.addmm(b[0, 0], a[0], b[0])), folder)
     results.write_text(results.read_text().replace(",Default,", ",Gemm_OneDNN,"))
     return results
@@ -95,7 +100,9 @@ def override_everything(folder: Path) -> Path:
 @click.option("--json", "json_path", is_flag=False, flag_value="-", metavar="[FILE]")
 def main(seconds: float, json_path: str | None) -> None:
     torch.manual_seed(0)
-    readings, steps, calls = Readings(), [], []
+    readings = Readings()
+    steps = []
+    calls = []
     with tempfile.TemporaryDirectory() as scratch:
         for name, (width, tokens, at_least) in LAYERS.items():
             step = training_step(width, tokens)

@@ -51,7 +51,8 @@ def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
     def row(unit: str, key: str, against: str, base: str, **target: float) -> Row:
         ran = [side for side in CONTENDERS[1:] if f"{name}/{side}" in readings]
         note = "; ".join(f"{side}: {figure(side, key) / figure(side, base):.2f}" for side in ran)
-        ours, theirs = figure("pinlane", key), figure("pinlane", base)
+        ours = figure("pinlane", key)
+        theirs = figure("pinlane", base)
         return Row(name, unit, ours, against, theirs, note=note, **target)
 
     def against_torch(unit: str, key: str) -> Iterator[Row]:
@@ -68,7 +69,8 @@ def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
     elif group == "pin":
         yield row("GB/s", "gb_per_s", "memcpy", "copy_gb_per_s", at_least=0.9)
     else:
-        ours, most = figure("pinlane", "us"), 5 if group == "transfer" else 2.5
+        ours = figure("pinlane", "us")
+        most = 5 if group == "transfer" else 2.5
         yield Row(name, "microseconds", ours, "stock", figure("pinlane", "torch_us"), at_most=most)
         yield Row(name, "microseconds", ours, "tuned", figure("tuned", "us"))
 
@@ -78,7 +80,8 @@ def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
 @report.choose("-c", "--contender", "contenders", among=CONTENDERS)
 @report.options(rounds=3, seconds=0.3)
 def main(groups, contenders, rounds, seconds, fresh, json_path):
-    readings, rows = Readings(), []
+    readings = Readings()
+    rows = []
     for group in groups:
         named = plan(seconds)[group]
         trials = {

@@ -87,7 +87,9 @@ def _cells(row: Row) -> list[str]:
     bounds = {">=": row.at_least, "<=": row.at_most}
     target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)
     verdict = {True: "[green]met", False: "[red]MISSED", None: ""}[row.met]
-    ours, theirs, ratio = number(row.ours), number(row.theirs), number(row.ratio)
+    ours = number(row.ours)
+    theirs = number(row.theirs)
+    ratio = number(row.ratio)
     return [row.name, row.unit, ours, row.against, theirs, ratio, target, verdict, row.note]
 
 

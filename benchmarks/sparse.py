@@ -71,7 +71,8 @@ def contenders(size: int, layouts: tuple[str, ...], index_dtype: type):
 @click.option("--json", "json_path", is_flag=False, flag_value="-", metavar="[FILE]")
 def main(rounds: int, size: int, json_path: str | None) -> None:
     warnings.filterwarnings("ignore", "Sparse .* (beta state|implicitly disabled)")
-    readings, tables = Readings(), {}
+    readings = Readings()
+    tables = {}
     for index_dtype in (np.int64, np.int32):
         rows = tables[f"{size:,} rows of {ENTRIES_PER_ROW}, {index_dtype.__name__} indices"] = []
         for function, count, repeats in (("add", 2, 15), ("addmm", 3, 1)):

@@ -28,20 +28,25 @@ def main(folder: Path, name: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(name).to(device)
     text = "Pinned memory cannot be swapped out, so a device can read it directly."
     tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(device)
-    optimizer, stager, saving = torch.optim.SGD(model.parameters(), lr=1e-3), Stager(), None
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    stager = Stager()
+    saving = None
     for step in (1, 2):
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if saving is not None:
             saving.result()  # or the next save would need buffers of its own
-        state, path = model.state_dict(), folder / f"step-{step}"
-        calls, began = pinlane.memory_stats().driver_allocations, time.perf_counter()
+        state = model.state_dict()
+        path = folder / f"step-{step}"
+        calls = pinlane.memory_stats().driver_allocations
+        began = time.perf_counter()
         try:
             saving = dcp.async_save(state, checkpoint_id=path, async_stager=stager, no_dist=True)
         except pinlane.PinlaneError as error:
             raise click.ClickException(str(error)) from error
-        seconds, stats = time.perf_counter() - began, pinlane.memory_stats()
+        seconds = time.perf_counter() - began
+        stats = pinlane.memory_stats()
         click.echo(
             f"step {step}: {sum(t.nbytes for t in state.values()) >> 20} MiB of weights staged "
             f"into {stats.requested_bytes >> 20} MiB in {seconds:.2f} s, "

@@ -76,7 +76,8 @@ def train(name: str, loader: torch.utils.data.DataLoader) -> Run:
         nn.Linear(16, len(loader.dataset.classes)),
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    losses, waiting = [], 0.0
+    losses = []
+    waiting = 0.0
     began = asked = time.perf_counter()
     for crops, labels in track(loader, f"{name:<8}", auto_refresh=False):
         waiting += time.perf_counter() - asked

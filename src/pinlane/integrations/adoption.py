@@ -120,7 +120,8 @@ def adopt(loader: T, **options: Any) -> T:
         TypeError: If `loader` is no DataLoader and wraps none, or for an unknown option.
         ValueError: If an option is out of range, or cannot serve this loader.
     """
-    choice, inner = Choice(options), inner_loader(loader, "adopt")
+    choice = Choice(options)
+    inner = inner_loader(loader, "adopt")
     if problems := choice.problems(inner):
         raise ValueError(f"This {type(inner).__name__} {problems[0]}")
     if not isinstance(inner, DataLoader):
@@ -134,7 +135,8 @@ def adopt(loader: T, **options: Any) -> T:
         record = _record(inner)
         if not reason and (record.fitted is None or record.reason is not None):
             torch_private.forget_persistent_iterator(inner)
-        record.adopted, record.reason = choice, None
+        record.adopted = choice
+        record.reason = None
         if kept:
             _leave_to_torch(inner, kept)
     return loader

@@ -39,7 +39,9 @@ class AllocationHolder(Holder):
     """A holder whose memory is a set of allocations, each owned by a `Handle`."""
 
     def __init__(self, label: str, account: Account, hooks: AcceleratorHooks | None) -> None:
-        self.label, self.account, self.hooks = label, account, hooks
+        self.label = label
+        self.account = account
+        self.hooks = hooks
         self.allocations: dict[Allocation, None] = {}
         self.unused: list[Allocation] = []
         """Those whose handles have died."""

@@ -27,7 +27,9 @@ LOADER_CACHE_FACTOR = 4.0  # the same in a loader, where each free would drain t
 IDLE_SECONDS = 30.0
 FENCED_BYTES = 256 * MIB  # this much behind fences, and a miss waits instead of growing
 UNSAFE_THREAD_BYTES = GIB  # the same for a thread that could break a graph capture by waiting
-BEHIND_FENCES, BEHIND_BYTES = 3, 8 * MIB  # beyond both, a loader prefers torch's pool
+# beyond both, a loader prefers torch's pool
+BEHIND_FENCES = 3
+BEHIND_BYTES = 8 * MIB
 
 
 class _BlockQuarantine(Quarantine[Block]):
@@ -35,7 +37,8 @@ class _BlockQuarantine(Quarantine[Block]):
 
     def take_lone(self, nbytes: int, taken: list[Block]) -> bool:
         """Move the only released block to `taken`, if it has that size and the device is idle."""
-        fencing, released = self._fencing, self.released
+        fencing = self._fencing
+        released = self.released
         if self._lock.is_mine() or not fencing.record:
             return False
         if fencing.has_capture and not fencing.may_wait():
@@ -72,7 +75,8 @@ class Allocator(AllocationHolder):
         self._quarantine = _BlockQuarantine(self._fencing)
         self._release_blocks = self._quarantine.released.extend
         self._lock = Guard()
-        self._small, self._large = Heap(), Heap()
+        self._small = Heap()
+        self._large = Heap()
         self.reserve_heap = Heap()
         """The segments of `MemPool.reserve`. They serve any size, and stay until the pool dies."""
         self._requested = self._peak_requested = 0
@@ -89,7 +93,8 @@ class Allocator(AllocationHolder):
             spare = Allocator(self.hooks, self.label, self.account)
             spare._is_spare = True
             return spare.allocate(nbytes, shape, typestr)
-        nbytes, quarantine = nbytes or 1, self._quarantine
+        nbytes = nbytes or 1
+        quarantine = self._quarantine
         taken: list[Block] = []
         lease: Lease = Lease()
         lease.__del__ = partial(self._release_blocks, taken)
@@ -202,7 +207,8 @@ class Allocator(AllocationHolder):
                 return True
             if passed:
                 self._give_passed()
-            heap, block = self._small if nbytes <= SMALL_BYTES else self._large, None
+            heap = self._small if nbytes <= SMALL_BYTES else self._large
+            block = None
             if fresh is not None:
                 segment = heap.add(fresh.allocation.address, fresh.allocation.nbytes, fresh)
                 if not self._cached:

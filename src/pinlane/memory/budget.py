@@ -248,7 +248,8 @@ class Budget:
         """Set a charge, whatever the limit. No call is made, so Ctrl-C cannot split it."""
         holder = charge.holder
         with self._lock:
-            change, charge.nbytes = nbytes - charge.nbytes, nbytes
+            change = nbytes - charge.nbytes
+            charge.nbytes = nbytes
             self._total.reserved += change
             holder.reserved_bytes += change
             holder.account.reserved += change
@@ -282,7 +283,8 @@ class Budget:
         forks.kept_alive.extend(self._holders)
         for account in (self._total, *(holder.account for holder in self._holders)):
             account.reset()
-        self._holders, self._tentative = {}, {}
+        self._holders = {}
+        self._tentative = {}
 
 
 @cache

@@ -55,7 +55,8 @@ class Heap:
     def add(self, address: int, nbytes: int, handle: object = None) -> Segment:
         """Add a segment that is all free."""
         segment = Segment(address, nbytes, handle)
-        segment.first, segment.heap = Block(segment, address, nbytes), self
+        segment.first = Block(segment, address, nbytes)
+        segment.heap = self
         at = self._position(nbytes, address)
         self._free[at:at] = [(nbytes, address, segment.first)]
         self.segments[address] = segment
@@ -80,7 +81,8 @@ class Heap:
             self._free[rest_at:rest_at] = [(rest.nbytes, rest.address, rest)]
             if rest.after is not None:
                 rest.after.before = rest
-            block.after, block.nbytes = rest, nbytes
+            block.after = rest
+            block.nbytes = nbytes
         else:
             del self._free[at]
         block.free = False
@@ -89,7 +91,9 @@ class Heap:
 
     def give(self, block: Block) -> None:
         """Make a block free, and merge it with its free neighbours."""
-        free, before, after = self._free, block.before, block.after
+        free = self._free
+        before = block.before
+        after = block.after
         first = before if before is not None and before.free else block
         last = after if after is not None and after.free else block
         nbytes = last.address + last.nbytes - first.address
@@ -103,7 +107,8 @@ class Heap:
             del free[one]
         if other >= 0:
             del free[other]
-        first.nbytes, first.after = nbytes, last.after
+        first.nbytes = nbytes
+        first.after = last.after
         if last.after is not None:
             last.after.before = first
         block.free = block.segment.used = True

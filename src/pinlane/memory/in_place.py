@@ -148,7 +148,8 @@ class Table:
 
     def _shrink(self, registrations: Iterable[Registration]) -> None:
         """Cut these registrations down to the pins that are still wanted."""
-        old, new = [], []
+        old = []
+        new = []
         for registration in registrations:
             if len(wanted := registration.wanted()) < len(registration.pins):
                 old.append(registration)
@@ -169,7 +170,9 @@ class Table:
 
     def _replace(self, old: list[Registration], new: list[Registration]) -> None:
         """Register `new` in place of `old`. Room for both is held, so `old` can be put back."""
-        held, needed, now = _sizes(old), _sizes(new), set(old)
+        held = _sizes(old)
+        needed = _sizes(new)
+        now = set(old)
         try:
             for holder, nbytes in (needed - held).items():
                 budget.charge(holder.charge, nbytes)
@@ -217,7 +220,8 @@ class Table:
 
     def _tell_driver(self, now: set[Registration], one: Registration, pinned: bool) -> None:
         """Register or unregister, and note in `now` what came of it."""
-        start, nbytes = one.start, one.end - one.start
+        start = one.start
+        nbytes = one.end - one.start
 
         def note(is_pinned: bool) -> None:
             bounds(self.hooks).discard(start, nbytes)

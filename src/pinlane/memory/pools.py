@@ -43,7 +43,8 @@ class MemPool:
         nbytes = None if limit is None else parse_limit(limit, "The limit of a MemPool")
         self.id = next(_ids)
         self.name: str = build.plain(name) or f"pool {self.id}"
-        title, remedy = f"the limit of MemPool {self.name!r}", "give the pool a larger limit"
+        title = f"the limit of MemPool {self.name!r}"
+        remedy = "give the pool a larger limit"
         self._account = Account(title, nbytes, remedy, self.id, self.name)
         self._on_death = Finalizer(setattr, self._account, "closed", True)
         self._allocators: dict[AcceleratorHooks, Allocator] = {}

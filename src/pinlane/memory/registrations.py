@@ -80,17 +80,21 @@ class Registration:
         """The bytes of its pins, with those that overlap taken together."""
         runs: list[BlockInfo] = []
         for pin in self.pins:
-            start, end, state = pin.memory.start, pin.memory.end, LIVE if pin.wanted() else AWAITING
+            start = pin.memory.start
+            end = pin.memory.end
+            state = LIVE if pin.wanted() else AWAITING
             if runs and start < runs[-1].address + runs[-1].nbytes:
                 last = runs.pop()
-                start, end = last.address, max(end, last.address + last.nbytes)
+                start = last.address
+                end = max(end, last.address + last.nbytes)
                 state = LIVE if last.state == LIVE else state
             runs.append(BlockInfo(start, end - start, end - start, state))
         return runs
 
     def blocks(self) -> list[BlockInfo]:
         """Its pages for a snapshot: the runs, and the gaps around them."""
-        blocks, at = [], self.first_page
+        blocks = []
+        at = self.first_page
         for run in self.runs():
             blocks += [BlockInfo(at, run.address - at), run]
             at = run.address + run.nbytes
@@ -103,7 +107,8 @@ def cluster(pins: Iterable[Pin]) -> list[Registration]:
     found: list[Registration] = []
     largest = 0
     for pin in sorted(pins, key=lambda pin: pin.memory.start):
-        start, end = pin.memory.start, pin.memory.end
+        start = pin.memory.start
+        end = pin.memory.end
         if not found or start >= round_up(found[-1].end, PAGE_BYTES):
             found.append(Registration([], start, end, pin.holder))
             largest = 0
@@ -111,5 +116,6 @@ def cluster(pins: Iterable[Pin]) -> list[Registration]:
         last.pins.append(pin)
         last.end = max(last.end, end)
         if end - start > largest:
-            largest, last.holder = end - start, pin.holder
+            largest = end - start
+            last.holder = pin.holder
     return found

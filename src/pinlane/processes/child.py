@@ -107,8 +107,12 @@ def _report_native_frames(log: int) -> None:
     frames = (ctypes.c_void_p * 48)()
     # PyDLL keeps the GIL, so no other thread carries on in a process that is broken.
     held: Any = ctypes.PyDLL(None)
-    alarm, backtrace, write_frames = held.alarm, held.backtrace, held.backtrace_symbols_fd
-    write, install, send = held.write, held.signal, held["raise"]
+    alarm = held.alarm
+    backtrace = held.backtrace
+    write_frames = held.backtrace_symbols_fd
+    write = held.write
+    install = held.signal
+    send = held["raise"]
     backtrace(frames, 1)  # loads the unwinder now, while malloc still works
 
     @ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]

@@ -89,7 +89,8 @@ class Process:
         text = ""
         for _ in range(25):
             time.sleep(0.02)
-            text, before = self._read_log()[start:], text
+            before = text
+            text = self._read_log()[start:]
             if text and text == before:
                 return text.strip()
         return "(no stack: the worker is stopped, still starting, or blocked in the kernel)"

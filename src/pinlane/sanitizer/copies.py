@@ -72,7 +72,8 @@ class Watched:
 
     def verdict(self) -> RaceError | None:
         """Once it has finished."""
-        rivals, self.rivals = self.rivals, []
+        rivals = self.rivals
+        self.rivals = []
         for rival in rivals:
             if not rival.fence.done():
                 return reports.race(
@@ -82,7 +83,8 @@ class Watched:
                     ("A copy on another stream began here, and overtook it", self._began),
                     f"a wait of the second stream for the first, or {rival._missing}",
                 )
-        first, echoes = self._first, self._echoes.items()
+        first = self._first
+        echoes = self._echoes.items()
         wrong = [p for p, (host, _) in echoes if p in first and self._sample(host) != first[p]]
         for copied, seen in self._changed.items():
             # The copy takes each byte from its first value straight to its last.
@@ -98,7 +100,8 @@ class Watched:
 
     def _read_back(self) -> dict[CopiedRange, tuple[AddressRange, Any]]:
         """Queue a copy of what the device received, which shows a write however late we look."""
-        copy, echoes = self.copy, {}
+        copy = self.copy
+        echoes = {}
         with contextlib.suppress(OutOfPinnedMemoryError):  # at the limit, `look` must do
             for copied in self._first:
                 nbytes = copied.host.nbytes
@@ -116,7 +119,8 @@ class Watched:
 
     def _clash(self, other: "Watched") -> AddressRange | None:
         """Bytes that both use on different streams, and one of them writes."""
-        mine, theirs = self.copy, other.copy
+        mine = self.copy
+        theirs = other.copy
         if mine.stream == theirs.stream:
             return None
         on_host = mine.fills_host or theirs.fills_host

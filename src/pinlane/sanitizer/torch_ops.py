@@ -78,7 +78,8 @@ class _Operations(torch_private.TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, sanitizer = kwargs or {}, _active()
+        kwargs = kwargs or {}
+        sanitizer = _active()
         if sanitizer is None:
             return func(*args, **kwargs)
         name, names, reads, writes = _effects(func)
@@ -128,7 +129,8 @@ def _effects(func: Any) -> tuple[str, list[str], list[str], list[str]]:
         return "", [], [], []
     qualified, _, overload = func.name().partition(".")
     schema = torch_private.op_schema(qualified, overload)
-    name, arguments = schema.name.partition("::")[2], schema.arguments
+    name = schema.name.partition("::")[2]
+    arguments = schema.arguments
     names = [argument.name for argument in arguments]
     if torch.Tag.inplace_view in func.tags:
         return name, names, [], []

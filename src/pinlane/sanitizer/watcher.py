@@ -40,7 +40,8 @@ class Sanitizer:
     def waiting(self, block: Callable[[], None], transfers: Sequence[Transfer]) -> None:
         # A wait also covers what is earlier on its stream.
         chosen = {transfer.watched for transfer in transfers}
-        covered, streams = [], set()
+        covered = []
+        streams = set()
         for watched in reversed(self._open()):
             if watched in chosen or watched.copy.stream in streams:
                 streams.add(watched.copy.stream)

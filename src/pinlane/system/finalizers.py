@@ -50,7 +50,9 @@ def on_death(obj: object, function: Callable[[], object]) -> None:
 
 def _finalize(key: object, function: Callable[[], object]) -> Iterator[Any]:
     """Pause until the object dies. If interrupted after that, yield `_call_soon`'s arguments."""
-    is_finalizing, watched = sys.is_finalizing, _watched  # globals are cleared at exit
+    # globals are cleared at exit
+    is_finalizing = sys.is_finalizing
+    watched = _watched
     try:
         try:
             yield None

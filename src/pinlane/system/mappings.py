@@ -26,7 +26,8 @@ from pinlane.system.sizes import MIB, format_size
 from pinlane.system.weak_set import ThreadSafeWeakSet
 
 PAGE_BYTES = mmap.PAGESIZE
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def _load_libc() -> Any:
@@ -45,7 +46,8 @@ def _load_libc() -> Any:
 
 libc = _load_libc()
 # From libc, since builds of Python for old systems, conda's among them, lack `os.memfd_create`.
-_memfd_create, _MFD_CLOEXEC = getattr(libc, "memfd_create", None), 1
+_memfd_create = getattr(libc, "memfd_create", None)
+_MFD_CLOEXEC = 1
 
 
 class Mapping(Finalizer):
@@ -75,7 +77,8 @@ class Mapping(Finalizer):
 
 def _map(nbytes: int, descriptor: int | None, populate: bool) -> int:
     if descriptor is None:
-        flags, descriptor = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        descriptor = -1
     else:
         flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
     address: int = libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)

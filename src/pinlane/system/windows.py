@@ -39,7 +39,8 @@ def unlock(address: int, nbytes: int) -> None:
 
 
 def _grow_working_set(nbytes: int) -> int:
-    least, most = c_size_t(), c_size_t()
+    least = c_size_t()
+    most = c_size_t()
     return _call("GetProcessWorkingSetSize", _THIS_PROCESS, byref(least), byref(most)) or _call(
         "SetProcessWorkingSetSize",
         _THIS_PROCESS,

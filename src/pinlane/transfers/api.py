@@ -108,7 +108,8 @@ def to_host(obj: Any, non_blocking: bool = False, *, out: Any = None) -> Any:
     nest = leaves.take_apart(obj, links.open_array)
     nest.refuse_iterators("to_host")
     if out is not None:
-        result, begun = out, into.copy_into(out, obj, None)
+        result = out
+        begun = into.copy_into(out, obj, None)
     else:
         found = [leaf.cpu() if leaves.locate(leaf) is FAKE else leaf for leaf in nest.leaves]
         on_host = {i: leaf for i, leaf in enumerate(found) if links.link_from(leaf) is None}
@@ -150,7 +151,9 @@ def wait(obj: object) -> None:
         >>> result = pinlane.to_host(batch, non_blocking=True)
         >>> pinlane.wait(result)
     """
-    ranges, keys, nest = [], set(), Nest(obj, _open_parts)
+    ranges = []
+    keys = set()
+    nest = Nest(obj, _open_parts)
     nest.refuse_iterators("wait")
     for leaf in nest.leaves:
         if link := links.link_from(leaf):
@@ -189,7 +192,8 @@ def synchronize(device: object = None) -> None:
     if devices.parse(device)[0] == "meta":
         return
     found = devices.resolve(device)
-    hooks, index = found.hooks, found.index
+    hooks = found.hooks
+    index = found.index
     in_flight.get_ready(hooks)
 
     def block() -> None:

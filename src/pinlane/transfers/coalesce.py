@@ -64,7 +64,8 @@ def bundles(hooks: AcceleratorHooks, regions: Sequence[Region]) -> Iterator[Bund
         runs = _runs(hooks, group)
         for pinned, run in runs:
             if pinned and (len(runs) == 1 or sum(region.nbytes for region in run) >= SMALL_BYTES):
-                start, end = _aligned_start(run), max(r.start + r.nbytes for r in run)
+                start = _aligned_start(run)
+                end = max(r.start + r.nbytes for r in run)
                 yield Bundle(start, end - start, run, [region.start - start for region in run])
             else:
                 loose += run

@@ -30,7 +30,8 @@ def download(
 
     Arrays that overlap are copied once. With `keep_storages`, neighbours stay together too.
     """
-    results, begun = list(found), []
+    results = list(found)
+    begun = []
     by_memory: dict[Any, dict[int, OnDevice]] = defaultdict(dict)
     for position, leaf in enumerate(found):
         if link := links.link_from(leaf):
@@ -55,7 +56,8 @@ def download(
 
 def _plan(sources: dict[int, OnDevice], keep_storages: bool) -> Iterator[_Download]:
     """The copies of arrays that lie in one device memory."""
-    positions, extents = list(sources), [source.extent for source in sources.values()]
+    positions = list(sources)
+    extents = [source.extent for source in sources.values()]
     for region in layout.regions(extents, (lambda _: None) if keep_storages else None):
         chosen = [positions[index] for index in region.indices]
         payload = sum([extents[index].form.nbytes for index in region.indices])
@@ -69,7 +71,8 @@ def _plan(sources: dict[int, OnDevice], keep_storages: bool) -> Iterator[_Downlo
 
 
 def _begin(planned: _Download, address: int, arrays: list[Any]) -> Transfer:
-    source, region = planned.source, planned.shared
+    source = planned.source
+    region = planned.shared
     in_flight.before_filling(address, planned.contents.nbytes)
     if region is None:
         return in_flight.add(source.link.download(source, arrays[0]))

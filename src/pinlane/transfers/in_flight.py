@@ -95,7 +95,8 @@ def hold(copy: Copy, watched: Any) -> Transfer:
         if queue := _queues.setdefault(stream, deque()):
             transfer.bytes_before = queue[-1].bytes_before + queue[-1].copy.nbytes
         queue.append(transfer)
-        oldest, count = queue[0], len(queue)
+        oldest = queue[0]
+        count = len(queue)
     if count > MOST_TRANSFERS or transfer.bytes_before - oldest.bytes_before > MOST_BYTES:
         wait([oldest])
     return transfer
@@ -215,4 +216,5 @@ dlpack.read_hooks.append(before_reading)
 def _abandon() -> None:
     global _lock, _queues
     forks.kept_alive.append(_queues)
-    _lock, _queues = threading.RLock(), {}
+    _lock = threading.RLock()
+    _queues = {}

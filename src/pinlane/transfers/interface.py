@@ -28,7 +28,8 @@ class OnDevice(NamedTuple):
         """Begin to fill `host`, which `keep` owns, from `offset` in this array's memory."""
         link, stream, memory, _ = self
         stream.download(memory, offset, *host)
-        ranges, key = [CopiedRange(host, offset)], link.key(memory)
+        ranges = [CopiedRange(host, offset)]
+        key = link.key(memory)
         return Copy(link.hooks, stream, True, ranges, memory, key, host.nbytes, (keep, memory))
 
 

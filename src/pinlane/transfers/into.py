@@ -115,7 +115,8 @@ class _Matcher:
                 _refuse(path, f"is {out!r} and cannot be changed, but its source is {source!r}")
         elif (id(source), id(out)) not in self._seen:
             self._seen.add((id(source), id(out)))
-            sources, targets = _children(source), _children(out)
+            sources = _children(source)
+            targets = _children(out)
             if not (sources or targets) or _is_array(source) or _is_array(out):
                 _refuse(path, f"is a {type(out).__name__}, its source a {type(source).__name__}")
             for key in [
@@ -260,7 +261,8 @@ def _assign(target: _Side, source: _Side) -> None:
 
 
 def _upload(sender: Sender, target: OnDevice, source: Any) -> None:
-    form, extent = target.extent.form, leaves.extent(source)
+    form = target.extent.form
+    extent = leaves.extent(source)
     if not target.extent.is_gapless:  # only torch gets here, and can scatter on the device
         moved = Upload(sender, Nest(source, links.open_array)).finish()
         leaves.adapter().assign(target.extent.array, moved)

@@ -124,7 +124,8 @@ def restore(obj: T, device: object = None) -> T:
     Example:
         >>> logits = pinlane.restore(model)(tokens)
     """
-    entries, named = _entries(obj, "restore"), _torch_device(device)
+    entries = _entries(obj, "restore")
+    named = _torch_device(device)
     moves: dict[torch.device, dict[int, torch.Tensor]] = {}
     for entry in entries:
         if (target := _target(entry, named)) != entry.tensor.device:

@@ -57,7 +57,8 @@ def to_device(tensor: torch.Tensor, device: object) -> torch.Tensor | None:
     link = links.link_to(device)
     if type(link) is not TorchLink:
         return None
-    hooks, stream = link.hooks, current_stream(link.device)
+    hooks = link.hooks
+    stream = current_stream(link.device)
     host = AddressRange(tensor.data_ptr(), tensor.nbytes)
     if stream.stream is None or not host.nbytes:
         return None
@@ -76,12 +77,14 @@ def to_device(tensor: torch.Tensor, device: object) -> torch.Tensor | None:
         in_flight.before_reading([host])
         kind = hooks, pools.account(), tensor.dtype, tensor.shape, tensor.stride()
         staged = _reusable(kind)
-        source, tensor = tensor, empty_like(hooks, tensor) if staged is None else staged
+        source = tensor
+        tensor = empty_like(hooks, tensor) if staged is None else staged
         ctypes.memmove(tensor.data_ptr(), source.data_ptr(), host.nbytes)
     else:
         return None
     moved = tensor.to(link.device, non_blocking=True)
-    key, keep = link.key(moved), tensor.untyped_storage()
+    key = link.key(moved)
+    keep = tensor.untyped_storage()
     begun = in_flight.hold(Copy(hooks, stream, False, ranges, None, key, host.nbytes, keep), None)
     if kind is not None:
         _last_staged.append(_Staged(kind, tensor, begun.fence))
@@ -97,7 +100,8 @@ def to_host(tensor: Any, non_blocking: bool) -> torch.Tensor | None:
     host: torch.Tensor = empty_like(hooks, tensor)
     if non_blocking and (stream := current_stream(tensor.device)).stream is not None:
         host.copy_(tensor, non_blocking=True)
-        nbytes, keep = host.nbytes, (host.untyped_storage(), tensor.untyped_storage())
+        nbytes = host.nbytes
+        keep = (host.untyped_storage(), tensor.untyped_storage())
         ranges = (CopiedRange(AddressRange(host.data_ptr(), nbytes), 0),)
         key = link_on(hooks, stream.device).key(tensor)
         in_flight.hold(Copy(hooks, stream, True, ranges, None, key, nbytes, keep), None)

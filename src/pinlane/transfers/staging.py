@@ -52,7 +52,8 @@ class Sender:
     def __init__(
         self, link: Link, stream: Any, allocate: Callable[[int], StagingBlock] | None = None
     ) -> None:
-        self.link, self.stream = link, stream
+        self.link = link
+        self.stream = stream
         self.last: Transfer | None = None
         self._allocate = allocate or (lambda nbytes: pinned_block(link.hooks, nbytes))
         self._splits = allocate is None and hasattr(stream, "upload_into")
@@ -74,7 +75,9 @@ class Sender:
 
         `ranges` are the user's bytes that count as in use, and `sources` keeps them alive.
         """
-        link, stream, done = self.link, self.stream, 0
+        link = self.link
+        stream = self.stream
+        done = 0
         if bundle.address is None:
             in_flight.before_reading([AddressRange(r.start, r.nbytes) for r in bundle.regions])
         while done < bundle.nbytes:
@@ -83,7 +86,8 @@ class Sender:
                 nbytes = min(block.nbytes, bundle.nbytes - done)
                 _pack(bundle, done, done + nbytes, block.address)
             else:
-                block, nbytes = StagingBlock(bundle.address, bundle.nbytes, None), bundle.nbytes
+                block = StagingBlock(bundle.address, bundle.nbytes, None)
+                nbytes = bundle.nbytes
             if memory is None and nbytes == bundle.nbytes:
                 memory = stream.upload(block.address, nbytes)
             else:
@@ -131,6 +135,7 @@ class Sender:
 def _pack(bundle: Bundle, start: int, end: int, address: int) -> None:
     """Copy the bundle's bytes from `start` to `end` to `address`."""
     for region, offset in zip(bundle.regions, bundle.offsets, strict=True):
-        first, last = max(offset, start), min(offset + region.nbytes, end)
+        first = max(offset, start)
+        last = min(offset + region.nbytes, end)
         if first < last:
             ctypes.memmove(address + first - start, region.start + first - offset, last - first)

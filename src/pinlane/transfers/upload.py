@@ -36,7 +36,8 @@ class Upload:
     def __init__(self, sender: Sender, nest: Nest, *, keep_storages: bool = False) -> None:
         """With `keep_storages`, storages are not merged, and their tensors keep any strides."""
         link = self._link = sender.link
-        self._stream, self._nest = sender.stream, nest
+        self._stream = sender.stream
+        self._nest = nest
         arrays = [
             leaf if keep_storages and leaves.adapter().is_dense(leaf) else link.dense(leaf)
             for leaf in nest.leaves
@@ -57,7 +58,8 @@ class Upload:
 
     def finish(self) -> Any:
         """The nest on the device, with the caller's current stream ordered after the copies."""
-        link, results = self._link, list(self._nest.leaves)
+        link = self._link
+        results = list(self._nest.leaves)
         stream = link.current_stream()
         crossing = stream != self._stream and self.fence is not None
         if crossing:
@@ -76,7 +78,9 @@ class Upload:
         return nest.replace(results)
 
     def _send(self, sender: Sender, bundle: Bundle) -> _Sent:
-        offsets, ranges, sources = {}, [], []
+        offsets = {}
+        ranges = []
+        sources = []
         for region, offset in zip(bundle.regions, bundle.offsets, strict=True):
             # Whether pinned arrays are packed depends on their neighbours, so all count as in use.
             in_use = bundle.address is not None or coalesce.home(self._link.hooks, region)

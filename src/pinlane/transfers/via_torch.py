@@ -149,7 +149,8 @@ class TorchLink:
     """The `Link` to a device that torch drives."""
 
     def __init__(self, hooks: AcceleratorHooks, device: torch.device) -> None:
-        self.hooks, self.device = hooks, device
+        self.hooks = hooks
+        self.device = device
 
     def current_stream(self) -> TorchStream:
         return current_stream(self.device)
@@ -218,7 +219,8 @@ class TorchLink:
 
     def describe(self, host: Any, other: Any, stream: TorchStream, *, fills_host: bool) -> Copy:
         """The `copy_` that has just been queued between a compact host tensor and another."""
-        nbytes, storage = host.nbytes, other.untyped_storage()
+        nbytes = host.nbytes
+        storage = other.untyped_storage()
         offset = other.storage_offset() * other.itemsize
         ranges = [CopiedRange(AddressRange(host.data_ptr(), nbytes), offset)]
         keep = host.untyped_storage(), storage

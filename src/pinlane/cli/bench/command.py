@@ -64,7 +64,8 @@ def _show(report: dict[str, Any]) -> None:
     table.add_column("trainer CPU, ms\ntorch / pinlane", justify="right")
     table.add_column("batches")
     for row in report["heats"]:
-        theirs, ours = row["stock"], row["pinlane"]
+        theirs = row["stock"]
+        ours = row["pinlane"]
         table.add_row(
             str(row["num_workers"]),
             f"{theirs['batches_per_s']:,.1f}",

@@ -37,7 +37,8 @@ class Photos(Dataset[tuple[torch.Tensor, int]]):
     """Image files (paths, or their bytes), decoded, cropped to 224x224 and turned to float32."""
 
     def __init__(self, files: Sequence[Path | bytes], length: int) -> None:
-        self.files, self.length = files, length
+        self.files = files
+        self.length = length
 
     def __len__(self) -> int:
         return self.length

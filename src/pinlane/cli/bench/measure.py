@@ -43,7 +43,8 @@ def _children(node: Any) -> Iterable[Any]:
 def tensors(batch: Any) -> list[torch.Tensor]:
     """Every tensor in a nest of sequences, mappings and objects."""
     found = []
-    pending, seen = [batch], set()
+    pending = [batch]
+    seen = set()
     for node in pending:
         if type(node) is str:
             continue
@@ -145,9 +146,11 @@ def time_batches(
 
     held = [None]
     warm = consume(3 * turn + 2, seconds / 5)
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    cpu = time.process_time()
     count = consume(3 * turn, seconds)
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    wall = time.perf_counter() - wall
+    cpu = time.process_time() - cpu
     if watch:
         watch(held[0])
     return Speed(count / wall, 1e3 * cpu / count, warm + count)

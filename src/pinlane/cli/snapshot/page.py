@@ -13,7 +13,11 @@ HOLDER_COLUMNS = ("holder", "segments", "pinned", "in use", "awaiting", "idle")
 NO_HISTORY = "No history: call pinlane.record_history() to get stacks and a timeline."
 MAX_SEGMENTS = 200
 MAX_BLOCKS = 500  # in a row; beyond this, neighbours are drawn as one
-WIDTH, HEIGHT, LEFT, TOP = 880, 220, 80, 12  # of the timeline's plot
+# of the timeline's plot
+WIDTH = 880
+HEIGHT = 220
+LEFT = 80
+TOP = 12
 
 _STATES = {
     LIVE: ("live", "in use"),
@@ -47,7 +51,8 @@ def headline(summary: Summary) -> str:
         "no limit" if summary.limit_bytes is None else f"limit {format_size(summary.limit_bytes)}"
     )
     peak = f"; peak {format_size(summary.peak_reserved_bytes)}" if summary.timeline else ""
-    pinned, used = format_size(summary.reserved_bytes), format_size(summary.requested_bytes)
+    pinned = format_size(summary.reserved_bytes)
+    used = format_size(summary.requested_bytes)
     return f"{pinned} pinned, {used} in use{peak}; {limit}"
 
 
@@ -134,7 +139,8 @@ def _key(entries: Iterable[tuple[str, str]]) -> str:
 
 def _timeline(summary: Summary) -> str:
     """An SVG plot of pinned and used bytes over time."""
-    seconds, peak = summary.timeline[-1].seconds or 1e-6, summary.peak_reserved_bytes or 1
+    seconds = summary.timeline[-1].seconds or 1e-6
+    peak = summary.peak_reserved_bytes or 1
     limit = summary.limit_bytes if summary.limit_bytes and summary.limit_bytes <= 2 * peak else 0
     top = max(peak, limit)
 
@@ -196,7 +202,8 @@ def _segment_map(segments: list[SegmentRecord]) -> str:
 
 
 def _blocks(segment: SegmentRecord) -> str:
-    parts, address = [], segment.address
+    parts = []
+    address = segment.address
     step = -(-len(segment.blocks) // MAX_BLOCKS)
     for at in range(0, len(segment.blocks), step):
         group = segment.blocks[at : at + step]

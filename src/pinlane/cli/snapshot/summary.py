@@ -184,7 +184,8 @@ def _refuse_repeats(records: Iterable[Any]) -> None:
 
 
 def _refusal(event: Any, moment: TimelinePoint) -> Refusal:
-    owner, stack = _get(event, "owner", str), _stack(_get(event, "frames", list))
+    owner = _get(event, "owner", str)
+    stack = _stack(_get(event, "frames", list))
     return Refusal(moment.seconds, owner, event["size"], stack, _pool_limit(event))
 
 
@@ -254,8 +255,10 @@ def _timeline(events: list[Any], reserved: int, requested: int) -> list[Timeline
     steps = [(now, 0, 0)]
     awaiting: set[int] = set()
     for event in events:
-        action, size = _get(event, "action", str), _get(event, "size", int)
-        address, now = _get(event, "addr", int), max(now, _get(event, "time_us", int))
+        action = _get(event, "action", str)
+        size = _get(event, "size", int)
+        address = _get(event, "addr", int)
+        now = max(now, _get(event, "time_us", int))
         pinned = size * ((action == "segment_alloc") - (action == "segment_free"))
         used = size * (action == "alloc")
         if action == "free_requested":
@@ -265,7 +268,8 @@ def _timeline(events: list[Any], reserved: int, requested: int) -> list[Timeline
             used = 0 if address in awaiting else -size
             awaiting.discard(address)
         steps.append((now, steps[-1][1] + pinned, steps[-1][2] + used))
-    reserved, requested = reserved - steps[-1][1], requested - steps[-1][2]
+    reserved = reserved - steps[-1][1]
+    requested = requested - steps[-1][2]
     return [
         TimelinePoint((time - start) / 1e6, max(reserved + pinned, 0), max(requested + used, 0))
         for time, pinned, used in steps

@@ -31,7 +31,8 @@ _made_in_a_block: weakref.WeakSet[torch.autocast] = weakref.WeakSet()
 @contextmanager
 def cuda_autocast(treatment: Treatment) -> Iterator[None]:
     """Choose whether CUDA autocast stays on, is an error, or becomes the CPU's autocast."""
-    outer, _thread.treatment = _thread.treatment, treatment
+    outer = _thread.treatment
+    _thread.treatment = treatment
     try:
         yield
     finally:

@@ -52,9 +52,11 @@ def export_for(
         >>> program = export_for(model, (images,), "cuda")
         >>> torch.export.save(program, "model.pt2")
     """
-    target, reason = parse_device(device), None
+    target = parse_device(device)
+    reason = None
     with torch_private.unset_fake_temporarily(), torch.no_grad():
-        copy, inputs = copy_module(module), copy_inputs(args, kwargs)
+        copy = copy_module(module)
+        inputs = copy_inputs(args, kwargs)
         try:
             program = _trace_on_device(copy, inputs, target, dynamic_shapes)
         except Exception as error:

@@ -46,7 +46,8 @@ def retarget(program: ExportedProgram, device: torch.device) -> None:
 
 def _move_constants(program: ExportedProgram) -> list[Node]:
     """`module.to(device)` leaves constants on the CPU, so the graph has to move them itself."""
-    graph, specs = program.graph, program.graph_signature.input_specs
+    graph = program.graph
+    specs = program.graph_signature.input_specs
     inputs = graph.find_nodes(op="placeholder")
     constants = [
         node

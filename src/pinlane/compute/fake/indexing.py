@@ -43,14 +43,16 @@ def _apply_basic(tensor: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None
     consumed = sum(map(_dimensions, items))
     if consumed > tensor.ndim:
         raise IndexError(f"too many indices for tensor of dimension {tensor.ndim}")
-    view, dim = tensor, 0
+    view = tensor
+    dim = 0
     indices: list[Tensor | None] = []
     covered = 0  # dimensions of `view` that `indices` accounts for
     for item in items:
         if item is Ellipsis:
             dim += tensor.ndim - consumed
         elif item is None:
-            view, dim = view.unsqueeze(dim), dim + 1
+            view = view.unsqueeze(dim)
+            dim = dim + 1
         elif isinstance(item, slice):
             if any(bound is not None for bound in (item.start, item.stop, item.step)):
                 step = 1 if item.step is None else _integer(item.step)
@@ -60,7 +62,8 @@ def _apply_basic(tensor: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None
             dim += 1
         elif isinstance(item, Tensor):
             if item.ndim == 0:  # a lone truth value keeps or drops a new dimension
-                view, item = view.unsqueeze(dim), item.unsqueeze(0)
+                view = view.unsqueeze(dim)
+                item = item.unsqueeze(0)
             indices += [*[None] * (dim - covered), item]
             covered = dim = dim + _dimensions(item)
         else:

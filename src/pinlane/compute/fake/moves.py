@@ -24,7 +24,8 @@ class Moves:
     def convert(self, module: Module, conversion: Function) -> None:
         """Replace the module's own tensors, leaving the old ones as they are."""
         if conversion is not self._conversion:  # a new call of `to`, with ties of its own to keep
-            self._conversion, self._converted = conversion, {}
+            self._conversion = conversion
+            self._converted = {}
         options: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
         for name, tensor in [*module.named_parameters(**options), *module.named_buffers(**options)]:
             if id(tensor) not in self._converted:

@@ -53,7 +53,8 @@ def patched(device: torch.device, warns_of_fake_weights: bool = False) -> Iterat
         if not _open_scopes:
             _install()
         _open_scopes += 1
-    outer, scope = _thread.scope, _Scope(device, warns_of_fake_weights)
+    outer = _thread.scope
+    scope = _Scope(device, warns_of_fake_weights)
     _thread.scope = scope
     try:
         yield
@@ -127,7 +128,8 @@ def _program_init(original: Function) -> Function:
 
     def init(program: ExportedProgram, *args: Any, **kwargs: Any) -> None:
         original(program, *args, **kwargs)
-        scope, weights = _thread.scope, [*program.state_dict.values(), *program.constants.values()]
+        scope = _thread.scope
+        weights = [*program.state_dict.values(), *program.constants.values()]
         fake = any(isinstance(weight, torch_private.FakeTensor) for weight in weights)
         if scope is not None and scope.warns_of_fake_weights and fake:
             scope.warns_of_fake_weights = False

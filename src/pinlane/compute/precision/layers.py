@@ -94,7 +94,8 @@ def cudnn_conflict(layers: Layers) -> str | None:
 
 def matmul_conflict(layers: Layers) -> str | None:
     """Why torch's one legacy level for matmul cannot express `layers`; None if it can."""
-    cuda, mkldnn = resolve(layers, "cuda.matmul"), resolve(layers, "mkldnn.matmul")
+    cuda = resolve(layers, "cuda.matmul")
+    mkldnn = resolve(layers, "mkldnn.matmul")
     if cuda == "tf32" or mkldnn in ("ieee", "none"):
         return None
     return (

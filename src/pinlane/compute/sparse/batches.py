@@ -78,11 +78,13 @@ def _stack(leaves: Sequence[Any], *, collate_fn_map: Any, layout: torch.layout) 
 
 def _join(parts: list[Tensor], as_matrix: bool) -> Tensor:
     """Stack coalesced COO samples into one checked COO tensor."""
-    first, values = parts[0], [part.values() for part in parts]
+    first = parts[0]
+    values = [part.values() for part in parts]
     counts = torch.tensor([len(part) for part in values], device=first.device)
     indices = torch.cat([part.indices() for part in parts], dim=1)
     indices = indices[-1:] if as_matrix else indices
-    indices, joined = torch.cat([torch.repeat_interleave(counts)[None], indices]), torch.cat(values)
+    indices = torch.cat([torch.repeat_interleave(counts)[None], indices])
+    joined = torch.cat(values)
     shape = (len(parts), *(first.shape[-1:] if as_matrix else first.shape))
     try:
         # A sample with an index outside its shape would otherwise crash whatever uses the batch.
@@ -103,7 +105,8 @@ def _as_coo(leaf: Any) -> Tensor:
             return leaf.coalesce()
         # Conversion marks its result as coalesced even if the source's indices were unsorted.
         converted = leaf.to_sparse_coo().coalesce()
-        indices, values = converted.indices(), converted.values()
+        indices = converted.indices()
+        values = converted.values()
     else:
         coo = leaf.tocoo()
         indices = torch.from_numpy(np.stack(coo.coords).astype(np.int64))

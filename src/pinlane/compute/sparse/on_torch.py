@@ -29,7 +29,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
         product: Tensor = torch.sparse.mm(a, b)
         return product.coalesce()
     # No vendor library multiplies integers: pair each entry of a with its row of b, then sum.
-    (rows, inner), columns = a.indices(), b.indices()[1]
+    rows, inner = a.indices()
+    columns = b.indices()[1]
     offsets = Matrix.of_coalesced(b).offsets
     counts = offsets.diff()[inner]
     left = torch.repeat_interleave(counts)

@@ -134,7 +134,8 @@ def _scalar(name: str, value: Any, dtype: torch.dtype) -> complex:
 def _evaluate(tensors: Sequence[Tensor], beta: complex, alpha: complex) -> Tensor:
     """Compute `beta * first + alpha * (product of the rest)`, with autograd if needed."""
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    beta, alpha = _scalar("beta", beta, dtype), _scalar("alpha", alpha, dtype)
+    beta = _scalar("beta", beta, dtype)
+    alpha = _scalar("alpha", alpha, dtype)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         result: Tensor = _Combine.apply(dtype, beta, alpha, *tensors)  # type: ignore[no-untyped-call]
         return result
@@ -227,7 +228,9 @@ def _takes_compressed_gradient(tensor: Tensor) -> bool:
     """
     if tensor.is_cpu and not (tensor.dtype in _FLOATS and torch.backends.mkl.is_available()):
         return False
-    by_rows, node = tensor.layout == torch.sparse_csr, tensor.grad_fn
+    by_rows = tensor.layout == torch.sparse_csr
+    node = tensor.grad_fn
     while node is not None and node.name() in ("TBackward0", "TransposeBackward0"):
-        by_rows, node = not by_rows, node.next_functions[0][0]
+        by_rows = not by_rows
+        node = node.next_functions[0][0]
     return by_rows

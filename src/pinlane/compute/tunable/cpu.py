@@ -138,7 +138,8 @@ def _inputs(gemm: Gemm) -> _Inputs:
         return torch.randn(count, dtype=dtype, device="cpu", generator=generator)
 
     def matrix(operand: Operand) -> Tensor:
-        shape, strides = (operand.rows, operand.columns), operand.strides
+        shape = (operand.rows, operand.columns)
+        strides = operand.strides
         batch = noise(gemm.batch * operand.elements).as_strided(
             (gemm.batch, *shape), (operand.elements, *strides)
         )
@@ -160,7 +161,8 @@ def _check(
     typical = math.sqrt(inputs.a.shape[-1])
     relative = 2 * torch.finfo(expected.dtype).eps + 4 * typical * torch.finfo(torch.float32).eps
     tolerance = relative * max(float(expected.abs().max()), typical)
-    passed, rejected = {}, []
+    passed = {}
+    rejected = []
     for name, kernel in kernels.items():
         try:
             error = float(kernel(*inputs).sub_(expected).abs_().max())

@@ -89,7 +89,8 @@ class _Override:
     """Stands in for one operator's CPU kernel while some layer has a use for it."""
 
     def __init__(self, name: str, *kinds: str) -> None:
-        self._name, self._kinds = name, kinds
+        self._name = name
+        self._kinds = kinds
         self._chooser = _KernelChooser([])
         self._recording = False
         self._sizes: _Sizes = {}
@@ -101,7 +102,8 @@ class _Override:
 
     def update(self, chooser: _KernelChooser) -> None:
         """Use this chooser, and install or remove the override as it requires."""
-        self._chooser, self._recording = chooser, bool(chooser.recorders)
+        self._chooser = chooser
+        self._recording = bool(chooser.recorders)
         self._sizes = chooser.sizes(*self._kinds)
         needed = self._recording or self._sizes
         if needed and self._library is None:

@@ -86,7 +86,8 @@ class Gemm:
     def of(cls, kind: str, a: Tensor, b: Tensor) -> "Gemm":
         """The GEMM that computes `a @ b`."""
         # The spelling is column-major, where a @ b is computed as b.T @ a.T: b comes first.
-        left, right = Operand.of(a), Operand.of(b)
+        left = Operand.of(a)
+        right = Operand.of(b)
         transposes = "nt"[right.transposed] + "nt"[left.transposed]
         batch = f"_B_{a.shape[0]}" if kind == BATCHED else ""
         return cls(
