@@ -27,19 +27,19 @@ _KEPT_ITERATOR = "it keeps an iterator that torch made earlier; call install() b
 
 
 class Listener:
-    """Is told what becomes of each loader. This one warns; that of `pinlane run` makes a table."""
+    """Is told what happens to each loader. This base class warns; `pinlane run` makes a table."""
 
     def on_drive(self, loader: Loader, engine: Engine) -> None:
         """The engine has begun an epoch of the loader."""
 
     def on_shortfall(self, loader: Loader, message: str) -> None:
-        """The loader stays with torch, or lacks an option. Each message comes once."""
+        """Report that the loader stays with torch, or lacks an option. Each message comes once."""
         warn(f"{type(loader).__name__} {message}", RuntimeWarning, through="torch")
 
 
 @dataclass
 class _Adoption:
-    """What we know of one loader. It is kept here, so that the loader's attributes stay its own."""
+    """The adoption state of one loader. It is kept apart from the loader's own attributes."""
 
     adopted: Choice | None = None
     fitted: Choice | None = None
@@ -229,7 +229,7 @@ def _leave_to_torch(loader: Any, reason: str) -> None:
 
 
 def _get_iterator(original: Callable[..., Any], loader: Loader) -> Any:
-    """In place of torch's method, which subclasses reach through `super()`."""
+    """Replaces torch's `DataLoader._get_iterator`, which subclasses reach through `super()`."""
     if _choice_for(loader) is None or isinstance(loader, DataLoader):
         return original(loader)
     _record(loader).reason = why_not_driven(loader)
@@ -239,7 +239,7 @@ def _get_iterator(original: Callable[..., Any], loader: Loader) -> Any:
 
 
 def _noticing(reason: str) -> Callable[..., Any]:
-    """For a method of torch's iterators, so that no loader stays with torch unnoticed."""
+    """Return a hook for a method of torch's iterators, which reports that torch runs the loader."""
 
     def hook(
         original: Callable[..., Any], iterator: Any, loader: Any, *more: Any, **named: Any
@@ -270,7 +270,7 @@ def _hook(owner: type, name: str, hook: Callable[..., Any]) -> None:
 
 
 def _remove_hooks() -> None:
-    """One that another library has wrapped since must stay. It passes everything on."""
+    """Restore torch's methods. A hook that another library has wrapped stays, and does nothing."""
     for (owner, name), (original, method) in list(_hooks.items()):
         if getattr(owner, name) is method:
             setattr(owner, name, original)

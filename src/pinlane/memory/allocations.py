@@ -1,4 +1,4 @@
-"""Pinning and unpinning with the books kept true, for the allocator, slots and torch's blocks."""
+"""Pin and unpin memory while keeping the budget right, for the allocator, slots and torch."""
 
 import sys
 from abc import abstractmethod
@@ -29,7 +29,7 @@ class Allocation:
 
 
 class Handle(Finalizer):
-    """Keeps an allocation in use. Its death, also by an exception, makes that due for release."""
+    """Keeps an allocation in use. When the handle dies, the allocation is queued for release."""
 
     __slots__ = ("allocation",)
     allocation: Allocation
@@ -44,21 +44,24 @@ class AllocationHolder(Holder):
         self.hooks = hooks
         self.allocations: dict[Allocation, None] = {}
         self.unused: list[Allocation] = []
-        """Those whose handles have died."""
+        """Allocations whose handles have died, and which are waiting to be unpinned."""
         self._releasing = Guard()
 
     @abstractmethod
     def _unpin(self, allocation: Allocation) -> None:
-        """The driver's call that undoes a pin."""
+        """Ask the driver to free or unregister the allocation."""
 
     def pinned_allocations(self) -> list[Allocation]:
-        """Those that the driver has pinned at this moment."""
+        """Return the allocations that are pinned at this moment."""
         return [allocation for allocation in list(self.allocations) if allocation.pinned]
 
     def try_pin(
         self, nbytes: int, pin: Callable[[], int], address: int = 0, mapping: object = None
     ) -> Handle:
-        """Charge `nbytes` and call `pin`, which returns their address. Gives no cache back."""
+        """Charge `nbytes` to the budget and call `pin`, which returns their address.
+
+        A refusal raises OutOfPinnedMemoryError at once, without emptying any cache.
+        """
         allocation = Allocation(Charge(self, tentative=True), address, nbytes, mapping)
         handle = Handle(self.unused.append, allocation)
         handle.allocation = allocation
@@ -97,7 +100,10 @@ class AllocationHolder(Holder):
         return budget.last_try(self, nbytes, lambda: self.try_pin(nbytes, pin, address, mapping))
 
     def release_unused(self, most: int = sys.maxsize, *, wait: bool = False) -> None:
-        """Unpin unused allocations. If another thread is doing so, leave it to that, or `wait`."""
+        """Unpin up to `most` unused allocations.
+
+        If another thread is doing so already, return at once, or with `wait`, wait for it first.
+        """
 
         def release() -> None:
             for _ in range(min(most, len(self.unused))):
@@ -107,7 +113,7 @@ class AllocationHolder(Holder):
         self._releasing.run_if_free(release, _OTHER_THREAD_SECONDS if wait else 0)
 
     def _release(self, allocation: Allocation) -> None:
-        """Can be repeated after an interrupt at any point."""
+        """Unpin an allocation and drop its charge. It is safe to call again after an interrupt."""
         if allocation.pinned:
             if self.hooks is not None:
                 bounds(self.hooks).discard(allocation.address, allocation.nbytes)

@@ -85,7 +85,7 @@ class Allocator(AllocationHolder):
     def allocate(
         self, nbytes: int, shape: tuple[int, ...] | None = None, typestr: str = "|u1"
     ) -> NDArray[Any]:
-        """Pinned bytes, which return to the cache once their last view has died.
+        """Return pinned bytes, which go back to the cache once their last view has died.
 
         With a `shape` and NumPy's `typestr` of its items, they come as such an array.
         """
@@ -191,7 +191,7 @@ class Allocator(AllocationHolder):
         return [segment for heap in heaps for segment in heap.segments.values()]
 
     def _trimmable(self) -> list[Heap]:
-        """The heaps whose idle segments may go back to the driver."""
+        """Return the heaps whose idle segments may go back to the driver."""
         return [self._large, self._small] + [self.reserve_heap] * self.account.closed
 
     def _take(self, nbytes: int, taken: list[Block], fresh: Handle | None = None) -> bool:
@@ -238,7 +238,7 @@ class Allocator(AllocationHolder):
                 del passed[0]
 
     def _miss(self, nbytes: int, taken: list[Block]) -> None:
-        """The cache has no such block: wait for one, or grow."""
+        """Serve a request that the cache could not: wait for a block, or pin a new segment."""
         if self._backlogged(nbytes):
             while self._quarantine.wait_for_oldest():
                 if self._take(nbytes, taken):
@@ -300,7 +300,7 @@ class Allocator(AllocationHolder):
                 segment.used = False
 
     def _trim(self, keep: int = 0, *, only_unused: bool = False) -> None:
-        """Free idle segments down to `keep` bytes, if this is a good moment."""
+        """Free idle segments down to `keep` bytes, unless freeing is unsafe at this moment."""
         self._give_passed()
         any_idle = self.reserved_bytes > keep and any(map(Heap.idle, self._trimmable()))
         if any_idle and self._fencing.may_free():

@@ -11,5 +11,5 @@ _tables: dict[AcceleratorHooks, Ranges] = {}
 
 
 def bounds(hooks: AcceleratorHooks) -> Ranges:
-    """The table of one accelerator."""
+    """Return the address ranges that pinlane has pinned for this accelerator."""
     return _tables.get(hooks) or _tables.setdefault(hooks, Ranges())

@@ -55,12 +55,12 @@ class Account:
     holders: dict[Hashable, Any] = field(default_factory=dict)
 
     def holder(self, key: Hashable, make: Callable[[], T]) -> T:
-        """The one holder of this account for `key`, made on first use."""
+        """Return this account's holder for `key`, calling `make` on first use."""
         found: T = self.holders.get(key) or self.holders.setdefault(key, make())
         return found
 
     def reset(self) -> None:
-        """Start from nothing, as a forked child does."""
+        """Zero the counters and forget the holders, for a forked child."""
         self.reserved = self.peak = self.allocations = self.frees = 0
         self.holders.clear()
 
@@ -74,7 +74,7 @@ class Holder(ABC):
     label: str
     kind: str
     account: Account
-    """The pool that pays for it, within the overall limit."""
+    """The pool that its memory is charged to. The overall limit applies as well."""
     reserved_bytes = 0
 
     @property
@@ -83,41 +83,44 @@ class Holder(ABC):
 
     @abstractmethod
     def segments(self) -> list[list[BlockInfo]]:
-        """What it reserves, for a snapshot."""
+        """Return the blocks of each segment that this holder has pinned, for a snapshot."""
 
     def requested_bytes(self) -> int:
-        """How much of what it reserves is in use."""
+        """Return how many of its pinned bytes are in use."""
         return sum([b.requested for blocks in self.segments() for b in blocks if b.state == LIVE])
 
     def idle_bytes(self) -> int:
-        """How much of what it reserves lies in free blocks of an allocator."""
+        """Return how many of its pinned bytes lie in an allocator's free blocks."""
         return 0
 
     @abstractmethod
     def collect(self) -> None:
-        """Do what finalizers could not. Blocks only to give memory back where no fence can tell."""
+        """Process the releases that finalizers have queued.
+
+        It waits for the device only if memory must be freed and the backend has no fences.
+        """
 
     @abstractmethod
     def reclaim(self) -> None:
         """Wait for fences and give back all that is idle."""
 
     def settle(self, hooks: AcceleratorHooks) -> None:
-        """The user waits for this accelerator, so waiting for its fences is safe on any thread."""
+        """Like `collect`, but the user is synchronising `hooks`, so it may wait on any thread."""
         self.collect()
 
 
 @dataclass(eq=False, slots=True)
 class Charge:
-    """An entry in the books. It is set, not added to, so that a change can safely be repeated."""
+    """Bytes charged to a holder. The total is set, not added to, so a change is safe to repeat."""
 
     holder: Holder
     nbytes: int = 0
     tentative: bool = False
-    """Whether the driver may still refuse these bytes, so that they are no peak."""
+    """Whether the driver may still refuse these bytes. If so, the peak leaves them out."""
 
 
 class Budget:
-    """The books of all holders, and the limit on their sum."""
+    """Tracks how much memory each holder has pinned, and enforces the limit on the total."""
 
     def __init__(self) -> None:
         # Re-entrant, since a `__del__` or a signal handler may call us from under it.
@@ -128,7 +131,7 @@ class Budget:
             "pinlane's limit", None, "raise it with set_memory_limit() or PINLANE_MEMORY_LIMIT"
         )
         self.collect_hooks: list[Callable[[bool], None]] = []
-        """Whatever keeps arrays alive for pending copies. Each is told to drop those of finished
+        """Callbacks of code that keeps arrays alive during copies. Each drops those of finished
         copies, after waiting for the rest if its argument is true."""
         self._limit_known = False
 
@@ -150,12 +153,15 @@ class Budget:
             self.reclaim()
 
     def holders(self, account: Account | None = None) -> list[Holder]:
-        """All holders, or those that one account pays for."""
+        """Return all holders, or only those that are charged to `account`."""
         with self._lock:
             return [h for h in list(self._holders) if account in (None, self._total, h.account)]
 
     def last_try(self, holder: Holder, nbytes: int, attempt: Callable[[], T]) -> T:
-        """After a refusal: make room, at a pool's own cost if only its limit is in the way."""
+        """Empty caches after a refused allocation, and call `attempt` again.
+
+        If only a pool's own limit is in the way, only that pool's cache is emptied.
+        """
         account = holder.account
         if not account.has_room(nbytes):
             self.reclaim(account)
@@ -181,7 +187,7 @@ class Budget:
             ) from error
 
     def count_allocation(self, charge: Charge) -> None:
-        """Call once the driver has pinned bytes that were charged."""
+        """Count an allocation and update the peaks, once the driver has pinned the bytes."""
         with self._lock:
             charge.tentative = False
             self._tentative.pop(charge, None)
@@ -193,12 +199,12 @@ class Budget:
                 account.peak = max(account.peak, certain)
 
     def count_free(self, holder: Holder) -> None:
-        """Call once the driver has let go of some bytes."""
+        """Count one call of the driver that freed or unregistered memory."""
         self._total.frees += 1
         holder.account.frees += 1
 
     def collect(self) -> None:
-        """Let every holder do what its finalizers could not."""
+        """Have every holder process the releases that its finalizers have queued."""
         for drop_finished in self.collect_hooks:
             drop_finished(False)
         for holder in self.holders():
@@ -213,7 +219,7 @@ class Budget:
             holder.reclaim()
 
     def stats(self, account: Account | None = None) -> MemoryStats:
-        """The figures of everything, or of one pool's account."""
+        """Return the statistics of the whole process, or of one pool's account."""
         self.collect()
         books, limit = (account, account.limit) if account else (self._total, self.limit)
         requested = sum([holder.requested_bytes() for holder in self.holders(account)])
@@ -226,7 +232,7 @@ class Budget:
         return holder.account.has_room(nbytes) and self._total.has_room(nbytes)
 
     def charge(self, charge: Charge, nbytes: int) -> None:
-        """Raise a charge by `nbytes`, or raise an error if a limit forbids it."""
+        """Add `nbytes` to a charge, or raise OutOfPinnedMemoryError if a limit forbids it."""
         _ = self.limit
         with self._lock:
             # First, so that a re-entrant call cannot take the same room.
@@ -266,7 +272,7 @@ class Budget:
         return holder.account, self._total
 
     def _describe(self, account: Account) -> str:
-        """For a refusal: what is idle, and who holds most."""
+        """Describe the largest holders and the idle memory, for an out-of-memory error."""
         holders = sorted(self.holders(account), key=lambda holder: -holder.reserved_bytes)
         largest = ", ".join(f"{h.label} {format_size(h.reserved_bytes)}" for h in holders[:3])
         text = f"Largest holders: {largest or 'none'}."
@@ -278,7 +284,7 @@ class Budget:
         return text
 
     def _abandon(self) -> None:
-        """A forked child inherits no locks on pages, and must not call its parent's driver."""
+        """Forget all charges in a forked child, which inherits no pins and must call no driver."""
         self._lock = threading.RLock()
         forks.kept_alive.extend(self._holders)
         for account in (self._total, *(holder.account for holder in self._holders)):
@@ -289,7 +295,7 @@ class Budget:
 
 @cache
 def _default_limit() -> int:
-    """All but a quarter of the machine or container, or all but 2 GiB, and at least half."""
+    """Return a limit that leaves the larger of a quarter and 2 GiB free, but never over half."""
     _, total = limits.host_memory()
     return max(total - max(total // 4, 2 * GIB), total // 2)
 

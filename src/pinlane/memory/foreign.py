@@ -12,7 +12,7 @@ from pinlane.memory.snapshots.block_info import BlockInfo, one_block
 
 
 class _Storage(Protocol):
-    """A storage of torch's, which this layer must not import."""
+    """The part of a torch storage that is needed here. This layer must not import torch."""
 
     def data_ptr(self) -> int: ...
 
@@ -21,7 +21,7 @@ T = TypeVar("T", bound=_Storage)
 
 
 class TorchBlocks(AllocationHolder):
-    """The live blocks from torch's pool that one of our pools pays for."""
+    """The live blocks from torch's own pinned allocator that are charged to one MemPool."""
 
     kind = "torch"
 
@@ -30,7 +30,7 @@ class TorchBlocks(AllocationHolder):
         self._until_death: dict[weakref.ref[_Storage], object] = {}
 
     def adopt(self, nbytes: int, allocate: Callable[[], T]) -> T:
-        """As the function `adopt`, for this holder's pool."""
+        """Call `allocate`, and charge `nbytes` to this pool until the returned storage dies."""
         self.collect()
         made: list[T] = []
 

@@ -20,7 +20,7 @@ class Segment:
     """Keeps the memory pinned while the segment is in a heap."""
     heap: "Heap" = field(init=False, repr=False)
     used: bool = True
-    """Whether a block of it was taken or given since the last sweep for idle segments."""
+    """Whether any of its blocks was allocated or freed since the last sweep for idle segments."""
 
     def is_idle(self) -> bool:
         return self.first.free and self.first.after is None
@@ -63,13 +63,13 @@ class Heap:
         return segment
 
     def take_whole(self, idle: Segment) -> Block:
-        """All of an idle segment, as one block."""
+        """Allocate the whole of an idle segment as one block."""
         del self._free[self._position(idle.nbytes, idle.address)]
         idle.first.free = False
         return idle.first
 
     def take(self, nbytes: int) -> Block | None:
-        """Exactly `nbytes`, cut from the smallest free block that has them."""
+        """Cut exactly `nbytes` from the smallest free block that has room, or return None."""
         at = bisect.bisect_left(self._free, (nbytes,))
         if at == len(self._free):
             return None
@@ -117,7 +117,7 @@ class Heap:
         return sum([size for size, _, _ in self._free])
 
     def idle(self) -> list[Segment]:
-        """Segments with no block in use, smallest first."""
+        """Return the segments that have no block in use, smallest first."""
         return [block.segment for size, _, block in self._free if size == block.segment.nbytes]
 
     def remove(self, idle: Segment) -> None:

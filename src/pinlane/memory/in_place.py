@@ -26,11 +26,11 @@ from pinlane.system.warn import warn
 _WARN_BYTES = 64 * KIB  # a smaller copy is not worth reading the list of mappings
 
 Claim = tuple[Memory, Range]
-"""An array: all the memory that it is a view of, and its own bytes."""
+"""A request to pin an array: the whole buffer that it is a view of, and its own address range."""
 
 
 class InPlace(Payer):
-    """The share of a table that one pool pays for."""
+    """The in-place pins of one accelerator that are charged to one pool."""
 
     kind = "in_place"
 
@@ -63,7 +63,7 @@ class Table:
         self._lock = Guard()
 
     def near(self, start: int, end: int) -> list[Registration]:
-        """Those that share a page with these bytes."""
+        """Return the registrations that share a page with the bytes from `start` to `end`."""
         known = self.registrations
         first = bisect.bisect_right(known, start, key=lambda r: r.first_page + r.nbytes)
         return known[first : bisect.bisect_left(known, end, key=lambda r: r.first_page)]
@@ -101,7 +101,7 @@ class Table:
                 self._shrink(touched)
 
     def collect(self) -> None:
-        """End what is wholly unwanted, once a fence has passed. Neighbours are not disturbed."""
+        """Drop each registration that has no live pin, once the device has finished with it."""
         if bounded_waits.get() is None and self._fencing.may_wait():
             self._lock.run_if_free(self._end_unwanted)
 
@@ -187,7 +187,7 @@ class Table:
             raise
 
     def _commit(self, touched: set[Registration], now: set[Registration]) -> None:
-        """Of the `touched` registrations, list and charge just those that exist `now`."""
+        """Update the table and the budget: of the `touched` registrations, those in `now` exist."""
         others = [r for r in self.registrations if r not in touched]
         self.registrations = sorted([*others, *now], key=lambda r: r.start)
         used = _sizes(self.registrations)
@@ -197,7 +197,10 @@ class Table:
     def _swap(
         self, now: set[Registration], old: list[Registration], new: list[Registration]
     ) -> None:
-        """Keeps `now` true after every step. The driver need not hear of ranges that stay."""
+        """Unregister `old` and register `new`, skipping ranges that are in both.
+
+        `now` is the set of existing registrations. It is right after every step, for a rollback.
+        """
         same = {(r.start, r.end) for r in old} & {(r.start, r.end) for r in new}
         for gone in [r for r in old if r in now]:
             if (gone.start, gone.end) not in same:
@@ -219,7 +222,7 @@ class Table:
                     history.note("alloc", made.holder, run.address, run.nbytes)
 
     def _tell_driver(self, now: set[Registration], one: Registration, pinned: bool) -> None:
-        """Register or unregister, and note in `now` what came of it."""
+        """Register or unregister `one`, and update the set `now` even if Ctrl-C interrupts."""
         start = one.start
         nbytes = one.end - one.start
 
@@ -297,7 +300,7 @@ def _warn_of_copies(memories: set[Memory]) -> None:
 
 
 def private_bytes() -> int:
-    """How much memory is pinned in place that a fork does not share."""
+    """Return the bytes pinned in place that a forked child would copy instead of share."""
     pins = [
         pin.memory
         for table in list(tables.values())

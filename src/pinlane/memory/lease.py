@@ -20,14 +20,14 @@ class Lease(Finalizer):
 
     __slots__ = ("__array_interface__", "__weakref__", "keep", "watch")
     keep: object
-    """What must live as long as the bytes are in use."""
+    """An object, such as a mapping, that must stay alive while the bytes are in use."""
     watch: object
-    """Tells the history of this lease's death."""
+    """A finalizer that adds this lease's release to the recorded history."""
 
     __init__ = object.__init__  # the maker sets `__del__` itself, which is faster
 
     def export(self, address: int, shape: tuple[int, ...], typestr: str = "|u1") -> NDArray[Any]:
-        """The array through which all views keep this lease alive."""
+        """Return an array over the bytes. It and all its views keep this lease alive."""
         self.__array_interface__ = {
             "data": (address, False),
             "shape": shape,
@@ -41,7 +41,7 @@ class Lease(Finalizer):
 
 
 class SubBlock:
-    """Some bytes of a block. Arrays over it count their views apart from their neighbours'."""
+    """A part of a block with its own reference count, so that its views can be counted alone."""
 
     __slots__ = ("__array_interface__", "base")
 

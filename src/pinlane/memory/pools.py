@@ -84,11 +84,11 @@ class MemPool:
         return budget.stats(self._account)
 
     def snapshot(self) -> build.Snapshot:
-        """As `pinlane.snapshot()` inside `use_mem_pool(self)`."""
+        """Return `pinlane.snapshot()` of this pool alone."""
         return build.take(self._account)
 
     def use_count(self) -> int:
-        """One for this object, plus one for each open `use_mem_pool`."""
+        """Return one for this object, plus one for each open `use_mem_pool` block that uses it."""
         return 1 + len(self._scopes)
 
     def _allocator(self, hooks: AcceleratorHooks) -> Allocator:

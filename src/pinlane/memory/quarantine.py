@@ -24,12 +24,12 @@ class Quarantine(Generic[T]):
     """
 
     def __init__(self, fencing: Fencing, record: Callable[[list[T]], Fence] | None = None) -> None:
-        """`record` replaces the device-wide fence, where the user has promised it is enough."""
+        """`record` makes a fence for some streams only, in place of one for the whole device."""
         self.released: list[T] = []
-        """Leases append here when they die."""
+        """Items whose last view has died, and that have no fence yet. Finalizers append here."""
         self.fenced: list[_Group[T]] = []
         self.passed: list[T] = []
-        """Safe to reuse. The owner takes them from the front."""
+        """Items that are safe to reuse. The owner takes them from the front."""
         self._fencing = fencing
         self._record = record
         self._waiter = fencing.device_waiter if record is None else fencing.stream_waiter
@@ -40,7 +40,7 @@ class Quarantine(Generic[T]):
         return self.released + [item for group in self.fenced[:] for item in group.items]
 
     def poll(self) -> None:
-        """Fence what was released, and pass what is safe by now. Never blocks."""
+        """Put released items behind a fence, and move finished ones to `passed`. Never blocks."""
         fencing = self._fencing
         captures = fencing.has_capture
         if self._lock.is_mine() or (captures and fencing.is_capturing()):
@@ -56,7 +56,7 @@ class Quarantine(Generic[T]):
                 del self.fenced[0]
 
     def wait_for_oldest(self) -> bool:
-        """Wait for the oldest items, on any thread. Returns whether there were any, and passed."""
+        """Wait for the oldest fence, on any thread. Return whether any items became reusable."""
         if self._lock.is_mine() or self._fencing.is_capturing():
             return False
         with self._lock:
@@ -75,7 +75,7 @@ class Quarantine(Generic[T]):
         return True
 
     def wait_for_all(self) -> None:
-        """Wait for all that is here now, but not for what other threads go on releasing."""
+        """Wait for the items that are here now, but not for those that other threads add later."""
         for _ in range(len(self.fenced) + 1):
             if not self.wait_for_oldest():
                 return

@@ -20,16 +20,16 @@ Range = tuple[int, int]
 
 
 class Memory(Protocol):
-    """Keeps some bytes allocated."""
+    """A buffer of the user's, which stays allocated for as long as this object lives."""
 
     start: int
     end: int
 
     def in_use(self) -> bool:
-        """Whether anything but this object still leads to them."""
+        """Whether anything other than this object still refers to the buffer."""
 
     def guard(self) -> None:
-        """Keep them from moving, now that they are pinned."""
+        """Stop the buffer from being moved or resized while it is pinned."""
 
 
 class Payer(Holder):
@@ -62,7 +62,7 @@ class Registration:
     end: int
     holder: Payer
     fence: Fence | None = None
-    """Recorded once no pin was wanted any more."""
+    """Recorded when its last pin was dropped. It can be unregistered once this has completed."""
 
     @property
     def first_page(self) -> int:
@@ -70,14 +70,14 @@ class Registration:
 
     @property
     def nbytes(self) -> int:
-        """The size of its pages, which is what it costs."""
+        """The size of all the pages that it touches, which is what counts against the limit."""
         return round_up(self.end, PAGE_BYTES) - self.first_page
 
     def wanted(self) -> list[Pin]:
         return [pin for pin in self.pins if pin.wanted()]
 
     def runs(self) -> list[BlockInfo]:
-        """The bytes of its pins, with those that overlap taken together."""
+        """Return the address ranges of its pins, with overlapping ones merged."""
         runs: list[BlockInfo] = []
         for pin in self.pins:
             start = pin.memory.start
@@ -92,7 +92,7 @@ class Registration:
         return runs
 
     def blocks(self) -> list[BlockInfo]:
-        """Its pages for a snapshot: the runs, and the gaps around them."""
+        """Describe its pages for a snapshot: the pinned ranges, and the gaps around them."""
         blocks = []
         at = self.first_page
         for run in self.runs():
@@ -103,7 +103,7 @@ class Registration:
 
 
 def cluster(pins: Iterable[Pin]) -> list[Registration]:
-    """The registrations that these pins need. Each is charged to the pool of its largest pin."""
+    """Group pins that share pages into registrations, each charged to its largest pin's pool."""
     found: list[Registration] = []
     largest = 0
     for pin in sorted(pins, key=lambda pin: pin.memory.start):

@@ -66,7 +66,7 @@ def main(
 
 
 def private_bytes(pid: int) -> int | None:
-    """Memory that the process shares with no other."""
+    """Return how many bytes of memory the process shares with no other."""
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
     except psutil.Error:
@@ -74,7 +74,7 @@ def private_bytes(pid: int) -> int | None:
 
 
 def _die_with_parent(lifeline: int) -> None:
-    """The parent holds the only other end of the lifeline, and never writes to it."""
+    """Have this process killed when the pipe `lifeline` closes, as it does when the parent dies."""
     if sys.platform == "linux":
         # The kernel does the killing, so it works when the worker is stuck holding the GIL.
         # PR_SET_PDEATHSIG would fire when the parent's *thread* ends.

@@ -16,7 +16,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: "BaseException | Failure", worker: int) -> "Failure":
-        """Capture an exception in the worker with this id, unless another worker has done so."""
+        """Capture an exception from the given worker. One that is a `Failure` is passed on."""
         if isinstance(error, Failure):
             return error
         report = (
@@ -36,7 +36,7 @@ class Failure:
         return cls(report, [data for data in map(_pickled, candidates) if data])
 
     def exception(self) -> BaseException:
-        """Rebuild it in the trainer, as its own class or else the nearest base class."""
+        """Rebuild the exception in the trainer, as its own class or else the nearest base class."""
         error = next(filter(None, map(_rebuild, self.attempts)), None) or RuntimeError()
         vars(error).pop("__notes__", None)  # the report has them
         kind = type(error)
@@ -65,7 +65,7 @@ def _picklable(value: Any) -> Any:
 
 
 def _rebuild(data: bytes) -> BaseException | None:
-    """The exception in one of the attempts; None if it cannot be rebuilt here."""
+    """Unpickle an exception, or return None if it cannot be rebuilt in this process."""
     try:
         loaded = pickle.loads(data)
         if isinstance(loaded, BaseException):

@@ -87,7 +87,7 @@ class _DescriptorInPickle:
 
 
 def _load_call(passed: list[_Passed], job_file: Any, own_file: Any) -> tuple[Any, Any]:
-    """In the worker: the job and its argument."""
+    """Unpickle the job and its argument, in the worker."""
     for item in passed:
         descriptor = item.handle.detach()
         os.set_inheritable(descriptor, False)
@@ -159,7 +159,7 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     @functools.cached_property
     def _worker_defines(self) -> Callable[[str], bool]:
-        """Tells whether a worker gets a name of `__main__` by running the script itself."""
+        """A test of whether a worker gets a name of `__main__` by running the script itself."""
         plan = spawn.get_preparation_data("")
         module = plan.get("init_main_from_name", "__main__").rpartition(".")[2]
         script = Path(plan.get("init_main_from_path", "ipython")).stem

@@ -61,7 +61,7 @@ class Process:
 
     def __init__(self, job: object) -> None:
         self.stuck = False
-        """Set when it has missed a deadline, so that stopping it need not wait."""
+        """True once the worker has missed a deadline. It is then killed without a grace period."""
         self._job = job  # a lock in it is unlinked when it dies, maybe before the worker opens it
         self._files: list[io.FileIO | socket.socket] = []
         self._log: io.FileIO | None = None
@@ -82,7 +82,7 @@ class Process:
         return int(found[1]) if found else None
 
     def stack(self) -> str:
-        """Where the worker is now."""
+        """Return the worker's current Python stack, as text."""
         start = len(self._read_log())
         if self._watcher is not None:
             self._watcher.send_signal(child.STACK_SIGNAL)
@@ -112,7 +112,7 @@ class Process:
         return ExitReport(f"DataLoader worker (pid {self.pid}) {headline}", evidence)
 
     def reap(self, deadline: float) -> None:
-        """Wait until the deadline, then kill. Afterwards it can write to no slot.
+        """Wait for the worker to end, and kill it at the deadline. It then writes to no slot.
 
         If this is interrupted, calling it again finishes the work.
         """
@@ -159,7 +159,7 @@ class Process:
             raise
 
     def _watch(self) -> None:
-        """Put our watcher in place of multiprocessing's, if the process has started."""
+        """Replace multiprocessing's `Popen` with an `ExitWatcher`, if the process has started."""
         if self._watcher is None and (popen := getattr(self._process, "_popen", None)) is not None:
             self.pid = popen.pid
             self._process._popen = self._watcher = ExitWatcher(popen)
@@ -295,7 +295,7 @@ _running = ThreadSafeWeakSet[Process]()
 
 @in_child
 def _abandon() -> None:
-    """A child that kept these open would keep the workers alive after the parent's death."""
+    """Close the workers' descriptors in a forked child, or they would outlive the trainer."""
     for process in _running:
         process._close_files()
     _running.clear()

@@ -1,4 +1,4 @@
-"""One copy under watch.
+"""Detect races on one copy between the host and a device.
 
 A program can wait for a device in ways that we never see. So each verdict rests on what the device
 itself shows, never on a wait being absent: that is why there are no false alarms.
@@ -48,7 +48,7 @@ class Watched:
     def access(
         self, touches: Callable[[AddressRange], bool], name: str, *, write: bool
     ) -> RaceError | None:
-        """The host is about to read or write."""
+        """Return an error if the host's coming read or write races with this copy."""
         if write or self.copy.fills_host:
             for copied in self.copy.ranges:
                 if touches(copied.host) and not self.fence.done():
@@ -57,9 +57,9 @@ class Watched:
         return None
 
     def look(self) -> RaceError | None:
-        """Before a wait: has the memory changed although the copy has not finished?"""
+        """Check, before a wait, whether the memory has changed while the copy is unfinished."""
         now = {copied: self._sample(copied.host) for copied in list(self._first)}
-        if self.fence.done():  # asked second, since a write after the end is in order
+        if self.fence.done():  # check completion last: writing after the copy has ended is legal
             return None
         if self.copy.fills_host:  # it may be the copy's own doing; `verdict` can tell
             self._changed = {p: seen for p, seen in now.items() if (seen != self._first[p]).any()}
@@ -71,7 +71,7 @@ class Watched:
         return bool(self._changed or self.rivals)
 
     def verdict(self) -> RaceError | None:
-        """Once it has finished."""
+        """Return the race that this copy took part in, if any. Call it after the copy ends."""
         rivals = self.rivals
         self.rivals = []
         for rival in rivals:
@@ -118,7 +118,7 @@ class Watched:
         }
 
     def _clash(self, other: "Watched") -> AddressRange | None:
-        """Bytes that both use on different streams, and one of them writes."""
+        """Return bytes that both copies use on different streams, if at least one writes them."""
         mine = self.copy
         theirs = other.copy
         if mine.stream == theirs.stream:

@@ -73,7 +73,7 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operations(torch_private.TorchDispatchMode):  # type: ignore[misc]
-    """Sees every operation."""
+    """A dispatch mode that checks every torch operation against the copies in flight."""
 
     supports_higher_order_operators = True
 
@@ -110,7 +110,7 @@ def _is_read(method: str) -> bool:
 
 
 def _by_pinlane() -> bool:
-    """Our own transfers tell the sanitizer themselves, and more exactly."""
+    """Whether the caller is pinlane's transfer code, which reports its own copies more exactly."""
     return _caller().startswith(_TRANSFER_CODE)
 
 
@@ -188,7 +188,7 @@ def _host_tensors(values: Any) -> Iterator[torch.Tensor]:
 
 
 def _touches(extent: Extent, host: AddressRange) -> bool:
-    """Exact for strided views too, such as a column beside the rows that are in use."""
+    """Whether an array shares a byte with `host`. It is exact for strided views too."""
     if not extent.range.overlaps(host):
         return False
     try:

@@ -77,7 +77,7 @@ class Sanitizer:
             raise found[0]
 
     def _open(self) -> list[Watched]:
-        """Asking a fence would break a graph capture."""
+        """Return the copies that can be checked now. Querying a fence breaks a graph capture."""
         return [w for w in list(self.copies) if not fencing(w.copy.hooks).is_capturing()]
 
     def _close(self, watched: Watched, race: RaceError | None = None) -> None:

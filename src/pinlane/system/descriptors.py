@@ -28,6 +28,6 @@ def reserve_standard() -> None:
 
 
 def spare() -> int:
-    """How many more this process may open."""
+    """Return how many more file descriptors this process may open."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return (2**20 if limit == resource.RLIM_INFINITY else limit) - psutil.Process().num_fds()

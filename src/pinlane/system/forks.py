@@ -4,7 +4,10 @@ import os
 from collections.abc import Callable
 
 generation = 0
-"""Forks between the first process and this one. An owner stamped with another is inherited."""
+"""How many forks lie between the first process and this one.
+
+An object that remembers another number was inherited from a parent process.
+"""
 
 children = 0
 """Forks made by this process. Shared memory in use across a change is visible to a child."""

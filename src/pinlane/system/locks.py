@@ -8,10 +8,13 @@ class Guard(_thread.RLock):  # type: ignore[misc]
     """A re-entrant lock that can tell whether the calling thread holds it."""
 
     is_mine = _thread.RLock._is_owned  # type: ignore[attr-defined]
-    """Whether this thread holds it, and so has been interrupted while it did."""
+    """Whether this thread holds the lock, as when a signal handler has interrupted its owner."""
 
     def run_if_free(self, work: Callable[[], object], timeout: float = 0) -> None:
-        """Call `work` under the lock, unless it is held, even by this thread, for that long."""
+        """Call `work` under the lock, or skip it if the lock is not free within `timeout` seconds.
+
+        It is also skipped if this thread holds the lock already.
+        """
         if self.is_mine():
             return
         try:  # from before `acquire`, because Ctrl-C can arrive just as it returns

@@ -93,7 +93,7 @@ live = ThreadSafeWeakSet[Mapping]()
 
 @atexit.register
 def _stay_mapped() -> None:
-    """At exit a device may still be reading, and the system cleans up anyway."""
+    """Keep all mappings at exit: a device may still be reading, and the system frees them."""
     for mapping in live:
         del mapping.__del__
 
@@ -104,12 +104,12 @@ def byte_interface(address: int, nbytes: int) -> dict[str, object]:
 
 
 def bytes_at(address: int, nbytes: int) -> NDArray[np.uint8]:
-    """A view of memory that somebody else keeps alive."""
+    """Return a uint8 array over an address range. The caller must keep that memory alive."""
     return np.asarray(types.SimpleNamespace(__array_interface__=byte_interface(address, nbytes)))
 
 
 def shared_file() -> int:
-    """A descriptor of nameless memory: it needs no /dev/shm and dies with its last user."""
+    """Open a nameless file in memory. It needs no /dev/shm, and goes with its last user."""
     descriptors.reserve_standard()
     if _memfd_create is not None:
         if (descriptor := _memfd_create(b"pinlane", _MFD_CLOEXEC)) >= 0:

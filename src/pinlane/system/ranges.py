@@ -5,7 +5,7 @@ import threading
 
 
 class Ranges:
-    """Safe under threads. The lock is re-entrant, so a finalizer that asks cannot deadlock."""
+    """A thread-safe set of disjoint address ranges. A finalizer may use it without deadlock."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -28,7 +28,7 @@ class Ranges:
             self.remove(address, nbytes)
 
     def find(self, address: int, nbytes: int = 1) -> tuple[int, int] | None:
-        """(start, size) of the last range that overlaps the given bytes."""
+        """Return the start and size of the last range that overlaps the given bytes, or None."""
         with self._lock:
             at = bisect.bisect_left(self._sorted, (address + nbytes,))
             start, size = self._sorted[at - 1] if at else (0, 0)

@@ -77,18 +77,18 @@ def owner_and_attribute(name: str) -> tuple[Any, str]:
 
 
 def untyped(storage: Any) -> Any:
-    """The public accessors of a TypedStorage warn that it is deprecated."""
+    """Return a TypedStorage's untyped storage, without the public accessors' warning."""
     return storage._untyped_storage
 
 
 def typed(storage: Any, dtype: Any) -> Any:
-    """The reverse of `untyped`, also without that warning."""
+    """Wrap an untyped storage in a TypedStorage, without torch's deprecation warning."""
     wrap = pkgutil.resolve_name("torch:TypedStorage")
     return wrap(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def own_tensors(module: Any) -> dict[str, Any]:
-    """A module's own parameters and buffers. Its public methods need them to be hashable."""
+    """Return a module's own parameters and buffers by name, even if they are unhashable."""
     return {
         n: t for n, t in (*module._parameters.items(), *module._buffers.items()) if t is not None
     }
@@ -100,7 +100,7 @@ def forward_hooks(module: Any) -> Any:
 
 
 def reattach_hooks(tensor: Any) -> None:
-    """`swap_tensors` leaves a tensor's hooks with the Python object, where autograd misses them."""
+    """Register a tensor's hooks with autograd again, since `swap_tensors` disconnects them."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(tensor, name)) is not None:
             setattr(tensor, name, hooks)
@@ -108,7 +108,7 @@ def reattach_hooks(tensor: Any) -> None:
 
 @contextmanager
 def without_weak_weights(rnns: list[Any]) -> Iterator[None]:
-    """An RNN refers to its weights weakly, and `swap_tensors` refuses a tensor that has such."""
+    """Drop the RNNs' weak references to their weights for a block: they stop `swap_tensors`."""
     try:
         for rnn in rnns:
             rnn._flat_weight_refs = []

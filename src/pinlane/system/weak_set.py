@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class ThreadSafeWeakSet(Generic[T]):
-    """Unlike in `WeakSet`, the death of a member also runs no Python bytecode."""
+    """A weak set that is safe under threads, and runs no Python bytecode when a member dies."""
 
     def __init__(self) -> None:
         self._members: set[weakref.ref[T]] = set()

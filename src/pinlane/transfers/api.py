@@ -121,7 +121,7 @@ def to_host(obj: Any, non_blocking: bool = False, *, out: Any = None) -> Any:
 
 
 def _is_tensor(obj: object) -> bool:
-    """Of no subclass."""
+    """Whether `obj` is exactly a `torch.Tensor`, and not of a subclass."""
     return type(obj) is getattr(sys.modules.get("torch"), "Tensor", None)
 
 

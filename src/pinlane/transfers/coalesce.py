@@ -20,15 +20,15 @@ class Bundle(NamedTuple):
     """Regions that become one allocation on the device."""
 
     address: int | None
-    """Where they lie together in pinned memory. None if they must be packed first."""
+    """The pinned address where the regions lie together, or None if they need packing first."""
     nbytes: int
     regions: list[Region]
     offsets: list[int]
-    """Of each region's first byte."""
+    """The offset of each region's first byte within the bundle."""
 
 
 def pinned_range(hooks: AcceleratorHooks, start: int, nbytes: int) -> AddressRange | None:
-    """The one pinned range that holds all of these bytes, as far as it is known."""
+    """Return the single pinned range that holds all of these bytes, or None if none is known."""
     # What lies between two pins is registered, but its owner takes it for unpinned.
     if not nbytes or in_place.verdict(hooks, start, start + nbytes) is False:
         return None
@@ -40,7 +40,7 @@ def pinned_range(hooks: AcceleratorHooks, start: int, nbytes: int) -> AddressRan
 
 
 def home(hooks: AcceleratorHooks, region: Region) -> AddressRange | None:
-    """The pinned range from which a region can travel as it lies."""
+    """Return the pinned range from which a region can be copied without staging, or None."""
     if region.misaligned:
         return None
     return pinned_range(hooks, region.start - region.lead, region.lead + region.nbytes)
@@ -53,7 +53,7 @@ def alone(hooks: AcceleratorHooks, region: Region) -> Bundle:
 
 
 def bundles(hooks: AcceleratorHooks, regions: Sequence[Region]) -> Iterator[Bundle]:
-    """The fewest bundles that are worth their packing."""
+    """Group regions into few copies, packing them together only where that is cheaper."""
     groups = [list(regions)]
     if sum(region.nbytes for region in regions) > BIG_BATCH_BYTES:
         # Small arrays go apart, or a kept label would keep the images on the device.
@@ -74,7 +74,11 @@ def bundles(hooks: AcceleratorHooks, regions: Sequence[Region]) -> Iterator[Bund
 
 
 def _runs(hooks: AcceleratorHooks, regions: list[Region]) -> list[tuple[bool, list[Region]]]:
-    """Regions that share a pinned range and fill half of what they span; and all unpinned ones."""
+    """Split regions into groups that can each be one copy, and say whether each is pinned.
+
+    A pinned group lies in one pinned range and fills about half of its span or more. All the
+    unpinned regions form one group.
+    """
     homes: dict[AddressRange | None, list[Region]] = defaultdict(list)
     for region in regions:
         homes[home(hooks, region)].append(region)

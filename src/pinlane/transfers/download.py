@@ -18,7 +18,7 @@ class _Download(NamedTuple):
 
     source: OnDevice
     positions: list[int]
-    """Of its arrays among the leaves."""
+    """The index of each of its arrays among the nest's leaves."""
     contents: Contents
     shared: layout.Region | None
 
@@ -55,7 +55,7 @@ def download(
 
 
 def _plan(sources: dict[int, OnDevice], keep_storages: bool) -> Iterator[_Download]:
-    """The copies of arrays that lie in one device memory."""
+    """Plan the copies for arrays that lie in one device allocation."""
     positions = list(sources)
     extents = [source.extent for source in sources.values()]
     for region in layout.regions(extents, (lambda _: None) if keep_storages else None):

@@ -1,4 +1,4 @@
-"""Finished copies of tensors in kept buffers: what offloading and checkpoints share."""
+"""Copy tensors into reusable pinned buffers and wait, for offloading and checkpoints."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from pinlane.transfers.download import download
 
 
 def host_copies(found: Sequence[Any], buffers: KeptBuffers, *, snapshot: bool) -> list[Any]:
-    """Pinned copies of arrays that lie anywhere, with their ties and without gradients.
+    """Return pinned copies of host or device arrays. Tied arrays stay tied; gradients are dropped.
 
     A `snapshot` shares no memory with its source. Otherwise what is pinned already stays where it
     is, and tensors that share a storage on a device go on sharing one, as cuDNN needs.
@@ -40,7 +40,7 @@ def host_copies(found: Sequence[Any], buffers: KeptBuffers, *, snapshot: bool) -
 
 
 def _open(obj: Any) -> Reduction | None:
-    """A wrapper such as a DTensor is its inner tensors, and keeps its mesh and other details."""
+    """Open a wrapper such as a DTensor into its inner tensors, keeping its mesh and the like."""
     if not (isinstance(obj, torch.Tensor) and tensors.is_wrapper(obj) and is_flattenable(obj)):
         return leaves.open_leaf(obj) or (LEAF if links.link_from(obj) else None)
     wrapper: Any = obj

@@ -29,7 +29,7 @@ class CopiedRange(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """What has just been queued."""
+    """Describes a copy between the host and a device that has just been queued."""
 
     hooks: AcceleratorHooks
     stream: Stream
@@ -37,31 +37,31 @@ class Copy(NamedTuple):
     ranges: Sequence[CopiedRange]
     """The user's arrays that it reads or fills."""
     memory: Any
-    """On the device. Only the sanitizer uses it, and only at the start."""
+    """The device memory. Only the sanitizer uses it, and only when the copy starts."""
     memory_key: Hashable
-    """Names that memory without keeping it alive."""
+    """Identifies the device memory without keeping it alive."""
     nbytes: int
     keep: Any
-    """What must outlive it."""
+    """The objects that must stay alive until the copy has finished."""
 
 
 @dataclass(eq=False, slots=True)
 class Transfer:
-    """A copy that is listed until its fence has passed."""
+    """A copy that is tracked, and keeps its memory alive, until its fence has completed."""
 
     copy: Copy
     fence: Fence
     watched: Any
     """The sanitizer's record of it."""
     bytes_before: int = 0
-    """A running total of its stream's copies."""
+    """The total size of the earlier copies that were tracked on its stream."""
 
     def touches(self, ranges: Sequence[AddressRange]) -> bool:
         return any(mine.host.overlaps(other) for mine in self.copy.ranges for other in ranges)
 
 
 class Watcher(Protocol):
-    """The sanitizer. Only `report` raises, so that no race leaves our own books half done."""
+    """The sanitizer's interface. Only `report` raises, so a race never interrupts bookkeeping."""
 
     def started(self, copy: Copy) -> Any: ...
 
@@ -81,12 +81,12 @@ _queues: dict[Stream, deque[Transfer]] = {}
 
 
 def add(copy: Copy) -> Transfer:
-    """List a copy that has just been queued."""
+    """Track a copy that has just been queued, and tell the sanitizer of it."""
     return hold(copy, watcher.started(copy) if watcher else None)
 
 
 def hold(copy: Copy, watched: Any) -> Transfer:
-    """`add`, for a copy that the sanitizer knows already."""
+    """Track a queued copy without telling the sanitizer. `watched` is its record there, if any."""
     hooks, stream, fills_host, ranges, memory, key, nbytes, keep = copy
     if memory is not None:
         copy = Copy(hooks, stream, fills_host, ranges, None, key, nbytes, keep)
@@ -103,7 +103,7 @@ def hold(copy: Copy, watched: Any) -> Transfer:
 
 
 def get_ready(hooks: AcceleratorHooks) -> None:
-    """Called before each copy or wait."""
+    """Prepare for a copy or a wait: refuse a graph capture, drop finished copies, report races."""
     refuse_capture(hooks)
     sweep(copying=True)
     report()
@@ -124,13 +124,13 @@ def before_filling(address: int, nbytes: int) -> None:
 
 
 def transfers() -> list[Transfer]:
-    """All that are listed, on any stream."""
+    """Return all the tracked transfers, on any stream."""
     with _lock:
         return [transfer for queue in _queues.values() for transfer in queue]
 
 
 def wait(chosen: Sequence[Transfer], first: Callable[[], None] | None = None) -> None:
-    """Wait for these transfers. `first` is a wider wait, which covers them."""
+    """Wait for these transfers, after calling `first`, which may synchronise a whole device."""
 
     def block() -> None:
         if first is not None:
@@ -152,7 +152,7 @@ def report() -> None:
 
 
 def before_reading(ranges: Sequence[AddressRange], *, writing: bool = False) -> None:
-    """pinlane is about to use host memory itself, so the copies that would race must end."""
+    """Wait for the copies that would race with pinlane's own read, or write, of these ranges."""
     listed = transfers() if _queues else ()
     if racing := [t for t in listed if (writing or t.copy.fills_host) and t.touches(ranges)]:
         wait(racing)

@@ -15,14 +15,14 @@ from pinlane.transfers.in_flight import CopiedRange, Copy
 
 
 class OnDevice(NamedTuple):
-    """Where a dense device array lies."""
+    """The location of a dense device array: its device, stream, memory and byte range."""
 
     link: "Link"
     stream: Any
     """The stream to read and write it on."""
     memory: Any
     extent: Extent
-    """Its addresses are offsets in `memory`."""
+    """The array's layout. The addresses in it are offsets into `memory`."""
 
     def download_bytes(self, offset: int, host: AddressRange, keep: Any) -> Copy:
         """Begin to fill `host`, which `keep` owns, from `offset` in this array's memory."""
@@ -34,7 +34,7 @@ class OnDevice(NamedTuple):
 
 
 class Link(Protocol):
-    """The way to one device: via_torch.py where torch drives it, and else via_hooks.py."""
+    """Copies to and from one device. via_torch.py and via_hooks.py implement it."""
 
     hooks: AcceleratorHooks
 
@@ -46,35 +46,35 @@ class Link(Protocol):
         """Take apart a host array that this device can put together again."""
 
     def dense(self, leaf: Any) -> Any:
-        """A leaf as a host array whose bytes can be copied; None where `move` must see to it."""
+        """Return a leaf as a host array that can be copied as bytes, or None if it needs `move`."""
 
     def move(self, leaf: Any) -> Any:
-        """A leaf that is not dense, or not on the host, as it is to arrive."""
+        """Move a leaf that cannot be copied as bytes, such as one that is on a device already."""
 
     def array(self, memory: Any, offset: int, extent: Extent, stream: Any) -> Any:
-        """The device's array for a host array whose first item went to `offset`."""
+        """Return the device array for a host array whose first item was copied to `offset`."""
 
     def hand_over(self, memory: Any, stream: Any) -> None:
-        """Memory that another stream filled will be used on this one."""
+        """Tell the device's allocator that memory filled on another stream is used on `stream`."""
 
     def locate(self, leaf: Any) -> OnDevice | None:
-        """Where a device array lies. None if it has no one memory, as a sparse tensor has none."""
+        """Return a device array's location, or None if it has several parts."""
 
     def host_contents(self, source: OnDevice) -> Contents:
-        """The layout on the host of a device array that is downloaded by itself."""
+        """Return the layout that a device array gets on the host when it is downloaded alone."""
 
     def download(self, source: OnDevice, host: Any) -> Copy:
         """Begin to copy a device array into a host array with that layout."""
 
     def key(self, memory: Any) -> Hashable:
-        """Names device memory without keeping it alive."""
+        """Return a key that identifies device memory without keeping it alive."""
 
     def keep(self, memory: Any) -> Any:
-        """What must stay alive while the memory is filled."""
+        """Return the object to keep alive while a copy fills this device memory, if any."""
 
 
 def compact(leaf: Any) -> Any:
-    """A host array as `Tensor.to` would lay it out: no gaps, repeats, reversals or lazy signs."""
+    """Return a host array laid out as by `Tensor.to`: no gaps, repeats, reversals or lazy signs."""
     if not isinstance(leaf, np.ndarray):
         return leaf if leaves.adapter().is_compact(leaf) else readable(leaf).clone()
     if "numpy.ma" in sys.modules and isinstance(leaf, np.ma.MaskedArray):
@@ -88,6 +88,6 @@ def compact(leaf: Any) -> Any:
 
 
 def readable(leaf: Any) -> Any:
-    """A dense host array, once no download is filling it."""
+    """Wait until no download is filling this dense host array, and return it."""
     in_flight.before_reading([leaves.extent(leaf).range])
     return leaf

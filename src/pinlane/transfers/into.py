@@ -26,10 +26,10 @@ class _Side(NamedTuple):
 
     array: Any
     link: Link | None
-    """None on the host."""
+    """The link to the array's device, or None if it is on the host."""
     on_device: OnDevice | None
     extent: Extent | None
-    """None for what is not dense, such as a sparse tensor."""
+    """The array's layout, or None if it is not dense, like a sparse tensor."""
 
     @classmethod
     def of(cls, array: Any) -> "_Side":
@@ -47,13 +47,13 @@ class _Side(NamedTuple):
         return f"shape {tuple(form.shape)} and dtype {ndarrays.dtype_name(form.dtype)}"
 
     def identity(self) -> Hashable:
-        """Equal for tied arrays."""
+        """Return a key that is equal for arrays that are the same view of the same memory."""
         if self.extent is None or not self.extent.nbytes:
             return id(self.array)
         return self.memory(), self.extent.origin, self.extent.form
 
     def memory(self) -> Hashable:
-        """What its extent's addresses refer to. None is the host."""
+        """Return a key for the device allocation that holds the array, or None on the host."""
         return self.on_device and self.on_device.link.key(self.on_device.memory)
 
     def overlaps(self, other: "_Side") -> bool:
@@ -71,7 +71,7 @@ class _Pair(NamedTuple):
 
 
 def copy_into(out: Any, obj: Any, link: Link | None, *, any_device: bool = False) -> list[Transfer]:
-    """Begin to copy `obj` into `out`, which must lie behind `link`. Returns the downloads."""
+    """Begin to copy `obj` into `out`, which must be on `link`'s device. Return the downloads."""
     matcher = _Matcher()
     matcher.match(obj, out, "out", None)
     pairs: dict[Hashable, _Pair] = {}
@@ -97,7 +97,7 @@ class _Matcher:
     def __init__(self) -> None:
         self.pairs: list[_Pair] = []
         self.updates: list[Callable[[], None]] = []
-        """Each gives `out` a value that is no array, such as a step count, or it would be stale."""
+        """Calls that copy the values that are not arrays, such as a step count, into `out`."""
         self._seen: set[tuple[int, int]] = set()
 
     def match(self, source: Any, out: Any, path: str, store: Callable[[Any], None] | None) -> None:
@@ -197,7 +197,7 @@ def _check(pair: _Pair, link: Link | None, any_device: bool) -> None:
 
 
 def _check_overlaps(pairs: list[_Pair]) -> None:
-    """The copies run one after another, so none may spoil another's source or result."""
+    """Refuse targets that overlap a source or each other: one copy would overwrite another."""
     by_memory: dict[Hashable, list[tuple[Extent, _Pair, bool]]] = {}
     for pair in pairs:
         written = pair.source.identity() != pair.target.identity()
@@ -245,7 +245,7 @@ def _copy(source: _Side, target: _Side, senders: dict[Any, Sender]) -> Transfer 
 
 
 def _assign(target: _Side, source: _Side) -> None:
-    """A copy that blocks if either side is on the host."""
+    """Copy with torch or NumPy. It blocks if either side is on the host."""
     for side in (source, target):
         if side.link is None:
             for leaf in Nest(side.array, leaves.open_leaf).leaves:

@@ -20,7 +20,7 @@ _vendors: dict[AcceleratorHooks, bool] = {}
 
 
 def link_to(device: Any, hooks: AcceleratorHooks | None = None) -> Link | None:
-    """None stands for the host. `hooks` replaces the current accelerator."""
+    """Return the link to a device, or None for the host. `hooks` replaces the current backend."""
     kind, index = devices.parse(device)
     link: Link | None = None
     if kind is None or kind == "meta":
@@ -46,21 +46,21 @@ def link_to(device: Any, hooks: AcceleratorHooks | None = None) -> Link | None:
 
 @cache
 def via_torch() -> Any:
-    """The module of that name, which imports torch."""
+    """Import the module `via_torch` on first use, because it imports torch."""
     from pinlane.transfers import via_torch
 
     return via_torch
 
 
 def has_arrays(hooks: AcceleratorHooks) -> bool:
-    """Whether an accelerator has device arrays of its own, which `link_from` knows from then on."""
+    """Whether a backend has its own type of device array. If so, `link_from` will recognise it."""
     if hooks not in _vendors:
         _vendors[hooks] = isinstance(hooks, SupportsCopies)
     return _vendors[hooks]
 
 
 def link_from(obj: Any) -> Link | None:
-    """The link that a device array came by, even outside `use_accelerator`; else None."""
+    """Return the link to the device that an array is on, or None if it is not a device array."""
     if isinstance(obj, np.ndarray):
         return None
     if not leaves.is_tensor(obj):
@@ -73,13 +73,13 @@ def link_from(obj: Any) -> Link | None:
 
 
 def open_array(obj: Any) -> Reduction | None:
-    """The opener of nests whose leaves are whole arrays, wherever they lie."""
+    """Tell `Nest` to treat each array as one leaf, whether it is on the host or on a device."""
     whole = isinstance(obj, np.ndarray) or leaves.is_tensor(obj) or link_from(obj) is not None
     return LEAF if whole else leaves.open_compiled(obj)
 
 
 def opener_for(link: Link) -> Opener:
-    """The opener of nests that go to a device. DLPack objects travel as the arrays in them."""
+    """Return a `Nest` opener for uploads through `link`. It turns DLPack objects into arrays."""
 
     def open_source(obj: Any) -> Reduction | None:
         if (reduction := link.open(obj) or open_array(obj)) or not dlpack.is_producer(obj):

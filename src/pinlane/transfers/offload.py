@@ -37,7 +37,7 @@ class _Record:
 
     buffers: KeptBuffers
     origins: dict[Hashable, torch.device] = field(default_factory=dict)
-    """Where its tensors came from. By name, since one may be replaced while it is offloaded."""
+    """The device that each tensor came from, by name: one may be replaced while it is offloaded."""
 
 
 class _Entry(NamedTuple):
@@ -46,9 +46,9 @@ class _Entry(NamedTuple):
     tensor: torch.Tensor
     owner: Module | Optimizer
     name: Hashable
-    """A gradient has its parameter's."""
+    """Identifies the tensor within its owner. A gradient has the name of its parameter."""
     default: torch.device = _CPU
-    """Where it belongs if it has no origin."""
+    """The device to restore it to if none was recorded when it was offloaded."""
     is_counter: bool = False
     """Whether torch keeps it on the host, whatever its parameter's device."""
 
@@ -151,7 +151,7 @@ def _swap(entries: list[_Entry], pairs: list[tuple[torch.Tensor, torch.Tensor]])
 
 
 def _origins_beside(tensor: torch.Tensor) -> dict[int, torch.device | None]:
-    """The origins of the offloaded tensors that lie in its storage."""
+    """Return the original device of each offloaded tensor in this tensor's storage, by its id."""
     with torch_private.no_subclass_functions():
         if not (tensor.is_cpu and tensors.is_strided(tensor)):
             return {}
@@ -198,7 +198,7 @@ def _copies_on(device: torch.device, sources: list[torch.Tensor]) -> list[torch.
 
 
 def _entries(obj: object, function: str) -> list[_Entry]:
-    """The tensors that have bytes to move."""
+    """List the tensors of a Module or an Optimizer, except lazy, meta and fake ones."""
     if not isinstance(obj, Module | Optimizer):
         raise TypeError(
             f"{function}() takes a Module or an Optimizer; got {type(obj).__name__}. "

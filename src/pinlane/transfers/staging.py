@@ -30,11 +30,11 @@ class StagingBlock(NamedTuple):
     address: int
     nbytes: int
     owner: Any
-    """What keeps them alive."""
+    """The object that keeps the bytes alive."""
 
 
 def pinned_block(hooks: AcceleratorHooks, nbytes: int) -> StagingBlock:
-    """Fresh pinned bytes."""
+    """Allocate a pinned staging block."""
     if placing.uses_torch_pool(hooks):
         storage = leaves.adapter().from_torch_pool(hooks, nbytes)
         return StagingBlock(storage.data_ptr(), nbytes, storage)
@@ -43,7 +43,7 @@ def pinned_block(hooks: AcceleratorHooks, nbytes: int) -> StagingBlock:
 
 
 class Sender:
-    """The uploads of one call on one stream. While the device reads a block, we fill the next.
+    """Sends one call's uploads on one stream, filling a block while the device reads the last.
 
     With `allocate`, or on a stream that cannot write into existing memory, each bundle is staged
     whole instead, and nothing waits for the device.
@@ -104,7 +104,7 @@ class Sender:
         return memory
 
     def _take(self, nbytes: int) -> StagingBlock:
-        """A block for up to `nbytes`: a new one while there is room, and else the oldest."""
+        """Return a block for up to `nbytes`: a new one while there is room, or else the oldest."""
         if not self._splits:
             return self._allocate(nbytes)
         self.last = None  # it would keep a block from being freed

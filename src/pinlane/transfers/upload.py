@@ -31,7 +31,7 @@ class _Sent(NamedTuple):
 
 
 class Upload:
-    """The copies of a nest, which begin at once. Each is listed as pending before the next."""
+    """The copy of one nest to a device. The constructor starts it; `finish` returns the result."""
 
     def __init__(self, sender: Sender, nest: Nest, *, keep_storages: bool = False) -> None:
         """With `keep_storages`, storages are not merged, and their tensors keep any strides."""
@@ -57,7 +57,7 @@ class Upload:
         self.fence = sender.last.fence if sender.last else None
 
     def finish(self) -> Any:
-        """The nest on the device, with the caller's current stream ordered after the copies."""
+        """Return the nest on the device, and make the current stream wait for the copies."""
         link = self._link
         results = list(self._nest.leaves)
         stream = link.current_stream()
@@ -94,7 +94,7 @@ class Upload:
 
 
 def _aligned_extent(array: Any) -> Extent:
-    """A device needs aligned items, even where NumPy does not."""
+    """Return an array's extent, with the alignment that a device needs even if NumPy does not."""
     extent = leaves.extent(array)
     if extent.form.is_tensor:
         return extent
@@ -109,10 +109,10 @@ class Uploader:
         self.moves = self._link is not None
         """False when the device is the host. `start` must not be called then."""
         self.hooks = self._link.hooks if self._link else hooks
-        """What batches must be pinned for: `device` may belong to another accelerator."""
+        """The accelerator to pin batches for, which is the one that `device` belongs to."""
         self._stream = self._link.new_stream() if self._link else None
         self.on_unpinned: Callable[[OutOfPinnedMemoryError], None] = _warn_of_unpinned
-        """Told each time that a batch has to go from unpinned memory."""
+        """Called each time that a batch has to be copied from unpinned memory."""
         self._in_flight: deque[Fence] = deque()
 
     def wait_for_room(self) -> Stream:
@@ -136,7 +136,7 @@ class Uploader:
         return upload
 
     def close(self) -> None:
-        """Wait for the copies, and let go of their batches. During a capture, a later call does."""
+        """Wait for the copies and release their batches. A graph capture puts that off."""
         mine = [t for t in in_flight.transfers() if t.copy.stream == self._stream]
         if mine and not fencing(self.hooks).is_capturing():
             in_flight.wait(mine)

@@ -13,7 +13,7 @@ from pinlane.transfers.in_flight import Copy
 from pinlane.transfers.interface import OnDevice, compact
 
 _host_forms = WeakIdentityMap[Form]()
-"""What the arrays that we made were on the host, so that they come back as the same."""
+"""The host type and layout of each device array that we made, so that `to_host` restores them."""
 
 
 class HooksLink:

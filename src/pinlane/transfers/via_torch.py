@@ -67,7 +67,7 @@ class TorchStream(NamedTuple):
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
-        """Not by `with self.stream`, which two threads cannot be inside at once."""
+        """Make this stream current for a block. Unlike `with self.stream`, it is thread-safe."""
         if self.stream is None or self == (before := current_stream(self.device)):
             yield
             return
@@ -103,7 +103,7 @@ def _has_events(device: torch.device) -> bool:
 
 @cache
 def _side_stream(device: torch.device) -> TorchStream | None:
-    """One for all epochs and loaders, since torch caches device memory for each stream apart."""
+    """Return the device's copy stream. All loaders share it: torch caches memory per stream."""
     if (current := current_stream(device).stream) is None:
         return None
     try:
@@ -251,6 +251,6 @@ def _can_take_apart(tensor: torch.Tensor) -> bool:
 
 
 def move_fake(leaf: Any, device: Any) -> Any:
-    """A leaf of a nest that holds fake tensors. No driver is started for those."""
+    """Move one leaf of a nest that holds fake tensors, without starting a driver."""
     target = torch.accelerator.current_accelerator() if device is None else device
     return leaf.to(target, non_blocking=True) if isinstance(leaf, torch.Tensor) else leaf

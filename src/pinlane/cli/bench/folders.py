@@ -58,7 +58,7 @@ def find_images(folder: Path) -> tuple[list[Path], FolderCounts]:
 
 
 def _walk(folder: Path, above: frozenset[Path], problems: list[str]) -> Iterator[Path]:
-    """Follows links, as torchvision's ImageFolder does, except those that lead back up."""
+    """Yield the images under a folder. Like ImageFolder it follows links, but not in a loop."""
     if (real := folder.resolve()) in above:
         return
     try:

@@ -69,7 +69,7 @@ def touch(batch: Any) -> None:
 
 
 def _contents(node: Any) -> list[Any]:
-    """What makes a node equal to another: further nodes, ending in scalars."""
+    """Return the parts that decide whether two nodes are equal: child nodes, or scalars."""
     if isinstance(node, torch.Tensor):
         tensor = node.detach().cpu()
         if tensor.is_nested:

@@ -114,7 +114,7 @@ def render(summary: Summary, name: str) -> str:
 
 
 def _table(titles: Iterable[str], rows: Iterable[Iterable[str]], texts: int = 2) -> str:
-    """Cells are HTML. All but the first `texts` are numbers."""
+    """Return an HTML table. Cells are HTML already, and columns after `texts` are numbers."""
 
     def row(tag: str, cells: Iterable[str]) -> str:
         classes = itertools.chain([""] * texts, itertools.repeat(" class=n"))

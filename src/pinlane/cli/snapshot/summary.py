@@ -98,13 +98,13 @@ class Summary:
     reserved_bytes: int
     requested_bytes: int
     peak_reserved_bytes: int
-    """Within the trace."""
+    """Covers only the recorded trace, not the whole life of the process."""
     holders: list[Holding]
     sites: list[CallSite]
     refusals: list[Refusal]
-    """The latest ones."""
+    """The latest refused requests."""
     refusal_count: int
-    """Within the trace."""
+    """Covers only the recorded trace, not the whole life of the process."""
     refusals_by_limit: list[LimitHits]
     segments: list[SegmentRecord]
     timeline: list[TimelinePoint]
@@ -120,7 +120,7 @@ def read(path: Path, max_bytes: int | None) -> Summary:
 
 
 def printable(text: str) -> str:
-    """Short, and with nothing in it that a terminal would obey."""
+    """Shorten a text, and replace the control characters that a terminal would obey."""
     text = text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
@@ -225,7 +225,7 @@ def _holdings(segments: list[SegmentRecord]) -> Iterator[Holding]:
 
 
 def _sites(segments: list[SegmentRecord]) -> list[CallSite]:
-    """A dump stores equal stacks as one list, so they are grouped without being read."""
+    """Return the largest call sites. A dump stores equal stacks once, so they group by identity."""
     groups: dict[tuple[str, int], list[BlockRecord]] = {}
     for segment in segments:
         for block in segment.blocks:

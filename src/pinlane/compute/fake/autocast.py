@@ -19,7 +19,7 @@ Treatment = Literal["keep", "refuse", "on_cpu"]
 
 
 class _AutocastState(threading.local):
-    """What this thread does with a CUDA autocast block."""
+    """Per-thread state: how CUDA autocast blocks are treated."""
 
     treatment: Treatment = "keep"
 

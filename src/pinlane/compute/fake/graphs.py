@@ -45,7 +45,7 @@ def retarget(program: ExportedProgram, device: torch.device) -> None:
 
 
 def _move_constants(program: ExportedProgram) -> list[Node]:
-    """`module.to(device)` leaves constants on the CPU, so the graph has to move them itself."""
+    """Make the graph move its constants to the device: `module.to` leaves them on the CPU."""
     graph = program.graph
     specs = program.graph_signature.input_specs
     inputs = graph.find_nodes(op="placeholder")

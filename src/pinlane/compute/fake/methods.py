@@ -59,14 +59,14 @@ def substitute(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _fake_deepcopy(tensor: Tensor, memo: Any) -> Tensor:
-    """torch's own reads the data pointer, and copies the fake mode along with the tensor."""
+    """Deep-copy a fake tensor. torch's version reads its data pointer and copies the fake mode."""
     twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     return torch.nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin
 
 
 def _fake_to(constant: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Export computes a call on one-element constants for real, which here needs the device."""
+    """Move a constant as a fake tensor. Export would really move it, which needs the device."""
     options = {name: value for name, value in kwargs.items() if name != "copy"}
     device, dtype, _, _ = torch_private.parse_to(*args, **options)
     if not on_accelerator(device):

@@ -83,7 +83,7 @@ class FakeDeviceMode(Redirect):
 
 @contextmanager
 def _without_autocast_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-    """Autocast casts the weights that it caches with gradients on, even under no_grad."""
+    """Keep weights out of autocast's cache, which casts with gradients on even under no_grad."""
     caches = (
         torch.is_autocast_cache_enabled()
         and any(map(torch.is_autocast_enabled, DEVICE_TYPES))

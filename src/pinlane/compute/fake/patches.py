@@ -205,7 +205,7 @@ def _guarded(original: Function) -> Function:
 
 
 def _mirror(original: Function) -> Function:
-    """`run_decompositions` and `torch.compile` make an autograd node here, even under no_grad."""
+    """Wrap a torch function that makes an autograd node even under no_grad, as in compiling."""
 
     def mirror(source: torch.Tensor, target: torch.Tensor) -> None:
         if _thread.scope is None or not on_accelerator(source):

@@ -54,7 +54,7 @@ def check(key: str, value: object) -> None:
 
 
 def lineage(key: str) -> tuple[str, ...]:
-    """The key, then each layer above it."""
+    """Return the key and the keys that it inherits from, most specific first."""
     return tuple(dict.fromkeys((key, key.partition(".")[0], ROOT)))
 
 

@@ -143,7 +143,7 @@ def explain(key: str) -> Explanation:
 
 
 def _layers() -> Layers:
-    """The innermost scope's layers, unless torch has been told otherwise since."""
+    """Return the innermost scope's layers, or torch's own if they have been changed since."""
     if _frames and all(
         _effect(resolve(_frames[-1].layers, key)) == _effect(state.in_force(key))
         for key in OPERATORS
@@ -161,7 +161,7 @@ def _layers() -> Layers:
 
 
 def _effect(value: str) -> str:
-    """What an operator does with this value: with none set, it uses ieee."""
+    """Return the precision that an operator really uses for this value: "none" means ieee."""
     return "ieee" if value == "none" else value
 
 
@@ -196,7 +196,7 @@ def _leave(frame: _Frame) -> None:
 
 
 def _repair() -> None:
-    """An export that is refused has already reset oneDNN's layer and turned two backends off."""
+    """Undo what a refused export has changed: oneDNN's layer, and two backends switched off."""
     with _lock:
         frame = _frames[-1]
         state.write(frame.planned)

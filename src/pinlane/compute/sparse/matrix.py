@@ -81,7 +81,7 @@ class Matrix:
         return self.values[places].masked_fill_(stored[places] != wanted, 0)
 
     def fault(self) -> str | None:
-        """What would make a kernel read out of bounds, if anything. Unsorted indices do not."""
+        """Describe any defect that would make a kernel read out of bounds, or return None."""
         major, minor = self.shape if self.by_rows else self.shape[::-1]
         count = self.indices.numel()
         if self.offsets.shape != (major + 1,):

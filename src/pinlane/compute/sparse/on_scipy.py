@@ -29,7 +29,7 @@ def combine(c: Matrix, factors: Sequence[Matrix], alpha: complex) -> Matrix:
 
 
 def _is_sorted(offsets: Any, indices: Any) -> bool:
-    """Vectorised: SciPy's own check branches on every row, and takes a tenth of a sum's time."""
+    """Whether each row's indices are sorted. SciPy's own check takes a tenth of a sum's time."""
     falls = np.zeros(len(indices) + 1, dtype=bool)
     np.less(indices[1:], indices[:-1], out=falls[1:-1])
     falls[offsets] = False  # a new row may start anywhere

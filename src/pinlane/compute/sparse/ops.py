@@ -169,7 +169,7 @@ def _finish(result: Matrix, first: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 class _Combine(torch.autograd.Function):
-    """Each operand's gradient covers its stored entries, as in `torch.sparse.addmm`."""
+    """Autograd for `combine`. As in `torch.sparse.addmm`, gradients cover stored entries only."""
 
     @staticmethod
     def forward(

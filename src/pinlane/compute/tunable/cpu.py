@@ -103,13 +103,13 @@ def _worth_timing(gemm: Gemm) -> dict[str, Kernel]:
 
 
 def _trim_heap() -> None:
-    """glibc keeps freed tensors that the next, larger GEMM cannot reuse, without bound."""
+    """Return freed memory to the system. glibc would keep it, though a larger GEMM needs more."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cpu_model() -> str:
-    """The brand, and the numbers that tell generations apart: virtual machines blur the brand."""
+    """Return the CPU's brand, family and model. A virtual machine's brand alone is too vague."""
     try:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:

@@ -34,13 +34,13 @@ def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _onednn_swapped(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """oneDNN copies a transposed `a`. Computing the transpose copies the result instead."""
+    """Compute the transposed product, so that oneDNN copies the result instead of `a`."""
     result = _onednn(b.t(), a.t(), None).t().clone(memory_format=torch.contiguous_format)
     return result if bias is None else result.add_(bias)
 
 
 def _onednn_each(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """One matrix at a time: the tensor objects of a whole batch can outweigh its data."""
+    """Multiply a batch one matrix at a time. Unbinding it whole can cost more than its data."""
     result = a.new_empty(len(a), a.shape[1], b.shape[2])
     for index in range(len(a)):
         result[index] = _onednn(a[index], b[index], None)
@@ -48,7 +48,7 @@ def _onednn_each(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _in_float32(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """Without half-precision instructions, torch's own half kernels are plain loops."""
+    """Multiply in float32. On a CPU without half instructions, torch's half kernels are slow."""
     return default(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
 
 

@@ -33,7 +33,7 @@ _WIDE_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-1
 
 @dataclass(frozen=True, order=True)
 class KernelChoice:
-    """The kernel for one GEMM. Of two, the smaller is the faster."""
+    """The kernel chosen for one GEMM. Choices compare by time, so `min` gives the faster."""
 
     time_ms: float
     solution: str

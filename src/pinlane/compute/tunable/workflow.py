@@ -1,4 +1,4 @@
-"""The three steps, the same on every device."""
+"""Record, tune and apply GEMM kernels, in the same way on every device."""
 
 import contextlib
 import math
@@ -166,7 +166,7 @@ def _tuner_for(results: files.Results) -> Tuner:
 
 
 def _open_results(path: Path, validators: dict[str, str]) -> dict[Gemm, KernelChoice]:
-    """What `path` holds already. A new file gets its validators."""
+    """Return the results that `path` has already. A new file is given its validator lines."""
     files.append(path, [])
     loaded = files.read_results(path, lambda found: found.check(validators))
     if loaded.validators or loaded.choices:

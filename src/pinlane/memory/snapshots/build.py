@@ -17,7 +17,7 @@ _Frames = Callable[[Stack], list[dict[str, Any]]]
 
 
 def take(account: Account | None) -> Snapshot:
-    """Everything, or what is charged to one pool's account."""
+    """Return a snapshot of all pinned memory, or only of what is charged to `account`."""
     budget.collect()
     frames: _Frames = cache(_frames)  # equal stacks share a list, which a pickle stores once
     holders = budget.holders(account)

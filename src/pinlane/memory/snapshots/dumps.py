@@ -51,7 +51,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def load(path: Path, max_bytes: int | None = MAX_FILE_BYTES) -> Snapshot:
-    """The data of a dump, of which only the header has been checked."""
+    """Read a dump without running any code. Only its header is checked here."""
     try:
         with path.open("rb") as file:
             content = bytearray()

@@ -16,11 +16,11 @@ from pinlane.system.finalizers import Finalizer
 MAX_FRAMES = 32
 
 Stack = tuple[tuple[str, int, str], ...]
-"""File, line and function, innermost first."""
+"""A call stack, as the file, line and function of each frame, innermost first."""
 
 
 class Labelled(Protocol):
-    """A holder, as far as the trace needs it."""
+    """The attributes of a memory holder that the trace records."""
 
     @property
     def label(self) -> str: ...
@@ -105,7 +105,7 @@ def note(
 
 
 def lend(holder: Labelled, address: int, nbytes: int) -> Finalizer:
-    """Note an allocation. The death of the result notes its release, which has no stack."""
+    """Record an allocation. Return a finalizer that records its release, without a stack."""
     note("alloc", holder, address, nbytes)
     event = Event("free_requested", address, nbytes, (), 0, holder.label, holder.pool_id, 0)
     # `zip` is lazy, so the clock is read at the death, and by built-in code only.
@@ -138,7 +138,7 @@ def _stack() -> Stack:
 
 @lru_cache(maxsize=4096)
 def _shared(stack: Stack) -> Stack:
-    """One object for equal stacks, so that a long trace of a loop stays small."""
+    """Return one shared object for equal stacks, so that a long trace of a loop stays small."""
     return stack
 
 
