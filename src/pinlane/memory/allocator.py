@@ -27,7 +27,7 @@ LOADER_CACHE_FACTOR = 4.0  # the same in a loader, where each free would drain t
 IDLE_SECONDS = 30.0
 FENCED_BYTES = 256 * MIB  # this much behind fences, and a miss waits instead of growing
 UNSAFE_THREAD_BYTES = GIB  # the same for a thread that could break a graph capture by waiting
-# beyond both, a loader prefers torch's pool
+# With more than both of these waiting for the device, a loader prefers torch's pool.
 BEHIND_FENCES = 3
 BEHIND_BYTES = 8 * MIB
 

@@ -50,7 +50,7 @@ def on_death(obj: object, function: Callable[[], object]) -> None:
 
 def _finalize(key: object, function: Callable[[], object]) -> Iterator[Any]:
     """Pause until the object dies. If interrupted after that, yield `_call_soon`'s arguments."""
-    # globals are cleared at exit
+    # Kept as locals, because globals are cleared at exit.
     is_finalizing = sys.is_finalizing
     watched = _watched
     try:

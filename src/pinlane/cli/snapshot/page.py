@@ -13,7 +13,7 @@ HOLDER_COLUMNS = ("holder", "segments", "pinned", "in use", "awaiting", "idle")
 NO_HISTORY = "No history: call pinlane.record_history() to get stacks and a timeline."
 MAX_SEGMENTS = 200
 MAX_BLOCKS = 500  # in a row; beyond this, neighbours are drawn as one
-# of the timeline's plot
+# The size and position of the timeline's plot, in pixels.
 WIDTH = 880
 HEIGHT = 220
 LEFT = 80
