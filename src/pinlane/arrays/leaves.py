@@ -124,6 +124,12 @@ def _storage_of(leaf: Any) -> object:
     return ndarrays.storage_of(leaf) if type(leaf) is np.ndarray else leaf.untyped_storage()
 
 
+def tensors_on(storage: "torch.UntypedStorage") -> int:
+    """How many tensors view a torch storage."""
+    count: int = torch_private.storage_use_count(torch_private.storage_handle(storage))
+    return count - 1  # the Python storage object is one
+
+
 def has_tensor(members: Sequence[Member]) -> bool:
     return True in [member.form.is_tensor for member in members]
 

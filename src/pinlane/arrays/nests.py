@@ -24,7 +24,7 @@ CLOSED: Reduction = ("closed",)
 Opener = Callable[[Any], Reduction | None]
 """Gives LEAF, CLOSED (leave it be), a reduction of its own, or None for the usual protocol."""
 
-_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
+ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _OPAQUE = (*_CODE, enum.Enum, bytearray, logging.Logger)
 # Their state is an array, but no data: a copy would only repeat the original's random numbers.
@@ -60,14 +60,15 @@ class _Opened(NamedTuple):
 class Nest:
     """An object taken apart. `leaves` has each distinct leaf once, in the order first met."""
 
-    def __init__(self, root: Any, opener: Opener) -> None:
+    def __init__(self, root: Any, opener: Opener, closed: Iterable[int] = ()) -> None:
+        """The objects whose ids are in `closed` are neither looked into nor replaced."""
         self.root = root
         self.leaves: list[Any] = []
         self.objects: list[Any] = []
         """What was met that is neither a leaf, a plain value, nor a plain dict, list or tuple."""
         self._opener = opener
         self._opened: dict[int, _Opened] = {}  # also keeps what the reductions made alive
-        self._parents: dict[int, list[int]] = {}
+        self._parents: dict[int, list[int]] = {key: [] for key in closed}
         self._keys_inside: dict[int, Keys] = {}
         self._visit((root,), 0, None)
 
@@ -108,7 +109,7 @@ class Nest:
             children = [child for child in children if id(child) not in keys.kept]
         for child in children:
             kind = type(child)
-            if kind in _ATOMS:
+            if kind in ATOMS:
                 continue
             key = id(child)
             if key in self._parents:
@@ -119,7 +120,7 @@ class Nest:
             if kind is dict:
                 self._visit(child.values(), key, inherited)
             elif kind is list or kind is tuple:
-                if not _ATOMS.issuperset(map(type, child)):
+                if not ATOMS.issuperset(map(type, child)):
                     self._visit(child, key, inherited)
             elif (reduction := self._opener(child)) is LEAF:
                 self.leaves.append(child)
@@ -129,7 +130,7 @@ class Nest:
 
     def _open(self, obj: Any, reduction: Reduction | None, keys: Keys | None) -> None:
         if reduction is None:
-            if (reduction := _reduce(obj)) is None:
+            if (reduction := reduce(obj)) is None:
                 return
             if isinstance(obj, Mapping):
                 keys = _keys_of(obj) or keys
@@ -182,7 +183,7 @@ class Nest:
         return made[key]
 
 
-def _reduce(obj: Any) -> Reduction | None:
+def reduce(obj: Any) -> Reduction | None:
     """The object's own reduction; None for what has no parts, such as a class or a lock."""
     kind: Any = type(obj)
     if isinstance(obj, _opaque_types()):
@@ -227,7 +228,7 @@ def _opaque_types_with(*modules: Any) -> tuple[type, ...]:
 def _keys_of(mapping: Mapping[Any, Any]) -> Keys | None:
     """A mapping may store its keys anywhere, such as in a list. None if all are plain values."""
     try:
-        if _ATOMS.issuperset(map(type, mapping.keys())):
+        if ATOMS.issuperset(map(type, mapping.keys())):
             return None
         values = {id(value): value for value in mapping.values()}
         return Keys({id(key): key for key in mapping if id(key) not in values}, values)

@@ -75,10 +75,12 @@ def is_only_bytes(tensor: torch.Tensor) -> bool:
 
 
 def copy_plain(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """Fill a new contiguous tensor from a plain one.
+    """Fill a new contiguous tensor from a plain one, and give it the very same strides.
 
     `copy_` wins by using all of torch's threads. With one, as under torchrun, memmove is faster.
     """
+    if target.stride() != source.stride():  # those of axes of size 1 are arbitrary
+        target.as_strided_(source.shape, source.stride())
     if source.nbytes < MIB or torch.get_num_threads() > 1 or _is_tracing():
         return target.copy_(source)
     ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
@@ -197,6 +199,28 @@ def empty_in_torch_pool(
 
     foreign.adopt(nbytes, allocate)
     return made.pop()
+
+
+def without_wide_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a dense tensor so that each gap between its items is only one item wide.
+
+    The gaps stay because they decide whether `reshape` and `contiguous` copy, and which kernels
+    run. A tensor whose items overlap each other is returned as it is.
+    """
+    old = tensor.stride()
+    new = list(old)
+    reach = 0  # of the axes so far, in the original
+    old_end = new_end = 1
+    for axis in sorted(range(tensor.ndim), key=old.__getitem__):
+        if (size := tensor.shape[axis]) > 1:
+            if old[axis] <= reach:
+                return tensor
+            new[axis] = new_end + (old[axis] != old_end)
+            reach += old[axis] * (size - 1)
+            old_end = old[axis] * size
+            new_end = new[axis] * size
+    copy = torch.empty_strided(tensor.shape, new, dtype=tensor.dtype, device=_CPU)
+    return copy.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
 def as_bytes(source: torch.UntypedStorage) -> torch.Tensor:

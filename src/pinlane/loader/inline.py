@@ -7,9 +7,9 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.graph_settings import apply_sharding
 
 from pinlane.errors import PinlaneError
-from pinlane.loader.collate.default import Collator
+from pinlane.loader.delivery.local import LocalBatches
 from pinlane.loader.fetch.fetcher import END, Fetcher
-from pinlane.loader.iterator import INTERRUPTED, Producer, Result, profiled
+from pinlane.loader.iterator import INTERRUPTED, Producer, Result
 from pinlane.loader.resume.epoch import world
 from pinlane.loader.resume.in_trainer import InlineLog
 from pinlane.loader.sampling.order import IndexBatch
@@ -23,13 +23,11 @@ class InlineProducer(Producer):
     profiler_name = "InlineIterator"
 
     def _begin(self) -> None:
-        fetch, buffers = self.options.fetch, self.delivery.host_buffers
+        fetch = self.options.fetch
         if isinstance(fetch.dataset, IterDataPipe | MapDataPipe):
             apply_sharding(fetch.dataset, *world())
-        # With `device=`, the uploader itself packs what is not pinned.
-        self._pins = self.delivery.options.pin and self._uploader is None
-        self._collator = Collator(buffers.allocate, buffers.sink if self._pins else None)
-        self._fetcher = Fetcher(fetch, self._collator)
+        self._local = LocalBatches(self.delivery, fetch, self.recorder)
+        self._fetcher = Fetcher(fetch, self._local.collator)
         self._generators = PrivateGenerators() if fetch.seeded else contextlib.nullcontext()
         self._log = InlineLog(
             self.options, self.epochs, self.position, self._fetcher, self._generators
@@ -59,24 +57,14 @@ class InlineProducer(Producer):
             raise PinlaneError("This iterator pins for the parent process. Call iter() again.")
 
     def _make_batch(self, draw: IndexBatch) -> Any:
-        counted = self.recorder.bytes
-        self.delivery.host_buffers.next_batch()
+        self._local.begin()
         with self._generators:
-            batch = self._fetcher.batch(draw.indices, Seeds(*draw.seeds))
-        if batch is END:
+            box = [self._fetcher.batch(draw.indices, Seeds(*draw.seeds))]
+        if box[0] is END:
             return END
-        batch = self._pinned(batch, draw, counted)
+        self.recorder.add_batch(self._fetcher.timing, self.options.fetch, draw.indices)
+        batch = self._local.finish(box)
         return batch if self._uploader is None else self._uploader.start(batch).finish()
-
-    def _pinned(self, batch: Any, draw: IndexBatch, counted: int) -> Any:
-        """Count a collated batch and pin the rest of it. `counted` is the bytes before it."""
-        recorder, buffers = self.recorder, self.delivery.host_buffers
-        recorder.add_batch(self._fetcher.timing, self.options.fetch, draw.indices)
-        if self._pins and not self._collator.all_sunk:
-            with profiled("pinlane.pin"):
-                batch = buffers.pin(batch, counted)
-        recorder.unpinned += buffers.refused
-        return batch
 
     def _result(self, draw: IndexBatch, batch: Any, error: BaseException | None) -> Result:
         worker = self._log.after_fetch()

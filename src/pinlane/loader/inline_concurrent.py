@@ -121,14 +121,16 @@ class ConcurrentInlineProducer(InlineProducer):
         """Make the batch, pin it and start its upload, unless that has been done."""
         if pending.is_collated:
             return
-        draw, fetcher, counted = pending.draw, self._fetcher, self.recorder.bytes
+        draw, fetcher = pending.draw, self._fetcher
         pending.is_collated = True
-        self.delivery.host_buffers.next_batch()
+        self._local.begin()
         try:
             fetched = pending.reading.result()
             with contextlib.nullcontext() if fetcher.by_default else self._generators:
-                batch = fetcher.collate(fetched, self._wanted(draw), Seeds(*draw.seeds))
-            pending.skipped, batch = fetcher.skipped, self._pinned(batch, draw, counted)
+                box = [fetcher.collate(fetched, self._wanted(draw), Seeds(*draw.seeds))]
+            del fetched
+            self.recorder.add_batch(fetcher.timing, self.options.fetch, draw.indices)
+            pending.skipped, batch = fetcher.skipped, self._local.finish(box)
             if self._uploader is None:
                 pending.batch = batch
             else:

@@ -120,6 +120,8 @@ class FetchOptions:
     cache: CacheSettings | None = None
     fused: Report | None = None
     """With `fuse_transforms`, where fetches note what became of each step."""
+    pinned: bool = False
+    """Whether `pin_memory=True` or `device=` applies, so that aliases in a batch come apart."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,7 @@ class Options:
             skips=bool(extra.max_skipped_samples),
             cache=CacheSettings.parse(extra.cache, extra.cache_dir),
             fused=Report() if extra.fuse_transforms else None,
+            pinned=bool(loader.pin_memory) or extra.device is not None,
             # torch's loader passes coroutines on, and the user's own code may await them.
             awaits=extra.concurrency > 1
             or loader.collate_fn is default_collate

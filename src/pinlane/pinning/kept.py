@@ -8,9 +8,9 @@ from typing import Any
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.arrays import leaves
 from pinlane.arrays.layout import Contents
+from pinlane.arrays.leaves import tensors_on
 from pinlane.memory.budget import budget
 from pinlane.pinning import placing
-from pinlane.pinning.owners import tensors_on
 from pinlane.pinning.placing import Placed
 from pinlane.system.sizes import ALIGNMENT_BYTES
 from pinlane.system.weak_set import ThreadSafeWeakSet

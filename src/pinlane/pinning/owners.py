@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pinlane.arrays import leaves, ndarrays
+from pinlane.arrays.leaves import tensors_on
 from pinlane.memory import in_place
 from pinlane.memory.lease import Lease, SubBlock
 from pinlane.pinning.capsules import Imported
@@ -45,12 +46,6 @@ def has_buffer(obj: Any) -> bool:
     except (TypeError, BufferError):
         return False
     return True
-
-
-def tensors_on(storage: Any) -> int:
-    """How many tensors view a torch storage."""
-    count: int = torch_private.storage_use_count(torch_private.storage_handle(storage))
-    return count - 1  # the Python storage object is one
 
 
 def storage_use_count(array: Any) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +101,13 @@ def _aligned_extent(array: Any) -> Extent:
     return extent._replace(alignment=min(array.itemsize, WIDEST_ITEM_BYTES))
 
 
+class PartialBatch(NamedTuple):
+    """A batch, and the ids of the objects in it that an upload must leave as they are."""
+
+    batch: Any
+    staying: Iterable[int]
+
+
 class Uploader:
     """Copies batches on a stream of its own, so that the copy overlaps the work on the last."""
 
@@ -126,10 +133,11 @@ class Uploader:
         return stream
 
     def start(self, batch: Any) -> Upload:
-        """Begin the copy. The batch's memory is held until it has finished."""
+        """Begin to copy a batch or a `PartialBatch`. Its memory is held until the copy ends."""
         assert self._link is not None
         self.wait_for_room()
-        nest = Nest(batch, links.opener_for(self._link))
+        batch, staying = batch if type(batch) is PartialBatch else (batch, ())
+        nest = Nest(batch, links.opener_for(self._link), staying)
         upload = Upload(Sender(self._link, self._stream, self._stage), nest)
         if upload.fence is not None:
             self._in_flight.append(upload.fence)

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 import pinlane
 from pinlane.pinning import pin
-from tests.loader.datasets import Bundle, Table, compare, filled
+from tests.loader.datasets import Table, compare, filled
 from tests.support import assert_same, locks_much
 
 pytestmark = pytest.mark.usefixtures("host")
@@ -278,26 +278,26 @@ def test_what_a_collate_fn_keeps_is_not_changed_by_later_batches_or_the_trainer(
 def test_without_workers_plain_tensors_take_the_short_cut(monkeypatch):
     def collate(samples):
         one_channel = torch.stack(samples).reshape(2, 100, 200, 1).permute(0, 3, 1, 2)
-        return {"tied": [one_channel] * 2, "small": Bundle(samples[0][0].bfloat16(), ["name"])}
+        return {"tied": [one_channel] * 2, "small": (samples[0][0].bfloat16(), ["name"])}
 
     monkeypatch.setattr(pin, "pinned_leaves", None)
     loader = pinlane.DataLoader(Table(8, filled), 2, collate_fn=collate, pin_memory=True)
     ours, theirs = list(loader), list(stock.DataLoader(Table(8, filled), 2, collate_fn=collate))
     assert_same(ours, theirs)
     assert pinlane.is_pinned(ours)
-    assert ours[0]["tied"][0] is ours[0]["tied"][1]
+    assert ours[0]["tied"][0].data_ptr() != ours[0]["tied"][1].data_ptr()
     assert ours[0]["tied"][0].stride() == theirs[0]["tied"][0].stride()
-    assert loader.stats().bytes == 4 * (160_000 + 2)
+    assert loader.stats().bytes == 4 * (2 * 160_000 + 2)
 
 
-def test_without_workers_views_still_alias_and_pinned_tensors_are_not_copied():
+def test_without_workers_views_come_apart_and_pinned_tensors_are_not_copied():
     def load(*batch):
         return next(iter(pinlane.DataLoader([0], collate_fn=lambda _: batch, pin_memory=True)))
 
     whole, pinned = torch.arange(100), pinlane.empty(100, torch.int64)
     first, second = load(whole[:60], whole[40:])
     first[40] = -1
-    assert (second[0], whole[40]) == (-1, 40)
+    assert (second[0], whole[40]) == (40, 40)
     assert load(whole, pinned)[1] is pinned
 
 

@@ -108,7 +108,9 @@ def test_thread_that_loads_on_after_the_main_thread_has_ended():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_tensor_on_a_device_passes_through_pinning(workers):
-    dataset = [types.SimpleNamespace(there=torch.empty(2, device="meta"), here=torch.ones(2))]
-    (batch,) = pinlane.DataLoader(dataset, None, num_workers=workers, pin_memory=True)
+    def collate(_):
+        return types.SimpleNamespace(there=torch.empty(2, device="meta"), here=torch.ones(2))
+
+    (batch,) = pinlane.DataLoader([0], num_workers=workers, collate_fn=collate, pin_memory=True)
     assert batch.there.is_meta
     assert pinlane.is_pinned(batch.here)

@@ -11,6 +11,7 @@ from pinlane.loader.delivery import unpacking
 from pinlane.loader.delivery.host_buffers import HostBuffers
 from pinlane.loader.delivery.pacing import Pacer
 from pinlane.loader.delivery.policy import LendingPolicy
+from pinlane.loader.delivery.separating import map_like_torch, unchanged
 from pinlane.loader.delivery.unpacking import SlotBatch, SlotRegion
 from pinlane.loader.stats import Recorder
 from pinlane.memory import in_place, pools
@@ -163,7 +164,7 @@ class Delivery:
         if unpacked.refused:
             self._recorder.unpinned += 1
         elif unpacked.pins_itself:
-            return self.host_buffers.let_pin_itself(batch)
+            return map_like_torch(batch, unchanged, self.host_buffers.let_pin_itself)
         return batch
 
     def _pin(self, slot: Slot) -> bool:

@@ -1,18 +1,19 @@
 """Pinned memory for a loader, which goes on unpinned when there is none."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from pinlane.accelerator.fences import BoundedWaits
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.arrays import leaves, nests, tensors
+from pinlane.arrays import leaves, tensors
+from pinlane.arrays.nests import Nest
 from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.loader.collate.default import on_heap
 from pinlane.loader.delivery.arena import Arena, from_heap
 from pinlane.loader.delivery.policy import RETRY_BATCHES
+from pinlane.loader.delivery.separating import pins_itself
 from pinlane.loader.stats import Recorder
 from pinlane.memory import pools
 from pinlane.memory.lease import Bytes
@@ -36,6 +37,9 @@ class HostBuffers:
         out of a slot are still fenced for a `late_reader` of pageable memory.
         """
         self.hooks = hooks
+        # On MPS, most versions of torch raise or return a tensor on the device.
+        self.torch_can_pin = hooks is not None and hooks.torch_device_type not in (None, "mps")
+        """Whether `Tensor.pin_memory()` works, so that a batch's own method can be called."""
         self.refused = False
         """Whether some of the batch in hand could not be pinned."""
         self.has_arena = True
@@ -105,56 +109,36 @@ class HostBuffers:
         tensor = self.attempt(pin.empty_tensor, self.hooks, shape, dtype) if self.hooks else None
         return on_heap(shape, dtype) if tensor is None else tensor
 
-    def pin(self, batch: Any, counted: int) -> Any:
-        """Without workers: pin the rest. `counted` is the recorder's bytes before this batch."""
-        plain: list[torch.Tensor] = []
-        nest = nests.Nest(batch, partial(_open_on_host, plain))
-        pinned = self._attempt(self._copy_plain, plain) if len(plain) == len(nest.leaves) else None
-        pinned = pinned or self.attempt(pin.pinned_leaves, self.hooks, nest.leaves)
-        if pinned is None:
-            return batch
-        self._recorder.bytes = counted + sum([leaf.nbytes for leaf in pinned])
-        batch = nest.replace(pinned)
-        return self.let_pin_itself(batch) if nest.objects else batch
+    def pin_tensor(self, tensor: torch.Tensor) -> Any:
+        """Without workers: copy a tensor into memory of its own, unless it is pinned already."""
+        if not tensors.is_plain(tensor):
+            if leaves.locate(tensor) is not leaves.HOST:
+                return tensor
+            nest = Nest(tensor, leaves.open_leaf)
+            return nest.replace(self.pin_arrays(nest.leaves))
+        nbytes = tensor.nbytes
+        self._recorder.bytes += nbytes
+        if self.is_pinned(tensor.data_ptr(), nbytes):
+            return tensor
+        if self.has_arena:
+            buffer, offset, _ = self.reserve(nbytes)
+            target = tensors.contiguous(buffer, offset, tensor.shape, tensor.dtype)
+        else:
+            target = self.allocate(tensor.shape, tensor.dtype)
+        return tensors.copy_plain(target, tensor)
 
-    def _copy_plain(self, plain: list[torch.Tensor]) -> list[torch.Tensor] | None:
-        """A short cut for `pinned_leaves`. None if some of the tensors overlap or are pinned."""
-        if self.hooks is None or not self.has_arena:
-            return None
-        end = 0
-        for start, nbytes in sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in plain]):
-            if start < end or placing.covers(self.hooks, start, nbytes):
-                return None
-            end = start + nbytes
-        copies = []
-        for tensor in plain:
-            buffer, offset, _ = self._arena.reserve(tensor.nbytes)
-            copy = tensors.contiguous(buffer, offset, tensor.shape, tensor.dtype)
-            if copy.stride() != tensor.stride():  # those of axes of size 1 are arbitrary
-                copy.as_strided_(tensor.shape, tensor.stride())
-            copies.append(copy)
-        # Last, since each large copy pushes the interpreter's own data out of the cache.
-        return list(map(torch.Tensor.copy_, copies, plain))
+    def pin_arrays(self, arrays: list[Any]) -> list[Any]:
+        """Without workers: copy the host arrays that are not pinned, and keep their ties."""
+        self._recorder.bytes += sum([array.nbytes for array in arrays])
+        if self.hooks is None or not arrays:
+            return pin.pinned_copies(None, list(arrays))
+        pinned = self.attempt(pin.pinned_leaves, self.hooks, arrays)
+        return pinned or pin.pinned_copies(None, list(arrays))
 
-    def let_pin_itself(self, batch: Any) -> Any:
-        """Call a batch's own `pin_memory()`, as torch's loader does, if torch has the device."""
-        # On MPS, most versions of torch raise there or return a tensor on the device.
-        if self.hooks is None or self.hooks.torch_device_type in (None, "mps"):
-            return batch
-        nest = nests.Nest(batch, _open_self_pinning)
-        return nest.replace([obj.pin_memory() for obj in nest.leaves])
+    def is_pinned(self, start: int, nbytes: int) -> bool:
+        """Whether these bytes are pinned for the loader's accelerator."""
+        return self.hooks is not None and placing.covers(self.hooks, start, nbytes)
 
-
-def _open_on_host(plain: list[torch.Tensor], obj: Any) -> nests.Reduction | None:
-    """Lists plain tensors in `plain`. As with workers, one that is on a device stays as it is."""
-    if tensors.is_plain(obj):
-        plain.append(obj)
-        return nests.LEAF
-    on_device = isinstance(obj, torch.Tensor) and not obj.is_cpu
-    return nests.CLOSED if on_device else leaves.open_leaf(obj)
-
-
-def _open_self_pinning(obj: Any) -> nests.Reduction | None:
-    if leaves.open_leaf(obj) is not None:
-        return nests.CLOSED
-    return nests.LEAF if hasattr(type(obj), "pin_memory") else None
+    def let_pin_itself(self, obj: Any) -> Any:
+        """Call an object's own `pin_memory()`, if it has one and torch has the device."""
+        return obj.pin_memory() if self.torch_can_pin and pins_itself(obj) else obj

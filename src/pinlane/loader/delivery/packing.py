@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
+from pinlane.arrays import leaves, ndarrays, overlaps, tensor_parts, tensors
 from pinlane.arrays.layout import Extent, Form, Region, contents
 from pinlane.errors import WorkerError
 from pinlane.loader.collate.errors import unpicklable
 from pinlane.loader.delivery.batch_format import PackedBatch, PackedRegion
+from pinlane.loader.delivery.separating import Separator, map_like_torch, pins_itself, unchanged
+from pinlane.loader.delivery.shared_tensors import InheritedFiles
 from pinlane.memory.lease import Bytes, address_of
 from pinlane.system.ranges import Ranges
 from pinlane.system.sizes import KIB, MIB
@@ -21,6 +23,7 @@ from pinlane.transport.codec import DIVERT, Encoder
 from pinlane.transport.writer import SlotWriter
 
 _INLINE_BYTES = 32 * KIB  # a larger pickle goes in the slot, so that the pipe never fills
+_MOST_GAPS = 8  # times its own size that a view may span and still be copied with its gaps
 # Under torch's loader NumPy arrays arrive in native byte order, unless pickle uses protocol 5.
 _PICKLE_SWAPS_BYTES = pickle.DEFAULT_PROTOCOL < 5
 
@@ -28,10 +31,14 @@ _PICKLE_SWAPS_BYTES = pickle.DEFAULT_PROTOCOL < 5
 class Packer:
     """Puts the arrays of a worker's batches into their slots, and pickles the rest."""
 
-    def __init__(self, writer: SlotWriter) -> None:
+    def __init__(self, writer: SlotWriter, pinned: bool) -> None:
+        """If batches will be `pinned`, each tensor that torch would pin gets bytes of its own."""
         self.copied_bytes = self.placed_bytes = 0
         """Of the last batch: bytes that had to be copied, and those that were in the slot."""
         self._writer = writer
+        self._pinned = pinned
+        self._separator = Separator()
+        self._inherited = InheritedFiles()
         self._encoder = Encoder(self._classify)
         self._layout: list[PackedRegion] | None = None
         self._sunk: list[Any] | None = None
@@ -46,6 +53,8 @@ class Packer:
     def pack(self, batch: Any) -> PackedBatch:
         """Copy into the open slot what does not lie there yet, and describe the batch."""
         self._pins_itself = self._has_arrays = False
+        if self._pinned:
+            batch = map_like_torch(batch, self._separator.mark, unchanged)
         try:
             payload, items = self._encoder.encode(batch)
         except Exception as error:
@@ -66,6 +75,7 @@ class Packer:
     def clear(self, *, sent: bool) -> None:
         """Let go of the batch. If it was not `sent`, the next one must bring its own layout."""
         self._encoder.clear()
+        self._separator = Separator()
         if not sent:
             self._layout = self._sunk = None
 
@@ -74,6 +84,9 @@ class Packer:
         kind: Any = type(obj)
         if isinstance(obj, torch.Tensor):
             if tensors.is_dense(obj):
+                is_marked = id(obj) in self._separator.marked
+                if not is_marked and (reference := self._inherited.reduce(obj)):
+                    return reference
                 self._has_arrays = True
                 return DIVERT
             ours = obj.is_cpu and (kind is torch.Tensor or not pickles_itself(kind))
@@ -86,8 +99,12 @@ class Packer:
         if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             reduction = tensor_parts.open_storage(obj)
             return reduction if reduction[1][0].is_cpu else NotImplemented
-        if hasattr(kind, "pin_memory"):
+        if self._pinned and pins_itself(obj):
             self._pins_itself = True
+            reducer = self._encoder.dispatch_table.get(kind)
+            reduction = reducer(obj) if reducer else obj.__reduce_ex__(5)
+            if not isinstance(reduction, str):
+                return self._separator.mark_inside(reduction)
         return NotImplemented
 
     def _place(self, arrays: list[Any]) -> list[PackedRegion]:
@@ -95,27 +112,39 @@ class Packer:
         self.copied_bytes = self.placed_bytes = 0
         self._taken = Ranges()
         layout: list[PackedRegion] = []
-        extents, places = [], []
+        apart: dict[int, Extent] = {}
+        tied: dict[int, Extent] = {}
         for place, array in enumerate(arrays):
             if type(array) is tuple:  # from the sink
                 offset, nbytes, shape, dtype = array
                 form = tuple(tensors.contiguous_form(tuple(shape), dtype))
                 layout.append((offset, nbytes, [(0, form)], [place]))
-                continue
-            if type(array) is np.ndarray:
+            elif type(array) is np.ndarray:
                 layout.append(self._place_array(array, place))
-                continue
-            extent = tensors.extent(array)
-            if extent.nbytes > MIB and extent.nbytes > 8 * array.nbytes:
-                extent = tensors.extent(array.contiguous())  # a column of a large table
-            extents.append(extent)
-            places.append(place)
+            else:
+                group = apart if id(array) in self._separator.marked else tied
+                group[place] = tensors.extent(array)
+        places, extents = list(tied), list(tied.values())
         for region in _regions(extents):
+            if _is_mostly_gaps(region, extents):
+                apart.update({places[index]: extents[index] for index in region.indices})
+                continue
             offset = self._place_bytes(region.start, region.nbytes, region.lead)
             nbytes, found = contents(region, extents)
             members = [(at, tuple(form)) for at, form in found]
             layout.append((offset, nbytes, members, [places[i] for i in region.indices]))
+        layout += self._place_apart(apart)
         return layout
+
+    def _place_apart(self, extents: dict[int, Extent]) -> Iterator[PackedRegion]:
+        """Give each of these tensors, listed by its place, a region of its own."""
+        sparse = [at for at, e in extents.items() if e.nbytes > _MOST_GAPS * e.array.nbytes]
+        if sum([extents[place].nbytes for place in sparse]) > MIB:  # columns of a large table
+            for place in sparse:
+                extents[place] = tensors.extent(tensors.without_wide_gaps(extents[place].array))
+        for place, extent in extents.items():
+            offset = self._place_bytes(extent.start, extent.nbytes, 0)
+            yield offset, extent.nbytes, [(0, tuple(extent.form))], [place]
 
     def _place_bytes(self, start: int, nbytes: int, lead: int) -> int:
         """The offset of these bytes in the slot, to which they are copied if need be."""
@@ -161,6 +190,15 @@ def _regions(extents: list[Extent]) -> Iterator[Region]:
         for group in groups.values():
             for apart in leaves.regions([extents[index] for index in group]):
                 yield apart._replace(indices=[group[index] for index in apart.indices])
+
+
+def _is_mostly_gaps(region: Region, extents: list[Extent]) -> bool:
+    """Whether a region is large, and its tensors use little of it and share no bytes."""
+    members = [extents[index] for index in region.indices]
+    if region.nbytes <= max(MIB, _MOST_GAPS * sum([member.array.nbytes for member in members])):
+        return False
+    pairs = overlaps.neighbours(members)
+    return not any(overlaps.share_bytes(members[one], members[other]) for one, other in pairs)
 
 
 @cache

@@ -70,7 +70,7 @@ class BatchMaker:
     def __init__(self, job: WorkerJob, start: WorkerStart) -> None:
         self._job, self._id = job, start.id
         self.writer = SlotWriter()
-        self._packer = Packer(self.writer)
+        self._packer = Packer(self.writer, job.fetch.pinned)
         self._custom = CustomCollate(job.fetch.collate_fn, self.writer)
         if job.fetch.collate_fn is default_collate:
             collator = Collator(self._custom.in_slot, self._packer.sink, in_worker=True)
