@@ -112,6 +112,16 @@ def test_every_module_and_class_has_a_docstring():
     assert missing == []
 
 
+def test_no_class_name_is_used_twice():
+    files = {}
+    for path in sorted(SOURCE.rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                files.setdefault(node.name, []).append(str(path.relative_to(SOURCE)))
+    assert len(files) > 100
+    assert {name: paths for name, paths in files.items() if len(paths) > 1} == {}
+
+
 def test_lower_layers_import_no_torch_and_nobody_imports_its_private_modules():
     of_torch = [
         (path, layer, name) for path, layer, name in imports() if re.match(r"torch\b", name)

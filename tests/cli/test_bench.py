@@ -13,7 +13,7 @@ from PIL import Image
 import pinlane
 from pinlane.cli.bench import folders, race
 from pinlane.cli.bench.measure import digest, time_batches
-from pinlane.cli.bench.race import Comparison, Timing, recommend, search
+from pinlane.cli.bench.race import Comparison, MedianSpeed, recommend, search
 from pinlane.cli.main import main
 
 QUICK = ["--seconds", "0", "--rounds", "1", "--batch-size", "2"]
@@ -151,7 +151,10 @@ def test_bad_input_gets_a_clear_error(arguments, message):
 
 def test_the_fewest_workers_near_the_best_speed_are_recommended():
     speeds = {0: 10, 1: 60, 2: 97, 4: 100, 8: 80}
-    heats = [Comparison(n, Timing(1, 1, True), Timing(s, 1, True), True) for n, s in speeds.items()]
+    heats = [
+        Comparison(n, MedianSpeed(1, 1, True), MedianSpeed(s, 1, True), True)
+        for n, s in speeds.items()
+    ]
     assert recommend(heats) == 2
 
 
@@ -184,7 +187,7 @@ def test_a_digest_tells_apart_every_kind_of_difference():
 
 def with_speeds(speed):
     return lambda workers: Comparison(
-        workers, Timing(1, 1, True), Timing(speed(workers), 1, True), True
+        workers, MedianSpeed(1, 1, True), MedianSpeed(speed(workers), 1, True), True
     )
 
 

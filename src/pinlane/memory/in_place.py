@@ -34,7 +34,7 @@ class InPlace(Payer):
 
     kind = "in_place"
 
-    def __init__(self, table: "Table", account: Account) -> None:
+    def __init__(self, table: "RegistrationTable", account: Account) -> None:
         super().__init__()
         self.label = f"pinned in place ({table.hooks.name})"
         self.account = account
@@ -50,7 +50,7 @@ class InPlace(Payer):
         self._table.reclaim()
 
 
-class Table:
+class RegistrationTable:
     """One accelerator's registrations. Writers hold the lock across their driver calls, which
     must not interleave; readers need none, since the list is replaced and never changed.
     """
@@ -248,14 +248,14 @@ def _sizes(registrations: Iterable[Registration]) -> Counter[Payer]:
     return sizes
 
 
-tables: dict[AcceleratorHooks, Table] = {}
+tables: dict[AcceleratorHooks, RegistrationTable] = {}
 forks.in_child(tables.clear)
 
 
 def pin(hooks: AcceleratorHooks, claims: Sequence[Claim]) -> None:
     """Pin arrays where they lie. Memory that something else has pinned is left to it."""
     if isinstance(hooks, SupportsRegister):
-        (tables.get(hooks) or tables.setdefault(hooks, Table(hooks, hooks))).pin(claims)
+        (tables.get(hooks) or tables.setdefault(hooks, RegistrationTable(hooks, hooks))).pin(claims)
     elif not all(_is_pinned(hooks, memory) for memory, _ in claims):
         raise AcceleratorUnavailableError(
             f"The {hooks.name} accelerator cannot register memory that exists already, so it "

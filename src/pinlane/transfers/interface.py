@@ -17,7 +17,7 @@ from pinlane.transfers.in_flight import CopiedRange, Copy
 class OnDevice(NamedTuple):
     """The location of a dense device array: its device, stream, memory and byte range."""
 
-    link: "Link"
+    link: "DeviceLink"
     stream: Any
     """The stream to read and write it on."""
     memory: Any
@@ -33,7 +33,7 @@ class OnDevice(NamedTuple):
         return Copy(link.hooks, stream, True, ranges, memory, key, host.nbytes, (keep, memory))
 
 
-class Link(Protocol):
+class DeviceLink(Protocol):
     """Copies to and from one device. via_torch.py and via_hooks.py implement it."""
 
     hooks: AcceleratorHooks

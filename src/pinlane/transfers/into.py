@@ -16,7 +16,7 @@ from pinlane.system import torch_private
 from pinlane.transfers import coalesce, in_flight, links
 from pinlane.transfers.download import download
 from pinlane.transfers.in_flight import CopiedRange, Transfer
-from pinlane.transfers.interface import Link, OnDevice, compact, readable
+from pinlane.transfers.interface import DeviceLink, OnDevice, compact, readable
 from pinlane.transfers.staging import Sender
 from pinlane.transfers.upload import Upload
 
@@ -25,7 +25,7 @@ class _Side(NamedTuple):
     """The source or the target of a copy."""
 
     array: Any
-    link: Link | None
+    link: DeviceLink | None
     """The link to the array's device, or None if it is on the host."""
     on_device: OnDevice | None
     extent: Extent | None
@@ -70,7 +70,9 @@ class _Pair(NamedTuple):
     target: _Side
 
 
-def copy_into(out: Any, obj: Any, link: Link | None, *, any_device: bool = False) -> list[Transfer]:
+def copy_into(
+    out: Any, obj: Any, link: DeviceLink | None, *, any_device: bool = False
+) -> list[Transfer]:
     """Begin to copy `obj` into `out`, which must be on `link`'s device. Return the downloads."""
     matcher = _Matcher()
     matcher.match(obj, out, "out", None)
@@ -169,7 +171,7 @@ def _refuse(path: str, problem: str) -> NoReturn:
     raise ValueError(f"{path} {problem}. Nothing was copied: `out` must match what is copied.")
 
 
-def _check(pair: _Pair, link: Link | None, any_device: bool) -> None:
+def _check(pair: _Pair, link: DeviceLink | None, any_device: bool) -> None:
     path, source, target = pair
     if source.describe() != target.describe():
         _refuse(path, f"has {target.describe()}, but its source has {source.describe()}")

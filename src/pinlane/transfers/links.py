@@ -12,17 +12,17 @@ from pinlane.arrays import leaves
 from pinlane.arrays.nests import LEAF, Opener, Reduction
 from pinlane.errors import AcceleratorUnavailableError
 from pinlane.pinning import dlpack
-from pinlane.transfers.interface import Link
+from pinlane.transfers.interface import DeviceLink
 from pinlane.transfers.via_hooks import HooksLink
 
 _vendors: dict[AcceleratorHooks, bool] = {}
 """Whether each accelerator met so far has arrays of its own."""
 
 
-def link_to(device: Any, hooks: AcceleratorHooks | None = None) -> Link | None:
+def link_to(device: Any, hooks: AcceleratorHooks | None = None) -> DeviceLink | None:
     """Return the link to a device, or None for the host. `hooks` replaces the current backend."""
     kind, index = devices.parse(device)
-    link: Link | None = None
+    link: DeviceLink | None = None
     if kind is None or kind == "meta":
         hooks = hooks or current_accelerator()
     elif hooks is None or kind not in (hooks.name, hooks.torch_device_type):
@@ -59,7 +59,7 @@ def has_arrays(hooks: AcceleratorHooks) -> bool:
     return _vendors[hooks]
 
 
-def link_from(obj: Any) -> Link | None:
+def link_from(obj: Any) -> DeviceLink | None:
     """Return the link to the device that an array is on, or None if it is not a device array."""
     if isinstance(obj, np.ndarray):
         return None
@@ -68,7 +68,7 @@ def link_from(obj: Any) -> Link | None:
         return next((HooksLink(v) for v in vendors if v.view_of(obj) is not None), None)
     if leaves.locate(obj) is not leaves.DEVICE:
         return None
-    link: Link = via_torch().link_on(current_accelerator(), obj.device)
+    link: DeviceLink = via_torch().link_on(current_accelerator(), obj.device)
     return link
 
 
@@ -78,7 +78,7 @@ def open_array(obj: Any) -> Reduction | None:
     return LEAF if whole else leaves.open_compiled(obj)
 
 
-def opener_for(link: Link) -> Opener:
+def opener_for(link: DeviceLink) -> Opener:
     """Return a `Nest` opener for uploads through `link`. It turns DLPack objects into arrays."""
 
     def open_source(obj: Any) -> Reduction | None:

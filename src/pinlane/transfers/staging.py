@@ -17,7 +17,7 @@ from pinlane.system.sizes import KIB, MIB
 from pinlane.transfers import in_flight
 from pinlane.transfers.coalesce import Bundle
 from pinlane.transfers.in_flight import CopiedRange, Copy, Transfer
-from pinlane.transfers.interface import Link
+from pinlane.transfers.interface import DeviceLink
 
 BLOCKS = 4
 BLOCK_BYTES = 16 * MIB
@@ -50,7 +50,7 @@ class Sender:
     """
 
     def __init__(
-        self, link: Link, stream: Any, allocate: Callable[[int], StagingBlock] | None = None
+        self, link: DeviceLink, stream: Any, allocate: Callable[[int], StagingBlock] | None = None
     ) -> None:
         self.link = link
         self.stream = stream

@@ -17,7 +17,7 @@ _host_forms = WeakIdentityMap[Form]()
 
 
 class HooksLink:
-    """The `Link` to a device that torch does not drive."""
+    """The `DeviceLink` to a device that torch does not drive."""
 
     def __init__(self, hooks: Any, index: int | None = None) -> None:
         self.hooks = hooks

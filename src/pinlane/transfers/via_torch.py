@@ -146,7 +146,7 @@ def _is_accelerator(kind: str) -> bool:
 
 
 class TorchLink:
-    """The `Link` to a device that torch drives."""
+    """The `DeviceLink` to a device that torch drives."""
 
     def __init__(self, hooks: AcceleratorHooks, device: torch.device) -> None:
         self.hooks = hooks

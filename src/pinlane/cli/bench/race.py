@@ -23,7 +23,7 @@ NEAR_BEST = 0.95  # more workers than this needs only take cores and memory from
 
 
 @dataclasses.dataclass(frozen=True)
-class Timing:
+class MedianSpeed:
     """One loader's medians at one worker count."""
 
     batches_per_s: float
@@ -36,9 +36,9 @@ class Comparison:
     """Both loaders at one worker count. `equal` is None if torch's does not repeat itself."""
 
     num_workers: int
-    stock: Timing
+    stock: MedianSpeed
     """torch's loader. The JSON report has always had this name for it."""
-    pinlane: Timing
+    pinlane: MedianSpeed
     equal: bool | None
 
 
@@ -100,17 +100,17 @@ class Race:
             return True
         return False if self._digests("torch", workers) == expected else None
 
-    def _time(self, name: str, workers: int) -> Timing:
+    def _time(self, name: str, workers: int) -> MedianSpeed:
         with self._batches(name, workers) as batches:
             speed = time_batches(batches, self.seconds, workers)
             pinned = (pinlane.is_pinned if name == "pinlane" else _torch_pinned)(next(batches))
-        return Timing(speed.batches_per_s, speed.cpu_ms, pinned)
+        return MedianSpeed(speed.batches_per_s, speed.cpu_ms, pinned)
 
     def compare(self, workers: int, step: Callable[[str], None]) -> Comparison:
         """Check the batches, then time the loaders in turns. `step` is told of each stage."""
         step(f"num_workers={workers}: comparing batches")
         equal = self._equal(workers)
-        results: dict[str, list[Timing]] = {name: [] for name in LOADERS}
+        results: dict[str, list[MedianSpeed]] = {name: [] for name in LOADERS}
         for name in LOADERS * self.rounds:
             step(f"num_workers={workers}: timing {name}")
             results[name].append(self._time(name, workers))
@@ -122,8 +122,8 @@ def _torch_pinned(batch: Any) -> bool:
     return bool(leaves) and all(leaf.is_pinned() for leaf in leaves)
 
 
-def _median(results: Sequence[Timing]) -> Timing:
-    return Timing(
+def _median(results: Sequence[MedianSpeed]) -> MedianSpeed:
+    return MedianSpeed(
         statistics.median(result.batches_per_s for result in results),
         statistics.median(result.trainer_cpu_ms for result in results),
         all(result.pinned for result in results),

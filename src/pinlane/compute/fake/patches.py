@@ -25,7 +25,7 @@ from pinlane.system.warn import warn
 
 
 @dataclass
-class _Scope:
+class _PatchedBlock:
     """One open `patched` block."""
 
     device: torch.device
@@ -36,7 +36,7 @@ class _Scope:
 class _PatchState(threading.local):
     """The innermost block that this thread is in."""
 
-    scope: _Scope | None = None
+    scope: _PatchedBlock | None = None
 
 
 _thread = _PatchState()
@@ -54,7 +54,7 @@ def patched(device: torch.device, warns_of_fake_weights: bool = False) -> Iterat
             _install()
         _open_scopes += 1
     outer = _thread.scope
-    scope = _Scope(device, warns_of_fake_weights)
+    scope = _PatchedBlock(device, warns_of_fake_weights)
     _thread.scope = scope
     try:
         yield
