@@ -14,7 +14,7 @@ from pinlane.cache.settings import CacheSettings
 from pinlane.loader.stateful import is_stateful
 from pinlane.system import cores, installed, torch_private
 from pinlane.vision.fused import load_kernel
-from pinlane.vision.report import Report
+from pinlane.vision.report import FusionReport
 
 
 class AutoWorkers(int):
@@ -118,7 +118,7 @@ class FetchOptions:
     awaits: bool = True
     """Whether a sample that is a coroutine is awaited."""
     cache: CacheSettings | None = None
-    fused: Report | None = None
+    fused: FusionReport | None = None
     """With `fuse_transforms`, where fetches note what became of each step."""
     pinned: bool = False
     """Whether `pin_memory=True` or `device=` applies, so that aliases in a batch come apart."""
@@ -162,7 +162,7 @@ class Options:
             concurrency=int(extra.concurrency),
             skips=bool(extra.max_skipped_samples),
             cache=CacheSettings.parse(extra.cache, extra.cache_dir),
-            fused=Report() if extra.fuse_transforms else None,
+            fused=FusionReport() if extra.fuse_transforms else None,
             pinned=bool(loader.pin_memory) or extra.device is not None,
             # torch's loader passes coroutines on, and the user's own code may await them.
             awaits=extra.concurrency > 1

@@ -11,7 +11,7 @@ from pinlane.loader.collate.errors import short
 from pinlane.loader.options import FetchOptions
 from pinlane.system.sizes import format_size
 from pinlane.system.warn import warn
-from pinlane.vision.report import Note, Report
+from pinlane.vision.report import FusionReport, Note
 
 _SLOWEST = 5
 _NO_PIPELINE = (
@@ -154,7 +154,7 @@ class Recorder:
         """The number that "auto" has come to, where the next epoch begins."""
         self.warned_of_draws = False
         self.skipped: list[Any] = []
-        self.fused: Report | None = None
+        self.fused: FusionReport | None = None
         self.processes: list[Any] = []
         self._slowest: list[tuple[float, int, Any]] = [
             (0.0, -n, None) for n in range(_SLOWEST, 0, -1)
@@ -167,7 +167,7 @@ class Recorder:
         self.fetch_queued += timing.fetch_queued
         self.collate += timing.collate
         if options.fused is not None:
-            self.fused = self.fused or Report()
+            self.fused = self.fused or FusionReport()
             self.fused.merge(timing.fused)
         if timing.slowest > self._slowest[0][0]:
             index = timing.slowest_at if options.iterable else indices

@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from pinlane.system import installed
-from pinlane.vision.report import Report
+from pinlane.vision.report import FusionReport
 from pinlane.vision.steps import kind_of, steps_of
 
 
@@ -26,7 +26,7 @@ class Fused:
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
-        self._notes = Report()
+        self._notes = FusionReport()
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         transform = self.transform

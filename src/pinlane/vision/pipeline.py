@@ -7,7 +7,7 @@ from PIL import Image
 
 from pinlane.vision import proof, report, tail
 from pinlane.vision.deferred import DeferredImage, PassOrder, why_not_deferred
-from pinlane.vision.report import Report
+from pinlane.vision.report import FusionReport
 from pinlane.vision.steps import kind_of, name_of
 
 _CHECK_EVERY = 251  # a prime, so that pipelines that take turns are all checked
@@ -18,7 +18,7 @@ _tensors = itertools.count()
 class Run:
     """One call of a pipeline."""
 
-    def __init__(self, notes: Report, quietly: bool = False) -> None:
+    def __init__(self, notes: FusionReport, quietly: bool = False) -> None:
         """`quietly` leaves it to whoever reads the notes to warn of a difference."""
         self._notes = notes
         self._quietly = quietly

@@ -35,7 +35,7 @@ def turn_off(reason: str, quietly: bool = False) -> None:
         )
 
 
-class Report:
+class FusionReport:
     """The notes of one loader or one fused pipeline. Any thread may add to it."""
 
     def __init__(self) -> None:

@@ -17,14 +17,14 @@ import torch
 
 from pinlane.system import forks
 from pinlane.vision.fused import SEVERAL_INPUTS, load_kernel
-from pinlane.vision.report import Report
+from pinlane.vision.report import FusionReport
 from pinlane.vision.steps import PIPELINES, is_pipeline, kind_of, steps_of
 
 
 class _Scope(NamedTuple):
     """The innermost `fusing` block of a context."""
 
-    notes: Report
+    notes: FusionReport
     place_for: Callable[[Any], Any] | None
 
 
@@ -35,7 +35,7 @@ _originals: dict[tuple[type, str], Any] = {}
 
 
 @contextlib.contextmanager
-def fusing(notes: Report, place_for: Callable[[Any], Any] | None = None) -> Iterator[None]:
+def fusing(notes: FusionReport, place_for: Callable[[Any], Any] | None = None) -> Iterator[None]:
     """Fuse the pipelines that this thread or task calls in the block.
 
     Args:

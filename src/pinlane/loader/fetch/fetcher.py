@@ -15,7 +15,7 @@ from pinlane.loader.collate.default import Collator
 from pinlane.loader.collate.errors import mismatch, note, short
 from pinlane.loader.fetch.fusion import FusedRows, fusion_scope
 from pinlane.loader.fetch.samples import Fetched, SampleReader
-from pinlane.loader.fetch.stream import Stream
+from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.sampling.seeds import Seeds, seed_globals
 from pinlane.loader.stats import Timing
@@ -39,7 +39,7 @@ class Fetcher:
         self.options = options
         self._collator = collator
         self.by_default = options.collate_fn is default_collate
-        self.stream = Stream(options.dataset)
+        self.stream = SampleStream(options.dataset)
         self.reader = SampleReader(options, self.stream if options.iterable else options.dataset)
         self._recheck_in = 0
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from pinlane.loader.collate.default import LARGE_BYTES, Collator
-from pinlane.vision.report import Report
+from pinlane.vision.report import FusionReport
 from pinlane.vision.scope import fusing
 from pinlane.vision.steps import kind_of
 
@@ -22,7 +22,7 @@ _HAND_ON = {
 _UNFUSED = contextlib.nullcontext()
 
 
-def fusion_scope(notes: Report | None, store: Store | None = None) -> Any:
+def fusion_scope(notes: FusionReport | None, store: Store | None = None) -> Any:
     """A context manager for a call of the user's code. `notes` is None without the option."""
     if notes is None:
         return _UNFUSED
@@ -32,7 +32,7 @@ def fusion_scope(notes: Report | None, store: Store | None = None) -> Any:
 
 
 @contextlib.contextmanager
-def _with_rows(notes: Report, rows: "FusedRows") -> Any:
+def _with_rows(notes: FusionReport, rows: "FusedRows") -> Any:
     try:
         with fusing(notes, rows.place_for):
             yield

@@ -7,7 +7,7 @@ from typing import Any
 from pinlane.loader.sampling.seeds import Seeds
 
 
-class Stream:
+class SampleStream:
     """An iterable dataset that is read like a map-style one. Any index gives the next item."""
 
     def __init__(self, dataset: Any) -> None:
