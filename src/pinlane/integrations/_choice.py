@@ -1,13 +1,13 @@
 """The options of one call of `install` or `adopt`, and which of them can serve a given loader."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from pinlane.integrations._streams import Streams
 from pinlane.loader.dataloader import DataLoader, extra_options
-from pinlane.loader.engine import Loader, draw_seed_for
-from pinlane.loader.options import EXTRA_NAMES, DrawnSeed, ExtraOptions, can_share
+from pinlane.loader.engine import Loader
+from pinlane.loader.options import EXTRA_NAMES, ExtraOptions, can_share
 
 
 class Choice:
@@ -27,20 +27,19 @@ class Choice:
                     "Give a number to the loader itself."
                 )
             self._given["auto_workers"] = True
-        ExtraOptions(**self._given)  # checks the values
+        seed = ExtraOptions(**self._given).seed  # checks the values
+        self._streams = None if seed is None or isinstance(seed, str) else Streams(int(seed))
 
     def problems(self, loader: Loader) -> list[str]:
         """For each option that cannot serve the loader, a sentence that follows its name."""
         return [problem for name in self._given if (problem := self._problem(name, loader))]
 
-    def options_for(self, loader: Loader, before: ExtraOptions) -> ExtraOptions:
-        """The options that can serve the loader. A seed that was drawn `before` is kept."""
+    def options_for(self, loader: Loader) -> ExtraOptions:
+        """The options that can serve the loader. Call it as the loader's first epoch begins."""
         served = {n: value for n, value in self._given.items() if not self._problem(n, loader)}
-        extra = ExtraOptions(**served)
-        if extra.auto_workers and extra.seed is None:
-            seed = before.seed if isinstance(before.seed, DrawnSeed) else draw_seed_for(loader)
-            return dataclasses.replace(extra, seed=seed)
-        return extra
+        if self._streams is not None:
+            served["seed"] = self._streams.seed_for(loader)
+        return ExtraOptions(**served)
 
     def _problem(self, name: str, loader: Loader) -> str | None:
         value = self._given[name]

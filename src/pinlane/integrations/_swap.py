@@ -5,18 +5,11 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from accelerate.data_loader import (
-    BatchSamplerShard,
-    DataLoaderAdapter,
-    DataLoaderDispatcher,
-    IterableDatasetShard,
-)
-from accelerate.utils import broadcast_object_list
+from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher
 
 from pinlane.integrations._arguments import torch_arguments
 from pinlane.loader.dataloader import DataLoader, extra_options
 from pinlane.loader.engine import engine_of
-from pinlane.loader.options import DrawnSeed
 
 
 class _WrappedLoader(DataLoader[Any]):
@@ -54,11 +47,8 @@ class _DispatchedLoader(_WrappedLoader):
         return copy.copy(self._round)
 
 
-def swap_loader(prepared: Any, options: Mapping[str, Any], share_seed: bool = True) -> Any:
-    """The wrapper stays, and with it Accelerate's sharding, seeding and gradient bookkeeping.
-
-    With `share_seed`, all ranks must call this for a loader that has drawn its own seed.
-    """
+def swap_loader(prepared: Any, options: Mapping[str, Any]) -> Any:
+    """The wrapper stays, and with it Accelerate's sharding, seeding and gradient bookkeeping."""
     if not isinstance(prepared, DataLoaderAdapter):
         raise TypeError(
             f"Cannot put pinlane's DataLoader inside a {type(prepared).__name__}: only inside the "
@@ -70,13 +60,10 @@ def swap_loader(prepared: Any, options: Mapping[str, Any], share_seed: bool = Tr
     rounds = _batches_per_round(prepared)
     arguments = torch_arguments(base) | dict(options)
     loader: Any = DataLoader(**arguments)
-    if isinstance(loader.seed, DrawnSeed) and share_seed and _is_sharded(loader):
-        # Each rank takes its part of one order, so with two seeds some samples would be lost.
-        loader.seed = broadcast_object_list([loader.seed])[0]
-    if rounds > 1 or loader.seed is not None or loader.track_rng:
-        kind = _DispatchedLoader if rounds > 1 else _WrappedLoader
-        loader = kind(**arguments | {"seed": loader.seed})
-    if loader.seed is not None:
+    extra = extra_options(loader)
+    if rounds > 1 or extra.seed is not None or extra.track_rng:
+        loader = (_DispatchedLoader if rounds > 1 else _WrappedLoader)(**arguments)
+    if extra.seed is not None:
         loader.wrapper = weakref.ref(prepared)
     if rounds > 1:
         loader.batches_per_round = rounds
@@ -97,11 +84,6 @@ def _calling(call: Callable[[], None], after: int, batches: Iterator[Any]) -> It
         if count == after:
             call()
         yield batch
-
-
-def _is_sharded(loader: DataLoader[Any]) -> bool:
-    parts = (loader.dataset, loader.sampler, loader.batch_sampler)
-    return any(isinstance(part, BatchSamplerShard | IterableDatasetShard) for part in parts)
 
 
 def _batches_per_round(prepared: Any) -> int:

@@ -70,7 +70,7 @@ def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
     if inner is dataloader and not isinstance(rest, DataLoaderAdapter):
         rest = DataLoader(**torch_arguments(rest), **extra_arguments(inner))
     else:
-        swap_loader(rest, extra_arguments(inner), share_seed=False)
+        swap_loader(rest, extra_arguments(inner))
     continue_epochs(inner, _inner(rest))
     return rest
 

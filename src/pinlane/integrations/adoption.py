@@ -206,7 +206,7 @@ def _fit_options(loader: Loader) -> None:
     for problem in choice.problems(loader):
         _say(loader, problem)
     if not isinstance(loader, DataLoader):  # which has options of its own
-        record.extra = choice.options_for(loader, record.extra)
+        record.extra = choice.options_for(loader)
         record.fitted = choice
 
 

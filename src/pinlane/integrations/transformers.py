@@ -77,7 +77,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 load()
             return dataloader
         rest = super().get_resumed_dataloader(dataloader, num_batches)
-        swap_loader(rest, extra_arguments(whole), share_seed=False)
+        swap_loader(rest, extra_arguments(whole))
         continue_epochs(whole, rest.base_dataloader)
         dataloader.dl_state_dict = {}  # it has no position to save until it is iterated itself
         return rest

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from pinlane.loader.engine import Engine, draw_seed_for, engine_of
+from pinlane.loader.engine import Engine, engine_of
 from pinlane.loader.limitations import unserved, why_not_driven
 from pinlane.loader.options import EXTRA_NAMES, AutoWorkers, ExtraOptions, first_worker_count
 from pinlane.loader.stats import LoaderStats
@@ -27,9 +27,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     context manager that calls `close()`. Only the new or extended arguments are listed here.
 
     Args:
-        num_workers: As in torch, or "auto" to let the loader find the number. That implies a seed.
-        seed: Make every batch depend only on this and the epoch, whichever worker fetches it. The
-            workers then fill the oldest batch together, so a slow sample does not stall the rest.
+        num_workers: As in torch, or "auto" to let the loader find the number. That implies
+            `seed="auto"`, unless there is a seed.
+        seed: Seed the global generators, and the dataset's own, for each sample. Then any worker
+            may fetch any batch. With an integer, batches depend only on it and the epoch. With
+            "auto", each epoch draws its seed from torch's generator, and the order is torch's.
         concurrency: How many samples each worker fetches at once, on threads or, for an
             `async def __getitem__`, as tasks. Without workers, the training process fetches them.
         max_skipped_samples: How many samples an epoch may leave out because `__getitem__` raised.
@@ -81,7 +83,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         fence: Literal["all_streams", "current_stream"] = "all_streams",
         max_worker_restarts: int = 0,
         track_rng: bool = False,
-        seed: int | None = None,
+        seed: int | Literal["auto"] | None = None,
         concurrency: int = 1,
         max_skipped_samples: int = 0,
         snapshot_every_n_steps: int | None = None,
@@ -110,8 +112,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
             **newer_arguments,
         )
-        if seed is None and isinstance(self.num_workers, AutoWorkers):
-            seed = draw_seed_for(self)
         _set_options(self, {name: value for name, value in locals().items() if name in EXTRA_NAMES})
         extra_options(self).check_dataset(dataset)
         if pin_memory_device:
@@ -248,7 +248,4 @@ def extra_options(loader: DataLoader[Any]) -> ExtraOptions:
     stored = vars(loader).get(_GIVEN, vars(loader))
     values = {name: stored[name] for name in EXTRA_NAMES if name in stored}
     auto = isinstance(vars(loader).get("num_workers"), AutoWorkers)
-    if auto and values.get("seed") is None:  # "auto" was assigned later
-        values["seed"] = draw_seed_for(loader)
-        _set_options(loader, values)
     return ExtraOptions(**values, auto_workers=auto)

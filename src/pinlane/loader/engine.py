@@ -18,14 +18,12 @@ from pinlane.loader.inline import InlineProducer
 from pinlane.loader.inline_concurrent import ConcurrentInlineProducer
 from pinlane.loader.iterator import LoaderIterator, Producer
 from pinlane.loader.limitations import unserved, why_not_driven
-from pinlane.loader.options import DrawnSeed, ExtraOptions, Options
-from pinlane.loader.resume import randomness
+from pinlane.loader.options import ExtraOptions, Options
 from pinlane.loader.resume.tracker import Tracker
-from pinlane.loader.sampling.parts import sampler_chain
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
-from pinlane.system import cores, forks, installed, torch_private
+from pinlane.system import cores, forks, installed
 from pinlane.system.warn import warn
 from pinlane.system.weak_map import WeakIdentityMap
 from pinlane.system.weak_set import ThreadSafeWeakSet
@@ -187,19 +185,6 @@ def _producer_class(options: Options) -> Callable[[Options, Delivery, Recorder],
     if options.num_workers:
         return SharingProducer if options.shares_batches else ParallelProducer
     return ConcurrentInlineProducer if options.fetch.concurrency > 1 else InlineProducer
-
-
-def draw_seed_for(loader: Loader) -> DrawnSeed:
-    """A seed for a loader that needs one and was given none.
-
-    It comes from the generator that the order would have come from. So ranks that would have
-    shared one order, to take a part of it each, still do, and other ranks still differ.
-    """
-    generator = loader.generator
-    for sampler in sampler_chain(torch_private.index_sampler(loader)):
-        if isinstance(own := getattr(sampler, "generator", False), torch.Generator | None):
-            generator = own
-    return DrawnSeed(randomness.draw_seed(generator))
 
 
 def _for_workers(options: Options) -> ExtraOptions:

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import ChainDataset, IterableDataset, default_collate, default_convert
@@ -21,10 +21,6 @@ class AutoWorkers(int):
     """What `num_workers="auto"` reads as. A loader that is given one is "auto" too."""
 
 
-class DrawnSeed(int):
-    """A seed that the user did not choose, so that the seed of a loaded state may replace it."""
-
-
 @dataclass(frozen=True)
 class ExtraOptions:
     """The options that torch's loader does not have. `DataLoader` documents them."""
@@ -33,7 +29,7 @@ class ExtraOptions:
     fence: str = "all_streams"
     max_worker_restarts: int = 0
     track_rng: bool = False
-    seed: int | None = None
+    seed: int | Literal["auto"] | None = None
     concurrency: int = 1
     max_skipped_samples: int = 0
     snapshot_every_n_steps: int | None = None
@@ -50,7 +46,12 @@ class ExtraOptions:
         check_integer("max_worker_restarts", self.max_worker_restarts, least=0)
         check_integer("concurrency", self.concurrency, least=1)
         check_integer("max_skipped_samples", self.max_skipped_samples, least=0)
-        if self.seed is not None:
+        if self.seed is None and self.auto_workers:
+            object.__setattr__(self, "seed", "auto")
+        if isinstance(self.seed, str):
+            if self.seed != "auto":
+                raise ValueError(f"seed must be an integer or 'auto'; got {self.seed!r}")
+        elif self.seed is not None:
             check_integer("seed", self.seed, least=-(2**63))
         if self.snapshot_every_n_steps is not None:
             check_integer("snapshot_every_n_steps", self.snapshot_every_n_steps, least=1)
@@ -200,7 +201,7 @@ class Options:
     def wants_repeatable(self) -> bool:
         """Whether the user has asked for random draws that can be repeated."""
         seed = self.extra.seed
-        has_seed = seed is not None and not isinstance(seed, DrawnSeed)
+        has_seed = seed is not None and seed != "auto"
         return has_seed or self.generator is not None or self.extra.track_rng
 
     def without_data(self) -> "Options":

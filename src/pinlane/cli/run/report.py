@@ -104,10 +104,6 @@ class LoaderTable(adoption.Listener):
         if weakref.ref(engine) not in row.live:
             row.add_up()
             row.loaders += 1
-            if row.loaders == 2 and "seed" in self._options:
-                self.on_shortfall(loader, _SAME_SEED)
-        for problem in workers.problems(loader, self._options):
-            self.on_shortfall(loader, problem)
         row.live[weakref.ref(engine)] = engine.stats_reader(loader)
 
     def on_shortfall(self, loader: Loader, message: str) -> None:
@@ -131,12 +127,6 @@ class LoaderTable(adoption.Listener):
         for row in self._rows.values():
             row.add_up(everything=True)
         _write(_table(list(self._rows.values())))
-
-
-_SAME_SEED = (
-    "is made more than once, and with --seed each begins with the same random draws unless its "
-    "sampler is told the epoch."
-)
 
 
 def start(options: str) -> None:

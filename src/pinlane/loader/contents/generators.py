@@ -7,7 +7,7 @@ import base64
 import functools
 import random
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,13 @@ def is_generator(value: object) -> bool:
     )
 
 
+def find(
+    root: object, name: str = "dataset", enter: Callable[[Find], bool] | None = None
+) -> Iterator[Find]:
+    """Yield the generators inside an object. `name` and `enter` are those of `walk`."""
+    return walk(root, is_generator, name=name, enter=functools.partial(_may, enter))
+
+
 class OwnedGenerators:
     """The generators inside an object, by their paths."""
 
@@ -49,7 +56,7 @@ class OwnedGenerators:
         self, root: object, name: str = "dataset", enter: Callable[[Find], bool] | None = None
     ) -> None:
         """`name` and `enter` are those of `walk`."""
-        self.finds = list(walk(root, is_generator, name=name, enter=functools.partial(_may, enter)))
+        self.finds = list(find(root, name, enter))
 
     def __len__(self) -> int:
         return len(self.finds)

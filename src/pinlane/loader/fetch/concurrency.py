@@ -164,6 +164,7 @@ class ConcurrentReader:
             self._loop_cpu = thread_time()
         current_seed.set(functools.partial(reading.seeds.of, call))
         try:
+            self._reader.before_task(reading.seeds.from_place(call))
             with serving(self._reader.cache), fusion_scope(self._reader.fused):
                 sample = self._running[reading, call] = self._reader.dataset[index]
                 fetched.samples.append(await _outcome(sample))

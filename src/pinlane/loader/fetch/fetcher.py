@@ -1,6 +1,7 @@
 """Fetching and collating one batch, in a worker or in the trainer's own process."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from time import perf_counter
@@ -14,6 +15,7 @@ from pinlane.loader.collate import rows
 from pinlane.loader.collate.default import Collator
 from pinlane.loader.collate.errors import mismatch, note, short
 from pinlane.loader.fetch.fusion import FusedRows, fusion_scope
+from pinlane.loader.fetch.owned import OwnedSeeds
 from pinlane.loader.fetch.samples import Fetched, SampleReader
 from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.options import FetchOptions
@@ -42,6 +44,7 @@ class Fetcher:
         self.stream = SampleStream(options.dataset)
         self.reader = SampleReader(options, self.stream if options.iterable else options.dataset)
         self._recheck_in = 0
+        self._of_collation = OwnedSeeds.of_collation(options.collate_fn)
 
     def close(self) -> None:
         """Drop the dataset's iterator, so that a generator's `finally` and `with` blocks end."""
@@ -89,10 +92,8 @@ class Fetcher:
             if self.by_default:
                 batch = self._collator.collate(samples)
             else:
-                if options.seeded and not options.iterable:
-                    seed_globals(seeds.of_collation())
                 with serving(self.reader.cache), fusion_scope(options.fused):
-                    batch = options.collate_fn(samples)
+                    batch = self._call_collate_fn(samples, seeds)
         except Exception as error:
             self._explain(error, samples, indices)
             raise
@@ -107,6 +108,16 @@ class Fetcher:
             fused=() if options.fused is None else options.fused.notes(),
         )
         return batch
+
+    def _call_collate_fn(self, samples: Any, seeds: Seeds) -> Any:
+        if self.options.seeded and not self.options.iterable:
+            seed_globals(seed := seeds.of_collation())
+            owned = self._of_collation
+            if seeds.reach_owned_generators() and not owned.is_idle(seeds.key):
+                call = functools.partial(self.options.collate_fn, samples)
+                with owned.borrowed():
+                    return owned.call(call, seeds.key, seed)
+        return self.options.collate_fn(samples)
 
     def read_items(self, places: range, store: Callable[[Any], Any] | None) -> Fetched | None:
         """An iterable dataset's next items, or None if they do not make a batch."""

@@ -1,9 +1,14 @@
 """Reading samples from a dataset one after another: seeding, timing and skipping them."""
 
+import contextlib
+import copy
+import functools
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter, thread_time
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import StackDataset, Subset
@@ -13,9 +18,13 @@ from pinlane.cache.scope import serving
 from pinlane.loader.collate.errors import note, short
 from pinlane.loader.fetch import event_loop
 from pinlane.loader.fetch.fusion import fusion_scope
+from pinlane.loader.fetch.owned import OwnedSeeds, SharedGenerators
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.sampling.seeds import Seeds, current_seed, seed_globals, seed_of_batch
+from pinlane.loader.stateful import is_stateful
 from pinlane.system import cores
+
+_NOTHING = contextlib.nullcontext()
 
 
 @dataclass(slots=True)
@@ -109,6 +118,21 @@ class SampleReader:
         self._iterable, self._skips = options.iterable, options.skips
         # Threads share the generators, so seeding those for each sample would make draws repeat.
         self._seeds_globals = options.seeded and options.concurrency == 1 and not options.iterable
+        self._seeds_owned = options.seeded and not options.iterable
+        self._shared = SharedGenerators(dataset) if options.concurrency > 1 else None
+        self._of_thread = threading.local() if options.concurrency > 1 else SimpleNamespace()
+
+    def for_copy(self, dataset: Any) -> "SampleReader":
+        """Return a reader for one thread's copy of the dataset, which seeds its own generators."""
+        reader = copy.copy(self)
+        reader.dataset = dataset
+        reader._of_thread = SimpleNamespace()
+        return reader
+
+    def before_task(self, seeds: Seeds) -> None:
+        """Call this before a concurrent task fetches the first of these samples."""
+        if self._seeds_owned and self._shared is not None and seeds.reach_owned_generators():
+            self._shared.before_fetch(seeds.key, seeds.of(0))
 
     def read(
         self, indices: Any, seeds: Seeds, store: Callable[[Any], Any] | None = None
@@ -119,11 +143,13 @@ class SampleReader:
         began, cpu_began, switches = perf_counter(), thread_time(), cores.switches()
         token = current_seed.set(lambda: seeds.of(len(samples) + len(failures)))
         try:
-            with serving(self.cache), fusion_scope(self.fused, store):
+            owned = self._owned_seeds(seeds) if self._seeds_owned else None
+            borrowed = _NOTHING if owned is None else owned.borrowed()
+            with serving(self.cache), fusion_scope(self.fused, store), borrowed:
                 if self.whole_batches:
-                    self._read_whole(indices, seeds, fetched)
+                    self._read_whole(indices, seeds, fetched, owned)
                 else:
-                    self._read_each(indices, seeds, fetched, store)
+                    self._read_each(indices, seeds, fetched, store, owned)
         finally:
             current_seed.reset(token)
             # Copies of the context, such as an open connection's, keep the function above for
@@ -144,19 +170,46 @@ class SampleReader:
             fetched.failures.append((place, error))
         return self._skips
 
+    def _owned_seeds(self, seeds: Seeds) -> OwnedSeeds | None:
+        """What seeds the dataset's own generators, unless there is nothing for it to do."""
+        owned: OwnedSeeds | None = getattr(self._of_thread, "owned", None)
+        if owned is None:
+            # A second fetch of a sample would move the position of a dataset that has one.
+            owned = OwnedSeeds(self.dataset, "dataset", not is_stateful(self.dataset), self._shared)
+            self._of_thread.owned = owned
+        return owned if seeds.reach_owned_generators() and not owned.is_idle(seeds.key) else None
+
+    def _read_one(self, index: Any, seed: int) -> Any:
+        if self._seeds_globals:
+            seed_globals(seed)
+        sample = self.dataset[index]
+        return (
+            event_loop.wait_for(sample) if self.awaits and inspect.iscoroutine(sample) else sample
+        )
+
     def _read_each(
-        self, indices: Any, seeds: Seeds, fetched: Fetched, store: Callable[[Any], Any] | None
+        self,
+        indices: Any,
+        seeds: Seeds,
+        fetched: Fetched,
+        store: Callable[[Any], Any] | None,
+        owned: OwnedSeeds | None,
     ) -> None:
         dataset, samples, seeded = self.dataset, fetched.samples, self._seeds_globals
         awaits, coroutine = self.awaits, event_loop.CoroutineType
         worst, last = 0.0, perf_counter()
         for place, index in enumerate(indices):
-            if seeded:
-                seed_globals(seeds.of(place))
             try:
-                sample = dataset[index]
-                if type(sample) is coroutine and awaits:
-                    sample = event_loop.wait_for(sample)
+                if owned is not None:
+                    seed = seeds.of(place)
+                    read = functools.partial(self._read_one, index, seed)
+                    sample = owned.call(read, seeds.key, seed, index)
+                else:
+                    if seeded:
+                        seed_globals(seeds.of(place))
+                    sample = dataset[index]
+                    if type(sample) is coroutine and awaits:
+                        sample = event_loop.wait_for(sample)
             except Exception as error:
                 if self._iterable and isinstance(error, StopIteration):
                     break
@@ -173,9 +226,15 @@ class SampleReader:
                 last = perf_counter()
             samples.append(sample)
 
-    def _read_whole(self, indices: Any, seeds: Seeds, fetched: Fetched) -> None:
+    def _read_whole(
+        self, indices: Any, seeds: Seeds, fetched: Fetched, owned: OwnedSeeds | None
+    ) -> None:
+        def call(indices: Any) -> Any:
+            read = functools.partial(self._call_getitems, indices, seeds)
+            return read() if owned is None else owned.call(read, seeds.key, seeds.of(0))
+
         try:
-            fetched.samples = self._call_getitems(indices, seeds)
+            fetched.samples = call(indices)
             return
         except Exception as error:
             note(error, f"While fetching the dataset's indices {short(indices)}.")
@@ -185,12 +244,12 @@ class SampleReader:
         good = []
         for place, index in enumerate(indices):
             try:
-                self._call_getitems([index], seeds)
+                call([index])
                 good.append(index)
             except Exception as error:
                 self.failed(error, index, place, fetched)
         if good:
-            fetched.samples = self._call_getitems(good, seeds)
+            fetched.samples = call(good)
 
     def _call_getitems(self, indices: Sequence[Any], seeds: Seeds) -> Any:
         if self._seeds_globals:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
-from pinlane.loader.options import DrawnSeed, Options
+from pinlane.loader.options import Options
 from pinlane.loader.resume import hugging_face, randomness, repeats
 from pinlane.loader.resume.position import (
     DatasetState,
@@ -20,9 +20,10 @@ from pinlane.loader.resume.position import (
     WorkerPosition,
 )
 from pinlane.loader.resume.randomness import RngState
+from pinlane.loader.sampling import frameworks
 from pinlane.loader.sampling.order import Order, SamplerPosition
 from pinlane.loader.sampling.parts import set_epoch
-from pinlane.loader.sampling.seeds import derive
+from pinlane.loader.sampling.seeds import derive, with_old_rules
 from pinlane.system.warn import warn
 
 
@@ -31,6 +32,9 @@ class World(NamedTuple):
 
     size: int
     rank: int
+
+
+_ALONE = World(1, 0)
 
 
 def world() -> World:
@@ -80,9 +84,13 @@ class Epochs:
         if saved is not None:
             self._warn_of_refetching(saved)
             self._warn_of_later_epoch(saved, last, asked)
+        if isinstance(progress.start.seed, int):
+            number = frameworks.epoch_to_begin(self._dataset, is_first=last.start.epoch < 0)
+            if number is not None and saved is None and asked is None:
+                progress.start = replace(progress.start, epoch=number)
         self._number(progress, asked)
         start = progress.start
-        if start.seed is not None:
+        if isinstance(start.seed, int):
             self._begin_seeded(progress)
             yield progress
             return
@@ -91,6 +99,8 @@ class Epochs:
             if start.rewind is not None and start.at_iter is not None:
                 randomness.restore(start.at_iter)
             self._start_order(start, None)
+            if start.seed == "auto":
+                self.order.peek()
             yield progress
             return
         ambient = randomness.capture()
@@ -134,20 +144,21 @@ class Epochs:
         if hugging_face.is_common_stream(self._dataset):
             place = World(1, 0)
         if loaded and start.at_iter is not None and self.order.generators:
-            ambient = randomness.capture()
-            randomness.restore(start.at_iter, self.order.generators)  # for their initial seeds
-            randomness.restore(ambient)
+            randomness.restore_others(start.at_iter, self.order.generators)  # their initial seeds
         self.base_seed = derive(key, "workers", place.rank) >> 1
         if isinstance(self._dataset, IterDataPipe):
             self.datapipe_seed = derive(key, "datapipe")
             seed_datapipe(self._dataset, self.datapipe_seed)
-        self.order.key_samples(key, *place)
+        self.order.key_samples(with_old_rules(key) if start.old_seeds else key, *place)
 
         def begin() -> None:
             self.order.start(progress.delivered.sampler.state)
             self._seek(progress)
 
-        self.order.start_seeded(derive(key, "order"), begin)
+        # pinlane 0.2 gave all ranks one order.
+        self.order.start_seeded(
+            derive(key, "order"), begin, *(_ALONE if start.old_seeds else place)
+        )
         if loaded and loaded.rng is not None:
             randomness.restore(loaded.rng)
         progress.begun = True
@@ -216,17 +227,16 @@ class Epochs:
         if before.rewind is not None:
             at_iter = repeats.avoid(before.rewind, at_iter)
         seed = self._options.extra.seed
-        if isinstance(seed, DrawnSeed) and before.seed is not None:
-            seed = before.seed
+        draws = seed is None or seed == "auto"
         start = EpochStart(
             epoch=before.epoch + 1 if asked is None else asked,
             epoch_was_set=asked is not None,
             sampler_epoch=before.sampler_epoch,
-            seed=None if seed is None else int(seed),
+            seed=seed if draws else int(seed),
             base_seed=self.base_seed,
             at_iter=at_iter,
-            with_workers=self._workers > 0,
-            epoch_starts=repeats.with_epoch(before.epoch_starts, at_iter) if seed is None else (),
+            with_workers=self._workers > 0 or seed == "auto",
+            epoch_starts=repeats.with_epoch(before.epoch_starts, at_iter) if draws else (),
             rewind=before.rewind,
         )
         return Progress(start, Delivered(workers, sampler))
@@ -234,10 +244,12 @@ class Epochs:
     def _start_order(self, start: EpochStart, sampler_state: dict[str, Any] | None) -> None:
         """Make the calls and draws of torch's `iter()`, in its order."""
         first_seed = None
-        if self.base_seed is None:
+        is_auto = start.seed == "auto"  # it draws in each epoch, and as if there were workers
+        if self.base_seed is None or is_auto:
             first_seed = self.datapipe_seed = self._seed_datapipe()
             self.order.start(None if start.with_workers else sampler_state)
             self.base_seed = randomness.draw_seed(self._generator)
+        key = derive(self.base_seed, "samples")
         if start.salt:
             self.base_seed = derive(self.base_seed, start.salt) >> 1
         if start.with_workers:  # torch drops its first iterator here
@@ -245,7 +257,9 @@ class Epochs:
             seed = self._seed_datapipe()
             # New workers get the first seed.
             self.datapipe_seed = seed if first_seed is None else first_seed
-        self.order.key_samples(derive(self.base_seed, start.epoch), *world())
+        self.order.key_samples(key if is_auto else derive(self.base_seed, start.epoch), *world())
+        if is_auto:  # Ranks that share an order may have drawn different keys.
+            self.order.draw_later_batches_in_private(key if world().size == 1 else start.epoch)
 
     def _seed_datapipe(self) -> int | None:
         if not isinstance(self._dataset, IterDataPipe):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pinlane.loader.options import DrawnSeed, Options, can_share
+from pinlane.loader.options import Options, can_share
 from pinlane.loader.resume import state_format
 from pinlane.loader.resume.epoch import dataset_copies, world
 from pinlane.loader.resume.position import Progress, WorkerPosition
@@ -26,9 +26,8 @@ def fit(fields: Fields, options: Options) -> Fit:
     progress, sharded = state_format.progress_of(fields), ShardedOrder.of(options)
     was, now = fields["config"] | {"seed": progress.start.seed}, state_format.config(options)
     seed = options.extra.seed
-    now["seed"] = (
-        progress.start.seed if isinstance(seed, DrawnSeed) and was["seed"] is not None else seed
-    )
+    # In pinlane 0.2, num_workers="auto" drew one integer for all epochs.
+    now["seed"] = was["seed"] if seed == "auto" and progress.start.old_seeds else seed
     shard = None if sharded is None else sharded.shard()
     saved_shard = None if shard is None else _saved_shard(fields, shard)
     if shard is not None and saved_shard is not None:

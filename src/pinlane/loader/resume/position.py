@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pinlane.loader.resume.randomness import RngState
 from pinlane.loader.sampling.order import IndexBatch, SamplerPosition
@@ -126,7 +126,9 @@ class EpochStart:
     sampler_epoch: int = 0
     """The sampler's own epoch when this one began. A change means that the user has set it."""
     sampler_epochs: tuple[int, ...] = ()
-    seed: int | None = None
+    seed: int | Literal["auto"] | None = None
+    old_seeds: bool = False
+    """Whether the epoch is from a state of pinlane 0.2, whose seed reached fewer things."""
     base_seed: int | None = None
     """The seed of persistent workers that an earlier epoch started."""
     at_iter: RngState | None = None

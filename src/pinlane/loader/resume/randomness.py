@@ -54,6 +54,13 @@ def restore(
             generator.set_state(_tensor(data))
 
 
+def restore_others(state: RngState, generators: Sequence[torch.Generator]) -> None:
+    """Undo `capture` for all but the global generators."""
+    for generator, data in zip(generators, state["torch"][1:], strict=False):
+        if generator is not torch.default_generator:
+            generator.set_state(_tensor(data))
+
+
 @contextlib.contextmanager
 def finding_those_set() -> Iterator[set[str]]:
     """Gives a set that gains the key of each global generator whose state the block sets."""

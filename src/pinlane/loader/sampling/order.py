@@ -8,21 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import data
 from torch.utils.data import BatchSampler
 
 from pinlane.loader.options import Options
+from pinlane.loader.sampling import ranks, seeded
 from pinlane.loader.sampling.keys import checksum_of
 from pinlane.loader.sampling.parts import sampler_chain, samples_skipped
-from pinlane.loader.sampling.seeds import PrivateGenerators, Seeds, derive, seed_globals
+from pinlane.loader.sampling.seeds import Seeds, derive
 from pinlane.loader.sampling.shards import Shard, ShardedOrder
 from pinlane.loader.stateful import is_stateful, unsaved
 
-_DRAW_AT_ONCE = (
-    *(BatchSampler, data.SequentialSampler, data.RandomSampler, data.DistributedSampler),
-    *(data.SubsetRandomSampler, data.WeightedRandomSampler, list, tuple, range),
-)
-"""Samplers that use the global generators for their first index only, if at all."""
 _AS_THEY_ARE = contextlib.nullcontext()
 
 
@@ -80,6 +75,7 @@ class Order:
     def __init__(self, options: Options) -> None:
         self._sampler = options.index_sampler
         self._iterable, self._batched = options.fetch.iterable, options.fetch.batched
+        self._dataset = options.fetch.dataset
         self._loader_generator = options.generator
         self._private: contextlib.AbstractContextManager[None] = _AS_THEY_ARE
         self._seeds = Seeds()
@@ -111,29 +107,34 @@ class Order:
         """Between epochs, when there is no iterator to ask."""
         return _states(self._stateful_samplers()) or None
 
-    def key_samples(self, key: int, ranks: int, rank: int) -> None:
+    def key_samples(self, key: int, size: int, rank: int) -> None:
         """Give this epoch's samples seeds from `key`. A sampler's own ranks come before these."""
         for part in self._chain:
             if all(type(getattr(part, name, None)) is int for name in ("num_replicas", "rank")):
-                ranks, rank = part.num_replicas, part.rank
+                size, rank = part.num_replicas, part.rank
                 break
-        self._seeds = Seeds(key, rank, ranks).from_place(samples_skipped(self._sampler))
+        self._seeds = Seeds(key, rank, size).from_place(samples_skipped(self._sampler))
 
-    def start_seeded(self, seed: int, begin: Callable[[], None]) -> None:
+    def start_seeded(self, seed: int, begin: Callable[[], None], size: int, rank: int) -> None:
         """Make the order depend only on `seed`. `begin` must call `start`, `seek` and `peek`."""
-        self._private = PrivateGenerators(self.generators)
-        with self._private:
-            seed_globals(seed)
-            for generator in dict.fromkeys(self.generators):
-                # Ranks often differ only in the seed of their sampler's own generator.
-                own = generator not in (self._loader_generator, torch.default_generator)
-                generator.manual_seed(derive(seed, generator.initial_seed()) if own else seed)
-            private, self._private = self._private, _AS_THEY_ARE
+        sampler = () if self._iterable else self._sampler
+        private = seeded.SamplerGenerators(sampler, self._dataset, self.generators)
+        if rank:
+            with private:
+                if not ranks.shards(sampler, self._dataset, size, rank):
+                    seed = derive(seed, "rank", rank)
+        private.seed_order(seed, self._loader_generator)
+        self._private = _AS_THEY_ARE
+        with private:
             begin()
-        if self.generators or not (
-            self._iterable or all(type(part) in _DRAW_AT_ONCE for part in self._chain)
-        ):
+        if self.generators or not seeded.draws_at_once(sampler):
             self._private = private
+
+    def draw_later_batches_in_private(self, salt: int) -> None:
+        """For seed="auto": keep the order from depending on when its batches are pulled."""
+        self._private = _AS_THEY_ARE
+        if not (self._iterable or seeded.draws_at_once(self._sampler)):
+            self._private = seeded.PrivateAfterFirstBatch(self._sampler, self._dataset, salt)
 
     def start(self, saved: dict[str, Any] | None = None) -> None:
         """torch's `iter(index_sampler)`."""

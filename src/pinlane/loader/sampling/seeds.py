@@ -4,7 +4,9 @@ import hashlib
 import itertools
 import pickle
 import random
-from collections.abc import Callable, Sequence
+import sys
+import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from pinlane.errors import PinlaneError
 from pinlane.system.warn import warn
 
 _MASK = 0xFFFFFFFF  # NumPy takes no larger seed, and torch's CPU generator ignores the rest
+_OLD_RULES = 1 << 64  # a bit of a key that no seed depends on
 
 current_seed: ContextVar[Callable[[], int] | None] = ContextVar("current_seed", default=None)
 """Gives the seed of the sample that this thread or task is fetching."""
@@ -23,9 +26,9 @@ current_seed: ContextVar[Callable[[], int] | None] = ContextVar("current_seed", 
 def sample_seed() -> int:
     """The seed of the sample that this thread or task is fetching, for use in `__getitem__`.
 
-    With `seed=` it depends only on that, the epoch and the sample's place in the epoch. Without,
-    it comes from the seed that torch's loader would draw for its workers. Unlike the global
-    generators, it is repeatable with `concurrency` above 1.
+    With an integer `seed` it depends only on that, the epoch and the sample's place in the epoch.
+    Otherwise it comes from the seed that torch's loader would draw for its workers. Unlike the
+    global generators, it is repeatable with `concurrency` above 1.
 
     Returns:
         An integer from 0 to 2**32 - 1. No two samples of an epoch get the same, except within
@@ -75,9 +78,18 @@ class Seeds(NamedTuple):
         """The seed for the `collate_fn` of the batch that begins with the first sample."""
         return self.of(0) ^ 0x5BD1E995
 
+    def reach_owned_generators(self) -> bool:
+        """Whether the dataset's own generators are seeded too."""
+        return self.key < _OLD_RULES
+
     def from_place(self, place: int) -> "Seeds":
-        """Those of the samples from this place on."""
+        """Return the seeds of the samples from this place on."""
         return Seeds(self.key, self.first + place * self.step, self.step)
+
+
+def with_old_rules(key: int) -> int:
+    """Mark the key of an epoch that pinlane 0.2 began, which seeded only the global generators."""
+    return key | _OLD_RULES
 
 
 def seed_of_batch(seeds: Seeds) -> Callable[[], int]:
@@ -96,39 +108,59 @@ def seed_of_batch(seeds: Seeds) -> Callable[[], int]:
     return seed
 
 
+def global_seeds(seed: int) -> tuple[int, int, int]:
+    """Return seeds for Python, NumPy and torch. Equal ones would give them equal bits."""
+    return seed ^ 0x3C6EF372, (seed ^ 0xA54FF53A) & _MASK, seed ^ 0x510E527F
+
+
 def seed_globals(seed: int) -> None:
-    """Seed Python's, NumPy's and torch's generators. Equal seeds would give them equal bits."""
-    random.seed(seed ^ 0x3C6EF372)
-    np.random.seed((seed ^ 0xA54FF53A) & _MASK)
-    torch.default_generator.manual_seed(seed ^ 0x510E527F)  # torch.manual_seed is ten times slower
+    """Seed Python's, NumPy's and torch's global generators."""
+    of_python, of_numpy, of_torch = global_seeds(seed)
+    random.seed(of_python)
+    np.random.seed(of_numpy)
+    torch.default_generator.manual_seed(of_torch)  # torch.manual_seed is ten times slower
 
 
-def fingerprint() -> object:
-    """A value that changes with any draw from a global generator."""
+def fingerprint() -> tuple[object, object, object]:
+    """Return a value for each global generator, which changes with any draw from it."""
     of_torch = torch.default_generator.get_state().numpy().tobytes()
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), of_torch
 
 
-class PrivateGenerators:
-    """A context inside which the global generators, and any others, have states of their own."""
+def may_swap_globals() -> bool:
+    """Whether this is the trainer's own thread, which cannot draw while it is inside the loader."""
+    if threading.current_thread() is threading.main_thread():
+        return True
+    # Ray's worker processes run the user's function on another thread, and nothing on the main one.
+    return str(getattr(sys.modules["__main__"], "__file__", "")).endswith("default_worker.py")
 
-    def __init__(self, others: Sequence[torch.Generator] = ()) -> None:
-        self._torch = (torch.default_generator, *dict.fromkeys(others))
+
+class PrivateGenerators:
+    """A context inside which the global generators have states of their own."""
+
+    def __init__(self) -> None:
         self._other_side = self._states()
 
     def __enter__(self) -> None:
+        if not may_swap_globals():
+            raise PinlaneError(
+                "seed= with num_workers=0 cannot fetch on the thread "
+                f"{threading.current_thread().name!r}: seeding the global generators there would "
+                "change other threads' draws. Pass num_workers=1 or more, or iterate the loader on "
+                "the main thread."
+            )
         self._swap()
 
     def __exit__(self, *exception: object) -> None:
         self._swap()
 
-    def _states(self) -> tuple[Any, Any, list[torch.Tensor]]:
-        of_torch = [generator.get_state() for generator in self._torch]
+    def _states(self) -> tuple[Any, Any, torch.Tensor]:
+        of_torch = torch.default_generator.get_state()
         return random.getstate(), np.random.get_state(legacy=False), of_torch
 
     def _swap(self) -> None:
-        (python, numpy, of_torch), self._other_side = self._other_side, self._states()
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in zip(self._torch, of_torch, strict=True):
-            generator.set_state(state)
+        of_python, of_numpy, of_torch = self._other_side
+        self._other_side = self._states()
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        torch.default_generator.set_state(of_torch)

@@ -1,0 +1,346 @@
+"""Seeding the generators that a dataset or a `collate_fn` owns, anew for each call of it.
+
+A generator's numbers depend on the call's seed and on where the generator is kept. Generators that
+are first seen in the same state get the same numbers: that is how people keep an image and its mask
+in step.
+"""
+
+import bisect
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
+
+from pinlane.errors import PinlaneError
+from pinlane.loader.contents import choices, generators
+from pinlane.loader.contents.walk import Find, Link
+from pinlane.loader.sampling.seeds import derive
+from pinlane.system.warn import warn
+
+_MOST_GENERATORS = 1024  # Seeding one takes up to ten microseconds, for each sample.
+_CHECK_AGAIN = 8  # Look for new generators after call 1, 8, 64 and so on.
+_OWN_GENERATOR = "a generator of the sample's own, such as np.random.default_rng(sample_seed())"
+
+
+@dataclass(eq=False)
+class _Twins:
+    """Generators that give the same numbers."""
+
+    salt: int
+    finds: list[Find] = field(default_factory=list)
+    seeders: list[Callable[[int], object]] = field(default_factory=list)
+
+    def seed(self, seed: int) -> None:
+        for seed_one in self.seeders:
+            seed_one(seed)
+
+
+@dataclass(eq=False)
+class _Part:
+    """The generators of one dataset. Each dataset inside a ConcatDataset is a part of its own."""
+
+    root: Any
+    finds: list[Find] = field(default_factory=list)
+    streams: list[_Twins] = field(default_factory=list)
+    choices: dict[Find, dict[int, list[_Twins]]] = field(default_factory=dict)
+    """For each list to pick from, the streams inside each of its items, by the item's id."""
+    calls: int = 0
+    check_at: int = 1
+    key: int | None = None
+    """Of the epoch in which it was last checked."""
+
+
+class OwnedSeeds:
+    """Seeds the generators of an object that one thread calls."""
+
+    def __init__(
+        self,
+        root: object,
+        name: str,
+        may_repeat: bool,
+        shared: "SharedGenerators | None" = None,
+        enter: Callable[[Find], bool] | None = None,
+    ) -> None:
+        """With `may_repeat`, a call that made a generator is run again with that one seeded."""
+        self._root = root
+        self._name = name
+        self._may_repeat = may_repeat
+        self._shared = shared
+        self._enter = enter
+        self._parts: dict[int, _Part] = {}
+        self._marks: dict[int, tuple[Any, str]] = {}  # each generator, and its first state
+        self._has_any = False
+        self._saved: dict[int, tuple[Any, Any]] | None = None
+        self._watched: dict[_Part, list[Callable[[], None]]] = {}
+        self._picked: set[object] = set()
+        self._seed = 0
+
+    @classmethod
+    def of_collation(cls, collate_fn: object) -> "OwnedSeeds":
+        """It may edit its samples, so it never runs twice. It may be a method of the trainer's."""
+
+        def enter(find: Find) -> bool:
+            return not issubclass(type(find.value), ConcatDataset | DataLoader)
+
+        return cls(collate_fn, "collate_fn", may_repeat=False, enter=enter)
+
+    def is_idle(self, key: int) -> bool:
+        """Whether there is nothing to seed or look for, so that a batch needs no `call`."""
+        part = self._parts.get(id(self._root))
+        if self._has_any or part is None or part.key != key or part.calls + 1 >= part.check_at:
+            return False
+        if self._shared is not None and self._shared.is_watching():
+            return False
+        part.calls += 1
+        return True
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Calls go inside. Afterwards the trainer's own objects are as they were before."""
+        self._saved = {} if get_worker_info() is None else None
+        try:
+            yield
+        finally:
+            for part in list(self._watched):
+                self._release(part)
+            for generator, state in (self._saved or {}).values():
+                generators.set_state(generator, state)
+            self._saved = None
+
+    def call(self, function: Callable[[], Any], key: int, seed: int, index: Any = None) -> Any:
+        """Run `function`, which fetches `index`, in the epoch with this key."""
+        part = self._part(index)
+        if self._shared is not None:
+            self._shared.before_fetch(key, seed)
+        self._seed_part(part, seed)
+        result = function()
+        part.calls += 1
+        is_first = part.key != key
+        if not is_first and part.calls < part.check_at:
+            return result
+        # Datasets make things on first use, in `set_epoch`, or when they find themselves forked.
+        part.key = key
+        if part.calls >= part.check_at:
+            part.check_at *= _CHECK_AGAIN
+        known = {find.path for find in part.finds}
+        if not (new := self._survey(part)):
+            return result
+        unknown = [find.path for find in new if find.path not in known]
+        if unknown and not (is_first and self._may_repeat):
+            warn(
+                f"The generator {unknown[0]} was made while loading, and was used before it could "
+                "follow the seed. So some batches differ from run to run. Make it in __init__."
+            )
+        if not self._may_repeat:
+            return result
+        self._seed_part(self._part(index), seed)
+        return function()
+
+    def _part(self, index: Any) -> _Part:
+        """Only the dataset that has the index is seeded, however many others there are."""
+        root = _dataset_with(self._root, index)
+        if root is not self._root and not self._has_any and id(self._root) not in self._parts:
+            self._has_any = any(True for _ in self._find(self._root))
+        if not self._has_any:
+            root = self._root
+        if (part := self._parts.get(id(root))) is None:
+            part = _Part(root)
+            self._survey(part)
+            self._parts[id(root)] = part
+        return part
+
+    def _find(self, root: object) -> Iterator[Find]:
+        if (shared := self._shared) is None:
+            return generators.find(root, self._name, self._enter)
+        found = generators.find(root, self._name, lambda find: not shared.holds(find))
+        return (find for find in found if not shared.holds(find))
+
+    def _survey(self, part: _Part) -> list[Find]:
+        """Find the part's generators, and give each its stream. Returns the new ones."""
+        self._release(part)
+        finds = list(self._find(part.root))
+        before = {id(find.value) for find in part.finds}
+        if before == {id(find.value) for find in finds}:
+            return []
+        self._has_any = True
+        if len(finds) > _MOST_GENERATORS and not isinstance(_inner(part.root), ConcatDataset):
+            raise PinlaneError(
+                f"seed= would have to seed {len(finds)} generators for each sample, such as "
+                f"{finds[-1].path}, and the limit is {_MOST_GENERATORS}. Share one generator, or "
+                f"use {_OWN_GENERATOR}."
+            )
+        streams: dict[str, _Twins] = {}
+        alike = collections.Counter[str]()
+        for find in finds:
+            if id(find.value) not in self._marks:
+                self._marks[id(find.value)] = find.value, generators.stream_mark(find.value)
+            place = self._place(find)
+            alike[place] += 1
+            stream = _Twins(derive(place, alike[place]) & 0xFFFFFFFF)
+            stream = streams.setdefault(self._marks[id(find.value)][1], stream)
+            stream.finds.append(find)
+            stream.seeders.append(generators.seeder(find.value))
+        part.finds = finds
+        part.streams = list(streams.values())
+        part.choices = _choices(part.streams)
+        return [find for find in finds if id(find.value) not in before]
+
+    def _seed_part(self, part: _Part, seed: int) -> None:
+        if part not in self._watched:
+            if self._saved is not None:
+                for generator in (find.value for find in part.finds):
+                    if id(generator) not in self._saved:
+                        self._saved[id(generator)] = generator, generators.get_state(generator)
+            self._watched[part] = [
+                choices.watch(find, functools.partial(self._on_pick, find, items))
+                for find, items in part.choices.items()
+            ]
+        self._seed = seed
+        self._picked.clear()
+        for stream in part.streams:
+            stream.seed(seed ^ stream.salt)
+
+    def _on_pick(self, choice: Find, items: dict[int, list[_Twins]], item: object) -> None:
+        """The first item that a call picks gives the same numbers, whichever item it is."""
+        if choice not in self._picked and id(item) in items:
+            self._picked.add(choice)
+            for number, stream in enumerate(items[id(item)]):
+                if stream not in self._picked:
+                    self._picked.add(stream)
+                    salt = derive("picked", self._place(choice), number) & 0xFFFFFFFF
+                    stream.seed(self._seed ^ salt)
+
+    def _place(self, find: Find) -> str:
+        # A worker wraps the `collate_fn`, so there its generators have longer paths.
+        return _path_without_numbers(find) if self._name == "dataset" else self._name
+
+    def _release(self, part: _Part) -> None:
+        for undo in reversed(self._watched.pop(part, [])):
+            undo()
+
+
+class SharedGenerators:
+    """The generators that concurrent fetches share. Seeding them per sample would repeat draws."""
+
+    def __init__(self, dataset: object) -> None:
+        self._dataset = dataset
+        self._lock = threading.Lock()
+        self._finds: list[Find] | None = None
+        self._objects: dict[int, object] = {}  # all that the original dataset holds
+        self._reached: set[int] = set()  # those of them that a fetch can reach
+        self._key: int | None = None
+        self._unused: list[tuple[Find, str]] = []
+        self._calls = 0
+
+    def holds(self, find: Find) -> bool:
+        """Whether something in the dataset that a thread reads is the original's too."""
+        self._survey()
+        if id(find.value) in self._objects:
+            self._reached.add(id(find.value))
+        return id(find.value) in self._objects or find.is_static
+
+    def is_watching(self) -> bool:
+        """Whether there is a generator that would be worth a warning if it were used."""
+        return bool(self._unused)
+
+    def before_fetch(self, key: int, seed: int) -> None:
+        """Seed them once in each epoch and worker, and warn when one turns out to be used."""
+        self._calls += 1
+        if key == self._key and not (self._unused and self._calls.bit_count() == 1):
+            return
+        finds = self._survey()
+        with self._lock:
+            used = [f for f, mark in self._unused if generators.stream_mark(f.value) != mark]
+            if key != self._key:
+                self._begin_epoch([find for find in finds if self._is_reached(find)], seed)
+                self._key = key
+            if used:
+                self._unused = []
+                warn(
+                    f"Concurrent fetches share the generator {used[0].path}, so its draws differ "
+                    f"from run to run. To repeat them, use {_OWN_GENERATOR}."
+                )
+
+    def _survey(self) -> list[Find]:
+        with self._lock:
+            if self._finds is None:
+                self._finds = list(generators.find(self._dataset, enter=self._note))
+                self._objects |= {id(find.value): find.value for find in self._finds}
+            return self._finds
+
+    def _note(self, find: Find) -> bool:
+        self._objects[id(find.value)] = find.value
+        if issubclass(type(find.value), threading.local):  # each thread must look for itself
+            for step in find.chain():
+                self._objects.pop(id(step.value), None)
+            return False
+        return True
+
+    def _is_reached(self, find: Find) -> bool:
+        """Not if the threads use copies of it. Before any thread has looked, none has a copy."""
+        steps = (id(step.value) in self._reached for step in find.chain())
+        return not self._reached or find.is_static or any(steps)
+
+    def _begin_epoch(self, finds: list[Find], seed: int) -> None:
+        if get_worker_info() is not None:  # the trainer's own go on from where they are
+            salts: dict[str, int] = {}
+            for find in finds:
+                salt = salts.setdefault(generators.stream_mark(find.value), len(salts))
+                generators.seeder(find.value)(derive(seed, salt) & 0xFFFFFFFF)
+        self._unused = [(find, generators.stream_mark(find.value)) for find in finds]
+
+
+def _path_without_numbers(find: Find) -> str:
+    """Integer keys are left out, since they may be the ids of workers or threads."""
+    steps = []
+    for step in find.chain():
+        steps.append("" if type(step.key) is int else str(step.key))
+        if step.link in (Link.CLASS, Link.GLOBAL):
+            steps[-1] = steps[-1].rpartition(".")[2]  # a script's module has several names
+            break
+    return " ".join(steps)
+
+
+def _choices(streams: list[_Twins]) -> dict[Find, dict[int, list[_Twins]]]:
+    """The lists to pick from. A stream that is also reached in another way is in none."""
+    is_choice = functools.cache(choices.is_choice)
+    found: dict[Find, dict[int, list[_Twins]]] = {}
+    for stream in streams:
+        picks = [
+            [(step.parent, step) for step in find.chain() if step.parent and is_choice(step.parent)]
+            for find in stream.finds
+        ]
+        for choice, item in (pick for each in picks for pick in each if all(picks)):
+            found.setdefault(choice, {}).setdefault(id(item.value), []).append(stream)
+    return found
+
+
+def _inner(dataset: Any) -> Any:
+    return _inner(dataset.dataset) if _fetches_like(dataset, Subset) else dataset
+
+
+def _dataset_with(dataset: Any, index: Any) -> Any:
+    """The dataset that a ConcatDataset will pass the index on to. Otherwise `dataset` itself."""
+    inner, found = dataset, dataset
+    with contextlib.suppress(TypeError, LookupError):  # the fetch itself reports a bad index
+        while index is not None:
+            if _fetches_like(inner, Subset):
+                index = inner.indices[index]
+                inner = inner.dataset
+            elif _fetches_like(inner, ConcatDataset):
+                index += len(inner) if index < 0 else 0
+                number = bisect.bisect_right(inner.cumulative_sizes, index)
+                index = index - (inner.cumulative_sizes[number - 1] if number else 0)
+                inner = found = inner.datasets[number]
+            else:
+                break
+    return found
+
+
+def _fetches_like(dataset: object, kind: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", None) is kind.__getitem__
