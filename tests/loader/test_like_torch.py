@@ -209,6 +209,17 @@ def test_mixed_dtypes_are_promoted_as_with_no_workers(framework, items, workers)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+def test_mixed_dtypes_that_torch_can_cast_get_its_dtype(workers):
+    pairs = [(np.float32, np.float64), (np.int32, np.int64), (np.float16, np.int64)]
+
+    def sample(index):
+        arrays = [np.full(items, 7, pair[index]) for pair in pairs for items in (1, 40_000)]
+        return arrays + [torch.tensor(array) for array in arrays]
+
+    assert compare(lambda: Table(2, sample), batch_size=2, num_workers=workers)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
 def test_promotion_of_one_key_among_many_alike_touches_no_other(workers):
     data = [
         {key: torch.full((2,), key + n, dtype=torch.int32) for key in range(9)} for n in range(4)

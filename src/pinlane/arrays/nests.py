@@ -103,11 +103,11 @@ class Nest:
                 seen[id(obj)] = obj
                 pending += obj.values() if isinstance(obj, Mapping) else obj
 
-    def _visit(self, children: Iterable[Any], parent: int, keys: Keys | None) -> None:
+    def _visit(self, parts: Iterable[Any], parent: int, keys: Keys | None) -> None:
         if keys is not None:
             self._keys_inside[parent] = keys
-            children = [child for child in children if id(child) not in keys.kept]
-        for child in children:
+            parts = [child for child in parts if id(child) not in keys.kept]
+        for child in parts:
             kind = type(child)
             if kind in ATOMS:
                 continue
@@ -152,10 +152,10 @@ class Nest:
             return made[key]
         kind, keys = type(obj), self._keys_inside.get(key)
 
-        def each(children: Iterable[Any]) -> list[Any]:
+        def each(parts: Iterable[Any]) -> list[Any]:
             return [
                 child if keys and id(child) in keys.kept else self._rebuild(child, changed, made)
-                for child in children
+                for child in parts
             ]
 
         # A mutable container is recorded before it is filled, so that cycles close.
@@ -181,6 +181,28 @@ class Nest:
                     for name, value in zip(opened.keys, each(opened.values), strict=True):
                         copy[name] = value
         return made[key]
+
+
+def children(obj: Any) -> dict[Any, Any]:
+    """The items of a mapping or a sequence, or else an object's attributes, by their keys."""
+    if isinstance(obj, Mapping):
+        return dict(obj)
+    if isinstance(obj, Sequence):
+        return {} if isinstance(obj, str | bytes) else dict(enumerate(obj))
+    if isinstance(obj, type):
+        return {}
+    slots = copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
+    return getattr(obj, "__dict__", {}) | {n: getattr(obj, n) for n in slots if hasattr(obj, n)}
+
+
+def step_to(container: Any, key: Any) -> str:
+    """How one of the `children` is written in a path, such as `.images` or `['ids']`."""
+    if isinstance(container, tuple) and hasattr(container, "_fields"):
+        return f".{container._fields[key]}"
+    if not isinstance(container, Mapping | Sequence):
+        return f".{key}"
+    is_tensor = hasattr(key, "data_ptr")  # as in an optimizer's state
+    return f"[tensor of shape {tuple(key.shape)}]" if is_tensor else f"[{key!r}]"
 
 
 def reduce(obj: Any) -> Reduction | None:

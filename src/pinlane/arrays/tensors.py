@@ -12,10 +12,11 @@ from pinlane.errors import OutOfPinnedMemoryError
 from pinlane.memory import foreign
 from pinlane.memory.lease import Bytes
 from pinlane.system import torch_private
-from pinlane.system.sizes import MIB, format_size
+from pinlane.system.sizes import KIB, format_size
 
 CONJUGATE, NEGATIVE, REQUIRES_GRAD = 1, 2, 4
 
+_MEMMOVE_BYTES = 32 * KIB  # for less, calling memmove from Python costs more than it saves
 _CPU = torch.device("cpu")
 _is_tracing: Any = torch.jit.is_tracing  # type: ignore[attr-defined]
 _SHARED = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
@@ -77,11 +78,11 @@ def is_only_bytes(tensor: torch.Tensor) -> bool:
 def copy_plain(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Fill a new contiguous tensor from a plain one, and give it the very same strides.
 
-    `copy_` wins by using all of torch's threads. With one, as under torchrun, memmove is faster.
+    `copy_` wins by using all of torch's threads. With one, as in a worker, memmove is faster.
     """
     if target.stride() != source.stride():  # those of axes of size 1 are arbitrary
         target.as_strided_(source.shape, source.stride())
-    if source.nbytes < MIB or torch.get_num_threads() > 1 or _is_tracing():
+    if source.nbytes < _MEMMOVE_BYTES or torch.get_num_threads() > 1 or _is_tracing():
         return target.copy_(source)
     ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
     return target

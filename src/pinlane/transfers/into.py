@@ -1,6 +1,5 @@
 """`out=`: copies into the arrays of an existing nest. All is checked before anything is copied."""
 
-import copyreg
 import sys
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import partial
@@ -10,7 +9,7 @@ import numpy as np
 
 from pinlane.arrays import leaves, ndarrays, overlaps
 from pinlane.arrays.layout import Extent, Region
-from pinlane.arrays.nests import LEAF, Nest
+from pinlane.arrays.nests import LEAF, Nest, children, step_to
 from pinlane.pinning import dlpack
 from pinlane.system import torch_private
 from pinlane.transfers import coalesce, in_flight, links
@@ -124,9 +123,11 @@ class _Matcher:
             for key in [
                 key for key in (*sources, *targets) if (key in sources) != (key in targets)
             ]:
-                _refuse(path + _step(out, key), "is missing" if key in sources else "has no source")
+                _refuse(
+                    path + step_to(out, key), "is missing" if key in sources else "has no source"
+                )
             for key, child in sources.items():
-                self.match(child, targets[key], path + _step(out, key), _storer(out, key))
+                self.match(child, targets[key], path + step_to(out, key), _storer(out, key))
 
 
 def _is_array(obj: Any) -> bool:
@@ -139,24 +140,14 @@ def _holds_arrays(obj: Any) -> bool:
 
 
 def _children(obj: Any) -> dict[Any, Any]:
-    if isinstance(obj, Mapping):
-        return dict(obj)
-    if isinstance(obj, Sequence):
-        return dict(enumerate(obj))
-    if hasattr(obj, "named_modules"):  # a Module keeps its own hooks and mode
-        return {
-            f"{prefix}.{name}".lstrip("."): tensor
-            for prefix, module in obj.named_modules(remove_duplicate=False)
-            for name, tensor in torch_private.own_tensors(module).items()
-        }
-    slots = copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
-    return getattr(obj, "__dict__", {}) | {n: getattr(obj, n) for n in slots if hasattr(obj, n)}
-
-
-def _step(container: Any, key: Any) -> str:
-    if not isinstance(container, Mapping | Sequence):
-        return f".{key}"
-    return f"[tensor of shape {tuple(key.shape)}]" if leaves.is_tensor(key) else f"[{key!r}]"
+    """A Module's children are its weights alone, so that it keeps its own hooks and mode."""
+    if isinstance(obj, Mapping | Sequence) or not hasattr(obj, "named_modules"):
+        return children(obj)
+    return {
+        f"{prefix}.{name}".lstrip("."): tensor
+        for prefix, module in obj.named_modules(remove_duplicate=False)
+        for name, tensor in torch_private.own_tensors(module).items()
+    }
 
 
 def _storer(container: Any, key: Any) -> Callable[[Any], None] | None:

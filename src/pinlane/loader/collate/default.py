@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from operator import attrgetter, is_, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,11 +44,19 @@ _NUMBERS = {int: ("q", torch.int64), float: ("d", torch.float64)}
 _TYPE_DTYPE_GRAD = attrgetter("__class__", "dtype", "requires_grad")
 
 
+class StackedRows(NamedTuple):
+    """Samples that are rows of their batch already, so that stacking them needs no copy."""
+
+    rows: list[Any]
+    batch: torch.Tensor
+    finish: Callable[[], None] | None = None
+    """Call before the rows are read: it fills those that were left until then."""
+
+
 class Collator:
     """Joins samples into a batch as `default_collate` does, but in memory of the caller's choice.
 
-    It has short cuts for the commonest types. All else, and every error, is left to torch. Mixed
-    dtypes are promoted, as torch's loader does without workers.
+    It has short cuts for the commonest types. All else, and every error, is left to torch.
     """
 
     def __init__(
@@ -59,8 +67,8 @@ class Collator:
         self._sink = sink
         self.all_sunk = False
         """Whether every array of the last batch went to the sink."""
-        self.stacked: dict[int, tuple[list[Any], torch.Tensor]] = {}
-        """Rows that lie in their batch already, and that batch, by the id of the first row."""
+        self.stacked: dict[int, StackedRows] = {}
+        """The leaves of the batch in hand that were filled row by row, by their first row's id."""
         self._in_worker = in_worker
         # torch's table, unless the user has changed it. In a worker it has a collator's entries,
         # and `import tensordict` adds some for its own classes, which no short cut takes.
@@ -84,6 +92,9 @@ class Collator:
 
     def collate(self, samples: Any) -> Any:
         """The batch of these samples."""
+        for _, _, finish in self.stacked.values():
+            if finish is not None:
+                finish()
         self.all_sunk = self.is_usual()
         if self.all_sunk:
             return self._collate(samples)
@@ -194,7 +205,7 @@ class Collator:
             leaf, buffer, offset, _ = room
             torch.stack(samples, out=tensors.contiguous(buffer, offset, shape, dtype))
             return leaf
-        batch = torch.stack(samples)
+        batch = self._stack(samples)
         if (
             _is_plain(batch)
             and (nbytes := batch.nbytes)
@@ -203,6 +214,20 @@ class Collator:
             return _fill(room, batch.data_ptr(), nbytes)
         self.all_sunk = False
         return batch.contiguous() if self._in_worker else batch
+
+    def _stack(self, samples: Any) -> torch.Tensor:
+        """Stack tensors that may differ in dtype.
+
+        torch's workers cast them to the first one's dtype. So do ours, unless that would overflow
+        an integer or torch would refuse. Then the batch is promoted, as it is without workers.
+        """
+        batch = torch.stack(samples)
+        dtype = samples[0].dtype
+        if batch.dtype is dtype or not (self._in_worker and torch.can_cast(batch.dtype, dtype)):
+            return batch
+        cast = batch.to(dtype)
+        is_inexact = dtype.is_floating_point or dtype.is_complex
+        return cast if is_inexact or torch.equal(cast.to(batch.dtype), batch) else batch
 
     def _sink_arrays(self, samples: Any, sink: Sink) -> Any:
         """Stack NumPy arrays in the sink. None leaves them to torch."""
@@ -240,7 +265,7 @@ class Collator:
             return torch.stack(
                 samples, out=self.allocate((len(samples), *first.shape), first.dtype)
             )
-        batch = torch.stack(samples)
+        batch = self._stack(samples)
         return batch.contiguous() if self._in_worker else batch
 
     def _stack_arrays(self, samples: Any, collate_fn_map: Any = None) -> Any:
@@ -256,7 +281,7 @@ class Collator:
 
     def _stacked(self, samples: Sequence[Any]) -> torch.Tensor | None:
         """The batch that these samples are the rows of, if `rows.store` has made one."""
-        rows, batch = self.stacked.get(id(samples[0]), ((), None))
+        rows, batch, _ = self.stacked.get(id(samples[0]), ((), None, None))
         if batch is None or len(rows) != len(samples) or not all(map(is_, rows, samples)):
             return None
         return batch if len(batch) == len(rows) else batch[: len(rows)]

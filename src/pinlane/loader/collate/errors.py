@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pinlane.arrays.nests import children, step_to
+
 _short = reprlib.Repr()
 _short.maxlist = _short.maxtuple = 64
 _short.maxstring = _short.maxother = 200
@@ -65,8 +67,8 @@ def _differences(first: Any, other: Any, path: str) -> Iterator[tuple[str, str, 
             else:
                 yield path, f"the key {key!r}", "no such key"
     elif isinstance(first, list | tuple):
-        for (step, one), two in zip(_children(first), other, strict=True):
-            yield from _differences(one, two, path + step)
+        for at, (one, two) in enumerate(zip(first, other, strict=True)):
+            yield from _differences(one, two, path + step_to(first, at))
 
 
 def _outline(value: Any) -> str:
@@ -81,11 +83,13 @@ def _outline(value: Any) -> str:
 
 def unpicklable(batch: Any, encode: Callable[[Any], object]) -> str:
     """The path to the innermost part that `encode` refuses, and its type."""
-    path, seen = "batch", {id(batch)}
+    path = "batch"
+    seen = {id(batch)}
     while True:
-        for step, child in _children(batch):
+        for key, child in children(batch).items():
             if id(child) not in seen and _refuses(encode, child):
-                path, batch = path + step, child
+                path += step_to(batch, key)
+                batch = child
                 seen.add(id(child))
                 break
         else:
@@ -98,14 +102,3 @@ def _refuses(encode: Callable[[Any], object], value: Any) -> bool:
     except Exception:
         return True
     return False
-
-
-def _children(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        return [(f"[{key!r}]", child) for key, child in value.items()]
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return [(f".{name}", child) for name, child in zip(value._fields, value, strict=True)]
-    if isinstance(value, list | tuple):
-        return [(f"[{at}]", child) for at, child in enumerate(value)]
-    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-    return [] if isinstance(value, type) else [(f".{n}", getattr(value, n, None)) for n in names]

@@ -116,16 +116,13 @@ class HostBuffers:
                 return tensor
             nest = Nest(tensor, leaves.open_leaf)
             return nest.replace(self.pin_arrays(nest.leaves))
-        nbytes = tensor.nbytes
-        self._recorder.bytes += nbytes
-        if self.is_pinned(tensor.data_ptr(), nbytes):
-            return tensor
-        if self.has_arena:
-            buffer, offset, _ = self.reserve(nbytes)
-            target = tensors.contiguous(buffer, offset, tensor.shape, tensor.dtype)
-        else:
-            target = self.allocate(tensor.shape, tensor.dtype)
-        return tensors.copy_plain(target, tensor)
+        self._recorder.bytes += tensor.nbytes
+        allocate = self._in_arena if self.has_arena else self.allocate
+        return pin.pin_plain(self.hooks, tensor, allocate)
+
+    def _in_arena(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        buffer, offset, _ = self.reserve(shape.numel() * dtype.itemsize)
+        return tensors.contiguous(buffer, offset, shape, dtype)
 
     def pin_arrays(self, arrays: list[Any]) -> list[Any]:
         """Without workers: copy the host arrays that are not pinned, and keep their ties."""

@@ -77,11 +77,11 @@ class LocalBatches:
     def _pin(self, box: list[Any]) -> Any:
         self._recorder.bytes = self._bytes_before  # what collation pinned is counted again
         self._has_objects = False
-        box[0] = map_like_torch(box[0], self._buffers.pin_tensor, self._meet_object)
+        separator = Separator()
+        box[0] = map_like_torch(box[0], self._buffers.pin_tensor, partial(self._meet, separator))
         if not self._has_objects:
             return box.pop()
         held = find_ownership(box).held
-        separator = Separator()
         nest = Nest(box.pop(), partial(self._open, separator), closed=held)
         return nest.replace(self._pin_leaves(nest.leaves, separator.marked))
 
@@ -116,7 +116,7 @@ class LocalBatches:
         """Clone each marked tensor that overlaps another, since an upload would keep the tie."""
         separator = Separator()
         self._has_objects = False
-        box[0] = map_like_torch(box[0], separator.mark, self._meet_object)
+        box[0] = map_like_torch(box[0], separator.mark, partial(self._meet, separator))
         staying = _objects_that_stay(box) if self._has_objects else set()
         nest = Nest(box.pop(), partial(self._open, separator), closed=staying)
         arrays = list(nest.leaves)
@@ -126,16 +126,19 @@ class LocalBatches:
                     arrays[index] = arrays[index].clone()
         return PartialBatch(nest.replace(arrays), staying)
 
-    def _meet_object(self, obj: Any) -> Any:
+    def _meet(self, separator: Separator, obj: Any) -> Any:
+        """Handle an object that torch does not look into."""
         if not isinstance(obj, np.number):
             self._has_objects = True
-        return self._buffers.let_pin_itself(obj)
+        if self._buffers.torch_can_pin:
+            return self._buffers.let_pin_itself(obj)
+        return separator.meet(obj)
 
     def _open(self, separator: Separator, obj: Any) -> Reduction | None:
         """The opener of a batch. As with workers, a tensor on a device stays as it is."""
         if isinstance(obj, torch.Tensor) and leaves.locate(obj) is not leaves.HOST:
             return CLOSED
-        if pins_itself(obj) and not self._buffers.torch_can_pin:
+        if id(obj) in separator.self_pinning:
             reduction = nests.reduce(obj)
             return reduction and separator.mark_inside(reduction)
         return leaves.open_leaf(obj)

@@ -14,7 +14,7 @@ from pinlane.arrays.layout import Extent, Form, Region, contents
 from pinlane.errors import WorkerError
 from pinlane.loader.collate.errors import unpicklable
 from pinlane.loader.delivery.batch_format import PackedBatch, PackedRegion
-from pinlane.loader.delivery.separating import Separator, map_like_torch, pins_itself, unchanged
+from pinlane.loader.delivery.separating import Separator, map_like_torch
 from pinlane.loader.delivery.shared_tensors import InheritedFiles
 from pinlane.memory.lease import Bytes, address_of
 from pinlane.system.ranges import Ranges
@@ -54,7 +54,7 @@ class Packer:
         """Copy into the open slot what does not lie there yet, and describe the batch."""
         self._pins_itself = self._has_arrays = False
         if self._pinned:
-            batch = map_like_torch(batch, self._separator.mark, unchanged)
+            batch = map_like_torch(batch, self._separator.mark, self._separator.meet)
         try:
             payload, items = self._encoder.encode(batch)
         except Exception as error:
@@ -99,7 +99,7 @@ class Packer:
         if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             reduction = tensor_parts.open_storage(obj)
             return reduction if reduction[1][0].is_cpu else NotImplemented
-        if self._pinned and pins_itself(obj):
+        if id(obj) in self._separator.self_pinning:
             self._pins_itself = True
             reducer = self._encoder.dispatch_table.get(kind)
             reduction = reducer(obj) if reducer else obj.__reduce_ex__(5)

@@ -5,6 +5,8 @@ that when they edit `labels` in place after `labels = input_ids`.
 """
 
 import copy
+import operator
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from pickle import PickleBuffer
 from typing import Any
@@ -18,7 +20,8 @@ from pinlane.system.ranges import Ranges
 Convert = Callable[[Any], Any]
 
 _UNCHANGED = ATOMS - {range} | {PickleBuffer}  # the last stands for a leaf that is in its slot
-_STATE_DEPTH = 4  # an object's attributes may form a cycle
+_COLLECTIONS = (dict, list, tuple, deque, UserDict, UserList)
+_STATE_DEPTH = 8  # an object's attributes may form a cycle
 
 
 def map_like_torch(data: Any, on_tensor: Convert, on_other: Convert) -> Any:
@@ -48,24 +51,27 @@ def map_like_torch(data: Any, on_tensor: Convert, on_other: Convert) -> Any:
         return on_other(data)
     plain = dict(data.items()) if isinstance(data, Mapping) else list(data)
     plain = map_like_torch(plain, on_tensor, on_other)
-    try:
-        return _container_like(data, plain)
-    except TypeError:  # such as a range
-        return plain
+    return _container_like(data, plain)
 
 
 def _container_like(original: Any, plain: Any) -> Any:
-    """A container of the original's class, with the contents of a plain dict or list."""
-    if isinstance(original, tuple) and hasattr(original, "_fields"):
-        return type(original)(*plain)
-    if not isinstance(original, MutableMapping | MutableSequence):
-        return type(original)(plain)
-    clone: Any = copy.copy(original)
-    if isinstance(plain, dict):
-        clone.update(plain)
-    else:
-        for index, item in enumerate(plain):
-            clone[index] = item
+    """A container of the original's class if possible, with the contents of a dict or list."""
+    kind = type(original)
+    if kind is type(plain):
+        return plain
+    if isinstance(original, tuple):
+        return kind(*plain) if hasattr(original, "_fields") else kind(plain)
+    try:
+        if not isinstance(original, MutableMapping | MutableSequence):
+            return kind(plain)
+        clone: Any = copy.copy(original)
+        if isinstance(plain, dict):
+            clone.update(plain)
+        else:
+            for index, item in enumerate(plain):
+                clone[index] = item
+    except TypeError:  # as for a range
+        return plain
     return clone
 
 
@@ -84,7 +90,15 @@ class Separator:
     def __init__(self) -> None:
         self.marked: dict[int, torch.Tensor] = {}
         """The marked tensors by id. Each occurs once in the batch."""
+        self.self_pinning: set[int] = set()
+        """The ids of the objects whose `pin_memory()` torch would call. See `mark_inside`."""
         self._taken: Ranges | None = None
+
+    def meet(self, obj: Any) -> Any:
+        """Note an object that is no tensor, and return it."""
+        if pins_itself(obj):
+            self.self_pinning.add(id(obj))
+        return obj
 
     def mark(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return what takes this tensor's place in the batch.
@@ -106,27 +120,28 @@ class Separator:
     def mark_inside(self, reduction: Reduction) -> Reduction:
         """Mark the tensors in the reduction of an object that pins itself, as its method would."""
         create, arguments, state, items, pairs, *rest = (*reduction, None, None, None)[:6]
-        arguments, state, items, pairs = self._mark_plain(
-            [arguments, state, items and list(items), pairs and list(pairs)], _STATE_DEPTH + 2
+        arguments, state, items, pairs = self._mark_state(
+            [arguments, state, items and list(items), pairs and list(pairs)], _STATE_DEPTH
         )
         items = None if items is None else iter(items)
         pairs = None if pairs is None else iter(pairs)
         return create, arguments, state, items, pairs, *rest
 
-    def _mark_plain(self, value: Any, depth: int) -> Any:
-        """Mark the tensors in plain containers. One without tensors stays the same object."""
+    def _mark_state(self, value: Any, depth: int) -> Any:
+        """Mark the tensors in an object's state. A container without any stays the same object."""
         if isinstance(value, torch.Tensor):
             return self.mark(value)
-        kind = type(value)
-        if not depth or kind not in (dict, list, tuple):
-            return value
-        old = value.values() if kind is dict else value
+        if not depth or pins_itself(value) or not isinstance(value, _COLLECTIONS):
+            return self.meet(value)
+        old = list(value.values() if isinstance(value, Mapping) else value)
         if ATOMS.issuperset(map(type, old)):
             return value
-        new = [self._mark_plain(item, depth - 1) for item in old]
-        if all(after is before for after, before in zip(new, old, strict=True)):
+        new = [self._mark_state(item, depth - 1) for item in old]
+        if all(map(operator.is_, new, old)):
             return value
-        return dict(zip(value, new, strict=True)) if kind is dict else kind(new)
+        return _container_like(
+            value, dict(zip(value, new, strict=True)) if isinstance(value, Mapping) else new
+        )
 
     def _claim(self, part: torch.Tensor) -> bool:
         """Record the bytes of a dense tensor. Returns False if something else may use them."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from pinlane.loader.collate.default import LARGE_BYTES, Collator
+from pinlane.loader.collate.default import LARGE_BYTES, Collator, StackedRows
 from pinlane.vision.report import FusionReport
 from pinlane.vision.scope import fusing
 from pinlane.vision.steps import kind_of
@@ -82,7 +82,7 @@ class FusedRows:
         self._is_lent = True
         self._rows.append(self._free.pop())
         if len(self._rows) == 1:
-            self._collator.stacked[id(self._rows[0])] = self._rows, self._batch
+            self._collator.stacked[id(self._rows[0])] = StackedRows(self._rows, self._batch)
         return self._rows[-1]
 
     def _begin(self, shape: tuple[int, int, int], example: Any) -> None:
