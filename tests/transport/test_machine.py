@@ -69,12 +69,9 @@ class SlotMachine(RuleBasedStateMachine):
         self.granted.append((pool, grant))
 
     @precondition(lambda self: self.granted)
-    @rule(index=INDEX, discard=st.booleans())
-    def abandon(self, index, discard):
-        _, grant = self.granted.pop(index % len(self.granted))
-        if discard:
-            grant.discard()
-            self.never_again.add(grant.slot.id)
+    @rule(index=INDEX)
+    def abandon(self, index):
+        del self.granted[index % len(self.granted)]
 
     @rule(number=POOL, nbytes=SIZES, stream=POOL, keep=st.booleans())
     def next(self, number, nbytes, stream, keep):

@@ -56,7 +56,9 @@ class Choice:
         if name == "cache_dir":  # it suits any dataset, and is not valid without `cache`
             return None
         try:
-            ExtraOptions(**{name: value}).check_dataset(loader.dataset)
+            alone = ExtraOptions(**{"seed": self._given.get("seed"), name: value})
+            alone.check_dataset(loader.dataset)
+            alone.check_workers(loader.dataset, loader.persistent_workers)
         except ValueError as error:
             reason = re.sub(rf"^{name}\S*", "that", str(error))
             return f"does not get {option}: {reason}"

@@ -9,7 +9,13 @@ from torch.utils.data import Dataset, Sampler
 
 from pinlane.loader.engine import Engine, engine_of
 from pinlane.loader.limitations import unserved, why_not_driven
-from pinlane.loader.options import EXTRA_NAMES, AutoWorkers, ExtraOptions, first_worker_count
+from pinlane.loader.options import (
+    EXTRA_NAMES,
+    AutoWorkers,
+    ExtraOptions,
+    GivenFactor,
+    first_worker_count,
+)
 from pinlane.loader.stats import LoaderStats
 from pinlane.system.warn import deprecated, warn
 
@@ -48,6 +54,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         cache_dir: Keep the cache in a nameless file in this folder, instead of in memory.
         fuse_transforms: Run the known steps of the dataset's torchvision and timm pipelines as
             one kernel, with the same bits. It needs the extra `vision`.
+        prefetch_next_epoch: Let persistent workers begin the next epoch before `iter()` is called.
+            It needs an integer `seed`, and is your promise that the data does not change between
+            epochs.
         newer_arguments: Arguments that only a newer torch has. They are passed on to it.
 
     Raises:
@@ -90,6 +99,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         cache: str | int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         fuse_transforms: bool = False,
+        prefetch_next_epoch: bool = False,
         **newer_arguments: Any,
     ) -> None:
         super().__init__(
@@ -106,7 +116,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             worker_init_fn,
             multiprocessing_context,
             generator,
-            prefetch_factor=prefetch_factor,
+            prefetch_factor=GivenFactor(2) if prefetch_factor == 2 else prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
@@ -114,6 +124,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )
         _set_options(self, {name: value for name, value in locals().items() if name in EXTRA_NAMES})
         extra_options(self).check_dataset(dataset)
+        extra_options(self).check_workers(dataset, persistent_workers)
         if pin_memory_device:
             deprecated("pin_memory_device", "leave it out, or wrap the loop in use_accelerator().")
 

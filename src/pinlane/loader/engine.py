@@ -14,12 +14,14 @@ from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import AcceleratorUnavailableError, PinlaneError
 from pinlane.loader.advice import Circumstances, advise
 from pinlane.loader.delivery.deliver import Delivery, DeliveryOptions
-from pinlane.loader.inline import InlineProducer
-from pinlane.loader.inline_concurrent import ConcurrentInlineProducer
-from pinlane.loader.iterator import LoaderIterator, Producer
+from pinlane.loader.executors.base import Executor
+from pinlane.loader.executors.inline import InlineExecutor
+from pinlane.loader.executors.threads import ThreadExecutor
+from pinlane.loader.iterator import LoaderIterator
 from pinlane.loader.limitations import unserved, why_not_driven
 from pinlane.loader.options import ExtraOptions, Options
 from pinlane.loader.resume.tracker import Tracker
+from pinlane.loader.scheduling.scheduler import Scheduler
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
 from pinlane.memory.budget import budget
@@ -30,8 +32,7 @@ from pinlane.system.weak_set import ThreadSafeWeakSet
 from pinlane.transfers.upload import Uploader
 
 if installed.POSIX:
-    from pinlane.loader.parallel import ParallelProducer
-    from pinlane.loader.sharing.producer import SharingProducer
+    from pinlane.loader.executors.processes import ProcessExecutor
 
 Loader = torch.utils.data.DataLoader[Any]
 
@@ -57,10 +58,10 @@ class Engine:
     def _start_afresh(self) -> None:
         self._generation = forks.generation
         self._recorder = Recorder()
-        self._producers = ThreadSafeWeakSet[Producer]()
+        self._schedulers = ThreadSafeWeakSet[Scheduler]()
         self._delivery: Delivery | None = None
         self._last_route = "No epoch has begun."
-        self._latest: Callable[[], Producer | None] = lambda: None
+        self._latest: Callable[[], Scheduler | None] = lambda: None
 
     def options(self, loader: Loader) -> Options:
         """The loader's options as they are now. Raises for a loader that cannot be driven."""
@@ -87,13 +88,13 @@ class Engine:
 
     def has_failed(self) -> bool:
         """Whether the latest iterator's workers are gone, so that it is not worth keeping."""
-        producer = self._latest()
-        return producer is None or not producer.can_begin_again()
+        scheduler = self._latest()
+        return scheduler is None or not scheduler.can_begin_again()
 
     def close_latest(self) -> None:
         """End the latest iterator's workers."""
-        if (producer := self._latest()) is not None:
-            producer.close("the loader has started new workers")
+        if (scheduler := self._latest()) is not None:
+            scheduler.close("the loader has started new workers")
 
     def stats(self, loader: Loader) -> LoaderStats:
         return self.stats_reader(loader)()
@@ -108,8 +109,8 @@ class Engine:
     def close(self) -> None:
         """End all workers and unpin the slots. The next epoch starts anew."""
         self._notice_fork()
-        for producer in self._producers:
-            producer.close()
+        for scheduler in self._schedulers:
+            scheduler.close()
         self.tracker.forget_workers()
         if self._delivery is not None:
             self._last_route = self._delivery.route
@@ -117,8 +118,8 @@ class Engine:
             self._delivery = None
         budget.collect()
 
-    def _begin_epoch(self, loader: Loader, producer: Producer | None) -> Producer:
-        """Begin an epoch, with `producer` and its persistent workers if they still suit."""
+    def _begin_epoch(self, loader: Loader, scheduler: Scheduler | None) -> Scheduler:
+        """Begin an epoch, with `scheduler` and its persistent workers if they still suit."""
         self._notice_fork()
         for prepare in before_epoch:
             prepare(loader)
@@ -127,26 +128,27 @@ class Engine:
         # Before any worker starts, so that all share it. Holding it keeps the entries.
         self._cache = options.fetch.cache and options.fetch.cache.open()
         delivery, uploader = self._prepare_delivery(options)
-        if producer is not None and not (
+        if scheduler is not None and not (
             self.tracker.loaded is None
-            and producer.can_begin_again()
-            and producer.delivery is delivery
+            and scheduler.can_begin_again()
+            and scheduler.delivery is delivery
             and options.num_workers
-            and _for_workers(producer.options) == _for_workers(options)
+            and _for_workers(scheduler.options) == _for_workers(options)
         ):
-            producer.close("the loader has started new workers")
-            producer = None
-        if producer is None:
+            scheduler.close("the loader has started new workers")
+            scheduler = None
+        if scheduler is None:
             if options.num_workers and not options.extra.auto_workers:
                 loader.check_worker_number_rationality()
-            producer = _producer_class(options)(options, delivery, self._recorder)
-            self._producers.add(producer)
-            self._latest = weakref.ref(producer)
-        with self.tracker.begin(options, producer.epochs) as position:
-            producer.begin(position, uploader, options.reported_length)
+            executor = _executor_class(options)(options, delivery, self._recorder)
+            scheduler = Scheduler(options, delivery, self._recorder, executor)
+            self._schedulers.add(scheduler)
+            self._latest = weakref.ref(scheduler)
+        with self.tracker.begin(options, scheduler.epochs) as progress:
+            scheduler.begin(progress, uploader)
         for notify in after_epoch_begins:
             notify(loader, self)
-        return producer
+        return scheduler
 
     def _prepare_delivery(self, options: Options) -> tuple[Delivery, Uploader | None]:
         """The last epoch's delivery, with its slots, unless the options for it have changed."""
@@ -181,10 +183,10 @@ def _stats(recorder: Recorder, options: Options, route: str) -> LoaderStats:
     return dataclasses.replace(stats, advice=advise(stats, known))
 
 
-def _producer_class(options: Options) -> Callable[[Options, Delivery, Recorder], Producer]:
+def _executor_class(options: Options) -> Callable[[Options, Delivery, Recorder], Executor]:
     if options.num_workers:
-        return SharingProducer if options.shares_batches else ParallelProducer
-    return ConcurrentInlineProducer if options.fetch.concurrency > 1 else InlineProducer
+        return ProcessExecutor
+    return ThreadExecutor if options.fetch.concurrency > 1 else InlineExecutor
 
 
 def _for_workers(options: Options) -> ExtraOptions:

@@ -21,6 +21,10 @@ class AutoWorkers(int):
     """What `num_workers="auto"` reads as. A loader that is given one is "auto" too."""
 
 
+class GivenFactor(int):
+    """A `prefetch_factor` that the user passed. torch stores its default of 2 in the same way."""
+
+
 @dataclass(frozen=True)
 class ExtraOptions:
     """The options that torch's loader does not have. `DataLoader` documents them."""
@@ -36,6 +40,7 @@ class ExtraOptions:
     cache: str | int | None = None
     cache_dir: str | os.PathLike[str] | None = None
     fuse_transforms: bool = False
+    prefetch_next_epoch: bool = False
     auto_workers: bool = False
     """Whether `num_workers` is "auto". Then there is a seed."""
 
@@ -59,6 +64,20 @@ class ExtraOptions:
             raise ValueError(f"fuse_transforms must be True or False; got {self.fuse_transforms!r}")
         if self.fuse_transforms:
             installed.require_vision()
+
+    def check_workers(self, dataset: Any, persistent: bool) -> None:
+        """Raise ValueError if `prefetch_next_epoch` cannot serve a loader with these workers."""
+        if not self.prefetch_next_epoch:
+            return
+        if not hasattr(self.seed, "__index__"):
+            need = "an integer seed, from which the next epoch's order follows. Pass seed=0"
+        elif not persistent:
+            need = "workers that outlast an epoch. Pass num_workers and persistent_workers=True"
+        elif not can_share(dataset):
+            need = "a map-style dataset without a state_dict(). Leave the option out"
+        else:
+            return
+        raise ValueError(f"prefetch_next_epoch=True needs {need}.")
 
     def check_dataset(self, dataset: Any) -> None:
         """Raise ValueError for an option that cannot serve this dataset."""
@@ -139,6 +158,8 @@ class Options:
     num_workers: int
     """With "auto", the number to begin with."""
     prefetch_factor: int
+    prefetch_was_given: bool
+    """Whether the user chose `prefetch_factor`, which then bounds an adaptive window too."""
     persistent_workers: bool
     in_order: bool
     timeout: float
@@ -146,8 +167,6 @@ class Options:
     context: Any
     pin_memory: bool
     pin_memory_device: str
-    reported_length: int | None
-    """What `len()` said of an iterable dataset, if it was asked."""
 
     @classmethod
     def read(cls, loader: torch.utils.data.DataLoader[Any], extra: ExtraOptions) -> "Options":
@@ -180,6 +199,8 @@ class Options:
             generator=loader.generator,
             num_workers=first_worker_count(loader.dataset) if auto else loader.num_workers,
             prefetch_factor=loader.prefetch_factor or (2 if auto else 0),
+            prefetch_was_given=isinstance(loader.prefetch_factor, GivenFactor)
+            or loader.prefetch_factor not in (None, 2),
             persistent_workers=loader.persistent_workers,
             in_order=loader.in_order,
             timeout=loader.timeout,
@@ -187,12 +208,11 @@ class Options:
             context=loader.multiprocessing_context or torch.multiprocessing,
             pin_memory=bool(loader.pin_memory),
             pin_memory_device=str(loader.pin_memory_device or ""),
-            reported_length=torch_private.reported_length(loader),
         )
 
     @property
-    def shares_batches(self) -> bool:
-        """Whether workers fill each batch together, instead of taking turns as torch's do."""
+    def any_worker(self) -> bool:
+        """Whether any free worker takes the next batch, instead of taking turns as torch's do."""
         fetch = self.fetch
         free = fetch.seeded or fetch.concurrency > 1
         return bool(self.num_workers) and free and can_share(fetch.dataset)
@@ -216,6 +236,8 @@ class Options:
         self.extra.check_dataset(self.fetch.dataset)
         if self.extra.fuse_transforms:
             load_kernel()  # once, before any worker starts
+        persistent = self.persistent_workers and self.num_workers > 0
+        self.extra.check_workers(self.fetch.dataset, persistent)
         if self.num_workers == 0 and self.timeout != 0 and self.fetch.concurrency == 1:
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         if self.num_workers > 0 and not self.prefetch_factor:

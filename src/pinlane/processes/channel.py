@@ -9,10 +9,12 @@ import os
 import socket
 import struct
 import sys
+import time
 from collections import deque
 
 _HEADER = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
+_RETRY_SECONDS = 0.002
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(64)
 _BUFFER_BYTES = 1 << 18  # about Linux's default; macOS gives a local socket 8 KiB
@@ -59,7 +61,8 @@ class ParentEnd:
     def send(self, message: bytes, descriptor: int | None = None) -> None:
         """Queue a message, and send as much as the socket takes now."""
         self.outbox.append((_HEADER.pack(len(message)) + message, descriptor))
-        self.flush()
+        if len(self.outbox) == 1:
+            self.flush()
 
     def flush(self) -> None:
         """Send as much of the outbox as the socket takes now."""
@@ -75,6 +78,10 @@ class ParentEnd:
             except OSError as error:
                 if _peer_has_closed(error):  # reading will find out why
                     self.outbox.clear()
+                elif error.errno == errno.ETOOMANYREFS:
+                    # Linux limits the descriptors that all of a user's processes have on their way.
+                    # No event says when there is room again.
+                    time.sleep(_RETRY_SECONDS)
                 elif error.errno != errno.EMSGSIZE:  # macOS: no room yet for the descriptor
                     raise
                 return

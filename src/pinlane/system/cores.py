@@ -1,5 +1,6 @@
 """How many cores this process can count on, and how many of them are idle."""
 
+import math
 import os
 import sys
 import time
@@ -40,9 +41,21 @@ def local_ranks() -> int:
 
 
 def share() -> float:
-    """This rank's cores: its part of the machine or container, and no more than its affinity."""
-    whole = min(os.cpu_count() or 1, limits.cgroup_cores() or float("inf"))
-    return min(limits.usable_cores(), whole / local_ranks())
+    """This rank's cores: its part of the job's, and no more than its own affinity."""
+    ranks = local_ranks()
+    whole = min(_launchers_cores() if ranks > 1 else math.inf, limits.cgroup_cores() or math.inf)
+    return min(limits.usable_cores(), whole / ranks)
+
+
+def _launchers_cores() -> int:
+    """The cores that all ranks on this host have between them.
+
+    A rank's own affinity may be its part or the job's whole cpuset. Its launcher's is the whole.
+    """
+    try:
+        return max(len(os.sched_getaffinity(os.getppid())), limits.usable_cores())
+    except (AttributeError, OSError):  # only Linux has affinities
+        return os.cpu_count() or 1
 
 
 class SpareCores:
@@ -58,16 +71,21 @@ class SpareCores:
     def read(self) -> float:
         """The average since it was last measured; zero until there is a measurement."""
         if time.monotonic() - self._last[0] >= _FRESH_SECONDS:
-            last, self._last = self._last, self._counters()
-            seconds, idle, used = (new - old for new, old in zip(self._last, last, strict=True))
-            self._spare = max(min(idle / seconds, self._share - used / seconds), 0.0)
+            last = self._last
+            self._last = self._counters()
+            seconds, idle, total, used = (a - b for a, b in zip(self._last, last, strict=True))
+            spare = self._share - used / seconds
+            if total > 0:  # some sandboxes, such as gVisor, report only zeros
+                spare = min(spare, idle / seconds)
+            self._spare = max(spare, 0.0)
         return self._spare
 
-    def _counters(self) -> tuple[float, float, float]:
+    def _counters(self) -> tuple[float, float, float, float]:
+        """The clock, the cores' idle and total time, and this rank's CPU time."""
         times = psutil.cpu_times(percpu=True)
-        if hasattr(os, "sched_getaffinity") and max(allowed := os.sched_getaffinity(0)) < len(
-            times
-        ):
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {len(times)}
+        if max(allowed) < len(times):
             times = [times[core] for core in allowed]
         idle = sum(core.idle + getattr(core, "iowait", 0.0) for core in times)
-        return time.monotonic(), idle, self._worker_seconds() + time.process_time()
+        used = self._worker_seconds() + time.process_time()
+        return time.monotonic(), idle, sum(map(sum, times)), used

@@ -31,8 +31,6 @@ class Slot:
         self.address = self.nbytes = self.used = 0
         self.registration: Handle | None = None
         """Set while the mapping is pinned."""
-        self.discarded = False
-        """Whether a worker may still write to it, so that it must not even be lent."""
         self.retiring = False
         """Whether its present use is its last."""
         self.forks_when_lent: int | None = None
@@ -58,7 +56,3 @@ class Grant(Finalizer):
 
     __slots__ = ("slot",)
     slot: Slot
-
-    def discard(self) -> None:
-        """Never lend or reuse the slot, because a worker may still write to it."""
-        self.slot.discarded = True

@@ -257,7 +257,7 @@ class SlotPool:
                 elif slot.used < 0 and self._streams:  # never filled, as after a `break`
                     self._streams.end_epoch()
                 slot.state, slot.stream, slot.used = SlotState.FREE, None, 0
-                if slot.discarded or slot.retiring or slot.id not in self.reusable:
+                if slot.retiring or slot.id not in self.reusable:
                     self._retire(slot)
                 else:
                     self._free += [slot]

@@ -18,7 +18,10 @@ OPTIONS = {
     "lent": {},
     "current_stream": {"fence": "current_stream"},
     "device": {"device": "sim"},
+    "seed": {"seed": 0, "prefetch_next_epoch": True},
+    "concurrency": {"concurrency": 2},
     "no workers": {"num_workers": 0, "persistent_workers": False},
+    "threads": {"num_workers": 0, "persistent_workers": False, "concurrency": 2},
 }
 
 

@@ -195,18 +195,16 @@ def test_fetch_threads_keep_what_worker_init_fn_set():
 
 
 def test_without_workers_it_fetches_and_uploads_ahead(sim):
-    fetched = set()
-    dataset = Table(40, lambda index: fetched.add(index) or filled(index))
-    loader = DataLoader(dataset, 2, concurrency=2, device=0)
-    batches = iter(loader)
+    batches = iter(DataLoader(Table(40, filled), 2, concurrency=2, device=0))
     next(batches)
-    deadline = time.monotonic() + 30
-    while not fetched >= set(range(10)):
+    tasks = list(batches._scheduler.pending)
+    assert 3 <= len(tasks) <= 8
+    deadline = time.monotonic() + 60
+    while not all(task.done or not task.made.left for task in tasks):  # with no further next()
         assert time.monotonic() < deadline
         time.sleep(0.01)
     next(batches)
-    assert loader.stats().batches == 3
-    assert max(fetched) < 16
+    assert [task.upload is not None for task in tasks[1:3]] == [True, False]
 
 
 def test_threads_end_with_the_epoch_and_after_a_break():

@@ -71,6 +71,12 @@ class _OrAuto(click.ParamType):
     metavar="N|auto",
     help="Workers for each loader. auto finds the number, and implies --seed auto.",
 )
+@click.option(
+    "--prefetch-next-epoch",
+    is_flag=True,
+    help="Let persistent workers begin the next epoch early. It needs --seed N, and is your "
+    "promise that the data does not change between epochs.",
+)
 @click.option("--persistent-workers", is_flag=True, help="Keep the workers between epochs.")
 @click.option(
     "--prefetch-factor",

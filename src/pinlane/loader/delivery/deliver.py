@@ -56,7 +56,8 @@ class Delivery:
         self.options = options
         self._recorder = recorder
         self._policy = policy = LendingPolicy(hooks, pin, options.uploads, options.current_stream)
-        self.lends = policy.allowed
+        self.copies = False
+        """Whether the latest batch from a worker had to take the one-copy route."""
         self._waits = BoundedWaits(recorder, options.uploads or options.current_stream)
         self.host_buffers = HostBuffers(
             hooks if pin else None, recorder, self._waits, hooks if policy.fenced else None
@@ -135,7 +136,7 @@ class Delivery:
         host_buffers.next_batch()
         payload, copying = slot_batch.payload(), None
         arrays: list[Any] = [None] * layout.arrays
-        if self._policy.lends(slot, layout.nbytes, bool(layout.large)) and self._pin(slot):
+        if self._policy.lends(layout.nbytes, bool(layout.large)) and self._pin(slot):
             lent = layout.regions if self.options.uploads else layout.large
             if layout.small and not self.options.uploads:
                 unpacking.copy_out(slot_batch.grant, self._place(layout.small, arrays))
@@ -154,6 +155,7 @@ class Delivery:
                 if "cannot schedule" not in str(error):  # as it says once the main thread has ended
                     raise
                 unpacking.copy_out(slot_batch.grant, copies)
+        self.copies = self._policy.is_blocked
         return Unpacked(payload, arrays, slot_batch.pins_itself, host_buffers.refused, copying)
 
     def batch(self, unpacked: Unpacked) -> Any:

@@ -3,7 +3,6 @@
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
 from pinlane.system import mappings
-from pinlane.transport.slot import Slot
 
 RETRY_BATCHES = 64  # a refusal empties every cache, so the next try waits
 MAX_MAPPINGS = 8192  # each lent slot is one, and Linux allows a process 65,530
@@ -35,6 +34,8 @@ class LendingPolicy:
         """Whether torch's pinned pool can take over while the device is behind."""
         self.has_workers = False
         """Set once a worker has been given a slot."""
+        self.is_blocked = False
+        """Whether the latest batch could not have been lent, whatever its size."""
         self.device_is_behind = False
         """Set while fences pile up, and batches can go to torch's pool instead."""
         self._hooks, self._uploads = hooks, uploads
@@ -56,15 +57,15 @@ class LendingPolicy:
         reason = self._latest if self._has_decided else self._obstacle()
         return _LENT if reason is None else f"copied: {reason}."
 
-    def lends(self, slot: Slot, nbytes: int, has_large_arrays: bool) -> bool:
-        """Whether to lend the batch in this slot. Called once for each batch."""
-        if (reason := self._obstacle()) is not None:
+    def lends(self, nbytes: int, has_large_arrays: bool) -> bool:
+        """Whether to lend a batch. Called once for each batch."""
+        reason = self._obstacle()
+        self.is_blocked = reason is not None
+        if self.is_blocked:
             self._retry_in -= 1
         # An upload gives the slot back by itself, so there a tiny batch is worth one too.
         elif not (has_large_arrays or (self._uploads and nbytes)):
             reason = "the batches are too small to be worth a slot each"
-        elif slot.discarded:
-            reason = "a worker kept a view of the batch, and could still write to it"
         elif len(mappings.live) >= MAX_MAPPINGS:
             reason = f"the program keeps {MAX_MAPPINGS} batches, and each lent one is a mapping"
         self._has_decided, self._latest = True, reason

@@ -55,7 +55,7 @@ class WorkerEpoch(NamedTuple):
 
 def dataset_copies(options: Options) -> int:
     """How many positions in the dataset an epoch has."""
-    return 1 if options.shares_batches else max(options.num_workers, 1)
+    return 1 if options.any_worker else max(options.num_workers, 1)
 
 
 class Epochs:

@@ -24,7 +24,7 @@ class ReportOptions(NamedTuple):
 
     @classmethod
     def of(cls, options: Options) -> "ReportOptions":
-        track_rng = options.extra.track_rng and not options.shares_batches
+        track_rng = options.extra.track_rng and not options.any_worker
         return cls(track_rng, options.extra.snapshot_every_n_steps, options.num_workers)
 
 

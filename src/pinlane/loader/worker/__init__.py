@@ -1,1 +1,1 @@
-"""Worker processes: their loop, the trainer's handle on them, and the messages between."""
+"""What runs in a worker, and the messages between it and the trainer."""

@@ -1,164 +1,123 @@
-"""A worker's loop: take a request, fill its slot, reply."""
+"""The one loop of every worker: take a request, make the batch in its slot, reply."""
 
-import dataclasses
+import contextlib
 import functools
+import os
+import pickle
+import select
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch.utils.data import IterDataPipe, MapDataPipe, default_collate
-from torch.utils.data.graph_settings import apply_sharding
-
-from pinlane.loader.collate.custom import CustomCollate
-from pinlane.loader.collate.default import Collator
-from pinlane.loader.collate.errors import note, short
-from pinlane.loader.delivery.batch_format import PackedBatch
-from pinlane.loader.delivery.packing import Packer
-from pinlane.loader.fetch.fetcher import END, Fetcher
-from pinlane.loader.options import FetchOptions
-from pinlane.loader.resume.epoch import World
-from pinlane.loader.resume.in_worker import Reporter, ReportOptions
-from pinlane.loader.resume.position import WorkerPosition
-from pinlane.loader.sampling.seeds import Seeds
-from pinlane.loader.worker import messages
-from pinlane.loader.worker.messages import BeginEpoch, FetchBatch, Reply
+from pinlane.loader.fetch.concurrency import ConcurrentReader, Reading
+from pinlane.loader.sampling.seeds import Seeds, fingerprint
+from pinlane.loader.worker.maker import BatchMaker, WorkerJob, WorkerStart
+from pinlane.loader.worker.messages import STARTED, FetchBatch, Reply, unpack_indices
 from pinlane.processes.channel import WorkerEnd
 from pinlane.processes.exceptions import Failure
-from pinlane.system import torch_private
-from pinlane.system.mappings import keep_freed_memory
-from pinlane.transport.writer import SlotWriter
 
 
-class WorkerStart(NamedTuple):
-    """What differs between the workers of a pool."""
-
-    id: int
-    position: WorkerPosition
-
-
-@dataclass(frozen=True)
-class WorkerJob:
-    """What all workers of a pool are started with. Calling it runs one of them."""
-
-    fetch: FetchOptions
-    init_fn: Callable[[int], None] | None
-    num_workers: int
-    world: World
-    reports: ReportOptions
-    epoch: BeginEpoch
-    """The epoch that a new worker joins."""
-
-    def __call__(self, channel: WorkerEnd, start: WorkerStart) -> None:
-        maker = BatchMaker(self, start)
-        try:
-            while True:
-                request = messages.decode_request(channel.receive())
-                if isinstance(request, BeginEpoch):
-                    reply = maker.begin_epoch(request)
-                else:
-                    maker.learn_slots(request, channel)
-                    reply = maker.make_batch(request)
-                channel.send(messages.encode_reply(reply))
-        finally:
-            maker.fetcher.close()
+def serve(job: WorkerJob, channel: WorkerEnd, start: WorkerStart) -> None:
+    """Run a worker until the trainer closes the channel, which raises EOFError."""
+    maker = BatchMaker(job, start)
+    try:
+        WorkerLoop(job, channel, maker).run()
+    finally:
+        maker.fetcher.close()
 
 
-class BatchMaker:
-    """Sets a worker up as torch would, and answers its requests."""
+class WorkerLoop:
+    """Answers requests in order; with `concurrency`, in the order in which their samples come."""
 
-    def __init__(self, job: WorkerJob, start: WorkerStart) -> None:
-        self._job, self._id = job, start.id
-        self.writer = SlotWriter()
-        self._packer = Packer(self.writer, job.fetch.pinned)
-        self._custom = CustomCollate(job.fetch.collate_fn, self.writer)
-        if job.fetch.collate_fn is default_collate:
-            collator = Collator(self._custom.in_slot, self._packer.sink, in_worker=True)
-            self.fetcher = Fetcher(job.fetch, collator)
-        else:
-            fetch = dataclasses.replace(job.fetch, collate_fn=self._custom)
-            self.fetcher = Fetcher(fetch, Collator(None, None, in_worker=True))
-        self._reporter = Reporter(self.fetcher, start.id, job.reports)
-        self.broken: Failure | None = None
-        """Set when the worker could not start. Every batch then gets this error."""
-        self._set_up(start.position)
+    def __init__(self, job: WorkerJob, channel: WorkerEnd, maker: BatchMaker) -> None:
+        self._job = job
+        self._channel = channel
+        self._maker = maker
+        self._reader: ConcurrentReader | None = None
+        self._readings: dict[Reading, tuple[FetchBatch, Any]] = {}
+        self._woken = -1
+        self._generators = fingerprint() if job.watches_draws else None
 
-    def _set_up(self, position: WorkerPosition) -> None:
-        keep_freed_memory()
-        torch.set_num_threads(1)
-        try:
-            self._set_worker_info(self._job.epoch)
-            self._reporter.start(self._job.epoch, position, self._init)
-        except Exception as error:
-            note(error, "While starting the worker, before any index was fetched.")
-            self.broken = Failure.of(error, self._id)
+    def run(self) -> None:
+        channel = self._channel
+        maker = self._maker
+        self._send(Reply(STARTED, failure=maker.broken))
+        while True:
+            self._finish_readings(until_request=True)
+            request = pickle.loads(channel.receive())
+            if type(request) is tuple:
+                self._fetch(tuple.__new__(FetchBatch, request))
+            else:
+                self._finish_readings(until_request=False)  # they belong to the last epoch
+                self._send(maker.begin_epoch(request))
+                self._generators = self._generators and fingerprint()
 
-    def _init(self) -> None:
-        job, dataset = self._job, self._job.fetch.dataset
-        if isinstance(dataset, IterDataPipe | MapDataPipe):
-            size, rank = job.world
-            apply_sharding(dataset, job.num_workers * size, self._id * size + rank)
-        if job.init_fn is not None:
-            job.init_fn(self._id)
+    def _send(self, reply: Reply) -> None:
+        self._channel.send(pickle.dumps(tuple(reply), 5))
 
-    def _set_worker_info(self, epoch: BeginEpoch) -> None:
-        job, dataset, number = self._job, self._job.fetch.dataset, self._id
-        torch_private.set_worker_info(
-            id=number, num_workers=job.num_workers, seed=epoch.base_seed + number, dataset=dataset
-        )
-
-    def begin_epoch(self, request: BeginEpoch) -> Reply:
-        """The reply has the state that the dataset takes into the new epoch."""
-        if self.broken is not None:
-            return Reply()
-        try:
-            self._set_worker_info(request)
-            return Reply(dataset_state=self._reporter.begin_again(request))
-        except Exception as error:
-            note(error, "While starting an epoch, before any index was fetched.")
-            self.broken = Failure.of(error, self._id)
-            return Reply()
-
-    def learn_slots(self, request: FetchBatch, channel: WorkerEnd) -> None:
+    def _fetch(self, request: FetchBatch) -> None:
+        """Make the batch, or with `concurrency` begin to read its samples."""
+        maker = self._maker
         if request.live_slots is not None:
-            self.writer.keep_only(request.live_slots)
+            maker.writer.keep_only(request.live_slots)
         if request.brings_descriptor:
-            self.writer.learn(request.slot, channel.descriptor())
-
-    def make_batch(self, request: FetchBatch) -> Reply:
-        if self.broken is not None:
-            return Reply(failure=self.broken)
+            maker.writer.learn(request.slot, self._channel.descriptor())
+        if maker.broken is not None:
+            self._send(Reply(request.serial, failure=maker.broken))
+            return
+        seeds = tuple.__new__(Seeds, request.seeds)
         try:
-            indices = messages.unpack_indices(request.indices)
+            indices = unpack_indices(request.indices)
+            if self._job.fetch.concurrency > 1:
+                indices = indices if self._job.fetch.batched else (indices,)
+                self._readings[self._concurrent_reader().start(indices, seeds)] = request, indices
+                return
         except Exception as error:
-            return Reply(failure=Failure.of(error, self._id))
-        make = functools.partial(self.fetcher.batch, indices, Seeds(*request.seeds))
-        return self.fill(request.slot, request.slot_bytes, indices, make)
+            self._send(Reply(request.serial, failure=Failure.of(error, maker.id)))
+            return
+        make = functools.partial(maker.fetcher.batch, indices, seeds)
+        self._send(maker.fill(request, indices, make))
 
-    def fill(self, slot: int, slot_bytes: int, indices: Any, make: Callable[[], Any]) -> Reply:
-        """Put the batch that `make` gives for these indices in a slot."""
-        self.writer.begin(slot, slot_bytes)
-        packed = failure = skipped = None
-        try:
-            packed = self._pack(make(), indices)
-            if self.fetcher.skipped:
-                skipped = [(at, Failure.of(error, self._id)) for at, error in self.fetcher.skipped]
-                self.fetcher.skipped.clear()  # the errors refer to this very list
-        except Exception as error:
-            failure = Failure.of(error, self._id)
-        self._packer.clear(sent=packed is not None)
-        kept = self.writer.end()
-        if packed is not None:
-            self._custom.adapt(self._packer.copied_bytes, self._packer.placed_bytes, kept)
-        ended = packed is None and failure is None
-        report = self._reporter.after_batch(ended)
-        return Reply(packed, failure, ended, report, skipped, self.fetcher.timing)
+    def _concurrent_reader(self) -> ConcurrentReader:
+        if self._reader is None:
+            woken, waker = os.pipe()
+            os.set_blocking(waker, False)
+            self._woken = woken
+            self._reader = ConcurrentReader(
+                self._maker.fetcher.reader, self._job.fetch.concurrency, _waking(waker)
+            )
+        return self._reader
 
-    def _pack(self, batch: Any, indices: Any) -> PackedBatch | None:
-        """None when an iterable dataset has run out."""
-        try:
-            return None if batch is END else self._packer.pack(batch)
-        except Exception as error:
-            if not self._job.fetch.iterable:
-                note(error, f"While sending the dataset's indices {short(indices)}.")
-            raise
+    def _finish_readings(self, *, until_request: bool) -> None:
+        """Collate batches as their samples come, until none is left or there is a request."""
+        while self._readings and not (until_request and self._channel.has_message()):
+            if done := next((reading for reading in self._readings if not reading.left), None):
+                self._collate(done, *self._readings.pop(done))
+            poll = select.poll()
+            poll.register(self._woken, select.POLLIN)
+            if until_request:
+                poll.register(self._channel.fileno(), select.POLLIN)
+            for descriptor, _ in poll.poll(0 if done else None):
+                if descriptor != self._woken:
+                    return
+                os.read(descriptor, 4096)
+
+    def _collate(self, reading: Reading, request: FetchBatch, indices: Any) -> None:
+        fetcher = self._maker.fetcher
+        drew = self._generators is not None and fingerprint() != self._generators
+        seeds = Seeds(*request.seeds)
+        reply = self._maker.fill(
+            request, indices, lambda: fetcher.collate(reading.result(), indices, seeds)
+        )
+        if drew:
+            self._generators = None  # once is enough
+        elif self._generators is not None and not fetcher.by_default:
+            self._generators = fingerprint()  # a `collate_fn` may draw
+        self._send(reply._replace(drew_globally=drew))
+
+
+def _waking(descriptor: int) -> Callable[[], None]:
+    def wake() -> None:
+        with contextlib.suppress(BlockingIOError):  # a full pipe wakes the loop as well
+            os.write(descriptor, b"!")
+
+    return wake

@@ -1,6 +1,8 @@
 """What the trainer and a worker say to each other.
 
-Records travel as plain tuples, which pickle several times faster than named ones.
+A request is a `WorkerEpoch`, which begins an epoch in a running worker, or the fields of a
+`FetchBatch`. Those and the fields of a `Reply` travel as plain tuples, which pickle several times
+faster than named ones.
 """
 
 import io
@@ -9,19 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pinlane.loader.delivery.batch_format import PackedBatch
-from pinlane.loader.resume.epoch import WorkerEpoch
-from pinlane.loader.stats import Timing
 from pinlane.processes.exceptions import Failure
 
-
-class BeginEpoch(WorkerEpoch):
-    """A request: begin an epoch in a persistent worker."""
+STARTED = -1
+"""The serial number of a worker's first message."""
+EPOCH_BEGUN = -2
+"""The serial number of the answer to a `WorkerEpoch`."""
 
 
 class FetchBatch(NamedTuple):
     """A request: make a batch in a slot."""
 
+    serial: int
     indices: list[int] | bytes
     """From `pack_indices`."""
     seeds: tuple[int, ...]
@@ -33,40 +34,21 @@ class FetchBatch(NamedTuple):
     """The slots that the worker should keep, if some have been retired since the last request."""
 
 
-Request = BeginEpoch | FetchBatch
-_REQUESTS: tuple[type[Request], ...] = (FetchBatch, BeginEpoch)
-
-
 class Reply(NamedTuple):
-    """The answer to a request. That to `FetchBatch` has a batch, has a failure or says `ended`."""
+    """The answer to a request. With neither a batch nor a failure, the dataset has run out."""
 
-    batch: PackedBatch | None = None
+    serial: int
+    batch: tuple[Any, ...] | None = None
+    """The fields of a `PackedBatch`."""
+    timing: tuple[Any, ...] = ()
+    """The fields of a `Timing`."""
     failure: Failure | None = None
-    ended: bool = False
-    """Whether the worker's iterable dataset has run out."""
-    dataset_state: bytes | None = None
+    report: bytes | None = None
+    """Where the worker stands in the dataset, from its `Reporter`."""
     skipped: list[tuple[int, Failure]] | None = None
     """The place and the error of each sample that the batch left out."""
-    timing: Timing = Timing()
-
-
-def encode_request(request: Request) -> bytes:
-    return pickle.dumps((_REQUESTS.index(type(request)), *request), 5)
-
-
-def decode_request(message: bytearray) -> Request:
-    kind, *fields = pickle.loads(message)
-    request: Request = _REQUESTS[kind](*fields)
-    return request
-
-
-def encode_reply(reply: Reply) -> bytes:
-    return pickle.dumps((reply.batch and tuple(reply.batch), tuple(reply.timing), *reply[1:5]), 5)
-
-
-def decode_reply(message: bytes | bytearray) -> Reply:
-    batch, timing, *rest = pickle.loads(message)
-    return Reply._make((batch and PackedBatch._make(batch), *rest, Timing._make(timing)))
+    drew_globally: bool = False
+    """Whether concurrent fetches have drawn from a global random generator."""
 
 
 def pack_indices(indices: Any) -> list[int] | bytes:

@@ -1,13 +1,12 @@
-"""The arithmetic of `num_workers="auto"` and of splitting, on a model of a machine."""
+"""The arithmetic of `num_workers="auto"`, on a model of a machine."""
 
 import os
+import time
+from collections import namedtuple
 
 import pytest
 
-from pinlane.loader.options import FetchOptions
-from pinlane.loader.sharing.messages import Report
-from pinlane.loader.sharing.scaling import Interval, Scaler
-from pinlane.loader.sharing.splitting import Splitter
+from pinlane.loader.scheduling.scaling import Interval, Scaler
 from pinlane.system import cores, limits
 
 
@@ -22,7 +21,11 @@ def counts(*, cpu, sleep=0.0, step=0.001, machine=16, most_speed=1e9, first=2, l
         supply = min(count / (cpu + sleep), machine / cpu, most_speed) * (luck or {}).get(second, 1)
         speed = min(supply, 1 / step)
         work = count * speed / supply
-        interval = Interval(1.0, speed, 1 - speed * step, work, speed * cpu, machine - speed * cpu)
+        used = speed * cpu
+        queued = (
+            max(work - speed * (cpu + sleep), 0) if count * cpu / (cpu + sleep) > machine else 0
+        )
+        interval = Interval(1.0, speed, 1 - speed * step, work, used, queued, machine - used)
         history.append(scaler.choose(count, interval))
     return history
 
@@ -38,7 +41,7 @@ def test_sleeping_workers_may_outnumber_the_cores():
 
 @pytest.mark.parametrize(("cpu", "expected"), [(0.01, 4), (1.9, 2)])
 def test_only_sleeping_workers_are_added_on_a_host_with_no_idle_core(cpu, expected):
-    assert Scaler(2).choose(2, Interval(1.0, 20, 0.9, 2.0, cpu, spare_cores=0.0)) == expected
+    assert Scaler(2).choose(2, Interval(1.0, 20, 0.9, 2.0, cpu, 0.0, spare_cores=0.0)) == expected
 
 
 @pytest.mark.parametrize("first", [1, 16])
@@ -60,7 +63,7 @@ def test_one_slow_or_fast_interval_does_not_keep_out_workers_that_help(second, f
 
 
 def test_the_share_of_cores_heeds_affinity_quota_and_other_ranks(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)))  # the launcher's
     monkeypatch.setattr(limits, "usable_cores", lambda: 32)
     monkeypatch.setattr(limits, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(limits, "_OWN_CGROUPS", tmp_path / "own")
@@ -80,21 +83,33 @@ def test_the_share_of_cores_heeds_affinity_quota_and_other_ranks(monkeypatch, tm
     assert cores.share() == 1
 
 
-@pytest.mark.parametrize(
-    ("seconds", "overhead", "workers", "pieces"),
-    [
-        (0.03, 1e-4, 8, 32),
-        (0.01, 1e-4, 8, 16),
-        (1e-3, 1e-5, 8, 8),
-        (1e-5, 0, 8, 1),
-        (1e-3, 1e-3, 8, 1),
-        (0.01, 0, 1, 1),
-    ],
-)
-def test_only_samples_that_cost_much_more_than_passing_them_on_are_split(
-    seconds, overhead, workers, pieces
+@pytest.mark.parametrize(("launcher", "expected"), [(16, 4), (64, 16)])
+def test_ranks_that_share_a_cpuset_divide_it_and_pinned_ranks_do_not(
+    monkeypatch, launcher, expected
 ):
-    splitter = Splitter(FetchOptions(range(9), list, False, True, False, 32, seeded=True))
-    splitter.split(32, workers)
-    splitter.observe(32 * seconds, 32, Report(0, overhead=overhead))
-    assert splitter.split(32, workers)[0] == pieces
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(launcher if pid else 16)))
+    monkeypatch.setattr(limits, "cgroup_cores", lambda: None)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert cores.share() == expected
+
+
+def test_cores_count_as_spare_where_the_kernel_reports_only_zeros(monkeypatch):
+    times = [namedtuple("Times", "user idle")(0.0, 0.0)] * 1024
+    monkeypatch.setattr(cores.psutil, "cpu_times", lambda percpu: times)
+    monkeypatch.setattr(cores, "share", lambda: 8)
+    spare = cores.SpareCores(lambda: 0.0)
+    time.sleep(0.15)
+    assert spare.read() > 4
+
+
+def test_workers_that_only_queue_for_cores_are_given_back():
+    assert counts(cpu=0.1, machine=2, first=16)[-1] <= 4
+
+
+@pytest.mark.parametrize("wait", [0.0, 0.03, 0.3])
+def test_idle_workers_are_given_back_although_the_trainer_waits_a_little(wait):
+    scaler, count = Scaler(16), 16
+    for _ in range(3):
+        count = scaler.choose(count, Interval(1.0, 100, wait, 1.5, 0.1, 0.0, 15.0))
+    assert count <= 3

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 WORKERS_PER_CORE = 8  # beyond this, threads serve better than processes
 MAX_WORKERS = 64
-_WAITS, _KEEPS_UP = 0.04, 0.02  # shares of the trainer's time
+_WAITS = 0.04  # of the trainer's time
 _ASLEEP = 0.1  # of a core
 _MARGIN = 1.25
 _FIRST_PAUSE = 4  # intervals
@@ -19,11 +19,13 @@ class Interval(NamedTuple):
     seconds: float
     batches: int
     wait: float
-    """The trainer's, inside `next()`."""
+    """For how long the trainer was blocked, waiting for workers."""
     work: float
     """For how long workers were occupied, summed over them."""
     cpu: float
-    """For how much of that they ran on a core, or waited for one."""
+    """For how much of that they ran on a core."""
+    queued: float
+    """For how much of it they waited for a core."""
     spare_cores: float
 
 
@@ -34,15 +36,18 @@ class Scaler:
         """`cores` is this rank's share of the machine."""
         self._most = min(max(int(WORKERS_PER_CORE * cores), 1), MAX_WORKERS)
         self._before: tuple[int, float] | None = None  # the count and speed before a growth
-        self._paused, self._pause = 0, _FIRST_PAUSE
-        self._needed: list[int] = []
+        self._paused = 0  # intervals left in which no growth is tried
+        self._pause = _FIRST_PAUSE
+        self._enough: list[int] = []  # lower counts that would have done in the last intervals
         self._count = 0
         self._recent: collections.deque[Interval] = collections.deque(maxlen=_JUDGED_OVER)
 
     def choose(self, count: int, interval: Interval) -> int:
         """The number of workers for the next interval."""
-        seconds, _, wait, work, cpu, spare_cores = interval
-        speed, before, self._before = self._speed(count, interval), self._before, None
+        seconds, _, wait, work, cpu, queued, spare_cores = interval
+        speed = self._speed(count, interval)
+        before = self._before
+        self._before = None
         self._paused -= 1
         if before and count > before[0] and wait > _WAITS * seconds:
             # A growth that has not ended the waiting must give a fifth of what it promised.
@@ -51,19 +56,22 @@ class Scaler:
                 if len(self._recent) < _JUDGED_OVER:
                     self._before = before
                     return count
-                self._paused, self._pause = self._pause, 4 * self._pause
+                self._paused = self._pause
+                self._pause *= 4
                 return before[0]
-        needed = math.ceil(_MARGIN * work / max(seconds - wait, 1e-3 * seconds))
-        if wait < _KEEPS_UP * seconds:
-            self._needed.append(max(needed, 1))
-            if len(self._needed) < 3:
-                return count
-            needed, self._needed = max(self._needed), []
-            return min(needed, count)
-        self._needed = []
-        if wait < _WAITS * seconds or self._paused > 0:
+        # Time spent waiting for a core is no reason to keep a worker.
+        useful = max(work - queued, 0.0)
+        needed = math.ceil(_MARGIN * useful / max(seconds - wait, 1e-3 * seconds))
+        # If the trainer waits although workers idle, then their number is not what it waits for.
+        enough = needed if wait < _WAITS * seconds else math.ceil(2 * useful / seconds)
+        self._enough = [*self._enough, max(enough, 1)] if enough < count else []
+        if len(self._enough) >= 3:
+            count = max(self._enough)
+            self._enough = []
             return count
-        cores_each = cpu / max(work, 1e-9)
+        if wait < _WAITS * seconds or enough < count or self._paused > 0:
+            return count
+        cores_each = (cpu + queued) / max(work, 1e-9)
         room = int(spare_cores / max(cores_each, 0.01) + 0.4) if spare_cores > 0.3 else 0
         if cores_each < _ASLEEP:  # these may help even on a busy host, and are given back if not
             room = count

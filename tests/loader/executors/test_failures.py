@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import errno
+import functools
+import gc
 import mmap
 import multiprocessing
 import os
@@ -19,9 +21,19 @@ import pytest
 import torch
 
 from pinlane import DataLoader, WorkerError
-from pinlane.loader import parallel
+from pinlane.loader.executors.processes import ProcessExecutor
+from pinlane.loader.scheduling import recovery
 from tests.loader.datasets import Bundle, ResumableStream, Stream, Table, filled, noise, seed_all
 from tests.support import ROOT, assert_same, children, descriptors
+
+WORKERS = {
+    "turns": {"num_workers": 2},
+    "seed": {"num_workers": 2, "seed": 0},
+    "concurrency": {"num_workers": 2, "concurrency": 2},
+}
+EXECUTORS = {"inline": {}, "threads": {"concurrency": 2}} | WORKERS
+with_workers = pytest.mark.parametrize("options", WORKERS.values(), ids=WORKERS)
+on_every_executor = pytest.mark.parametrize("options", EXECUTORS.values(), ids=EXECUTORS)
 
 
 def failing(action, at=5, otherwise=lambda index: index):
@@ -68,6 +80,15 @@ def test_exception_keeps_its_type_and_attributes_and_iteration_goes_on(error, at
     assert [batch.tolist() for batch in batches] == [[8, 9, 10, 11]]
 
 
+@on_every_executor
+def test_an_error_comes_at_its_batchs_turn_and_the_epoch_goes_on(options):
+    batches = iter(DataLoader(Table(12, failing(raising(KeyError("label")))), 4, **options))
+    assert next(batches).tolist() == [0, 1, 2, 3]
+    with pytest.raises(KeyError, match="index 5"):
+        next(batches)
+    assert [batch.tolist() for batch in batches] == [[8, 9, 10, 11]]
+
+
 def test_exception_of_a_local_class_arrives_as_its_nearest_base():
     class Local(LookupError):
         pass
@@ -76,29 +97,32 @@ def test_exception_of_a_local_class_arrives_as_its_nearest_base():
         list(DataLoader(Table(9, failing(raising(Local("x")))), num_workers=1))
 
 
-def test_exceptions_in_collate_and_in_worker_init():
+@with_workers
+def test_exceptions_in_collate_and_in_worker_init(options):
     with pytest.raises(TwoArguments, match=r"collating the dataset's indices \[0, 1\]"):
-        list(DataLoader(range(4), 2, num_workers=1, collate_fn=raising(TwoArguments("a", 1))))
+        list(DataLoader(range(4), 2, collate_fn=raising(TwoArguments("a", 1)), **options))
     with pytest.raises(TwoArguments, match=r"(?s)worker process 0.*starting the worker"):
-        list(DataLoader(range(4), num_workers=1, worker_init_fn=raising(TwoArguments("a", 1))))
+        list(DataLoader(range(4), worker_init_fn=raising(TwoArguments("a", 1)), **options))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_stop_iteration_is_an_error_and_never_a_short_epoch(workers):
-    with pytest.raises(WorkerError, match=r"StopIteration.*index 5"):
-        list(DataLoader(Table(9, failing(raising(StopIteration()))), 2, num_workers=workers))
-    with pytest.raises(WorkerError, match=r"StopIteration.*collating"):
-        list(DataLoader(Stream(4), num_workers=workers, collate_fn=raising(StopIteration())))
+@on_every_executor
+def test_stop_iteration_is_an_error_and_never_a_short_epoch(options):
+    with pytest.raises(WorkerError, match=r"(?s)StopIteration.*index 5"):
+        list(DataLoader(Table(9, failing(raising(StopIteration()))), 2, **options))
+    dataset = range(4) if "concurrency" in options else Stream(4)
+    with pytest.raises(WorkerError, match=r"(?s)StopIteration.*collating"):
+        list(DataLoader(dataset, collate_fn=raising(StopIteration()), **options))
 
 
-def test_unpicklable_part_is_located():
+@with_workers
+def test_unpicklable_part_is_located(options):
     def collate(samples):
         return {"x": torch.ones(2), "meta": [0, Bundle(threading.Lock(), samples)]}
 
     with pytest.raises(
         WorkerError, match=r"(?s)batch\['meta'\]\[1\]\.data, a lock.*indices \[0, 1\]"
     ):
-        list(DataLoader(range(4), 2, num_workers=1, collate_fn=collate))
+        list(DataLoader(range(4), 2, collate_fn=collate, **options))
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -169,9 +193,10 @@ def kill_with_a_subprocess_left():
         (lambda: os._exit(3), ["exited unexpectedly with exit code 3"]),
     ],
 )
-def test_dead_worker_is_explained(action, parts):
+@with_workers
+def test_dead_worker_is_explained(action, parts, options):
     before, handler = descriptors(), signal.getsignal(signal.SIGCHLD)
-    loader = DataLoader(Table(40, failing(action)), 4, num_workers=2, persistent_workers=True)
+    loader = DataLoader(Table(40, failing(action)), 4, persistent_workers=True, **options)
     batches, seen = iter(loader), []
     with pytest.raises(WorkerError, match=r"^DataLoader worker \(pid \d+\) ") as caught:
         seen.extend(batches)
@@ -186,15 +211,16 @@ def test_dead_worker_is_explained(action, parts):
     assert (descriptors(), signal.getsignal(signal.SIGCHLD)) == (before, handler)
 
 
-def test_timeout_shows_the_stack_and_the_user_may_wait_on():
+@with_workers
+def test_timeout_shows_the_stack_and_the_user_may_wait_on(options):
     release = multiprocessing.Event()
 
     def stuck_here():
         return release.wait() and 0
 
-    batches = iter(DataLoader(Table(3, failing(stuck_here, at=0)), num_workers=1, timeout=1))
+    batches = iter(DataLoader(Table(3, failing(stuck_here, at=0)), timeout=2, **options))
     with pytest.raises(
-        WorkerError, match=r"(?s)^DataLoader timed out after 1 seconds.*\[0\].*in stuck_here"
+        WorkerError, match=r"(?s)^DataLoader timed out after 2 seconds.*\[0\].*in stuck_here"
     ):
         next(batches)
     release.set()
@@ -206,7 +232,7 @@ def test_long_wait_without_a_timeout_warns_once(monkeypatch):
         time.sleep(1.5)
         return 0
 
-    monkeypatch.setattr(parallel, "STALL_SECONDS", 0.6)
+    monkeypatch.setattr(recovery, "STALL_SECONDS", 0.6)
     with pytest.warns(RuntimeWarning, match=r"(?s)waits on.*Worker 0") as seen:
         assert len(list(DataLoader(Table(2, failing(slow_here, at=0)), num_workers=1))) == 2
     assert [w.category for w in seen].count(RuntimeWarning) == 1
@@ -250,6 +276,8 @@ class StatefulIterator:
         (Table, kill, 0, {}),
         (Table, segfault, 13, {"shuffle": True, "persistent_workers": True}),
         (Table, lambda: time.sleep(60), 7, {"timeout": 2}),
+        (Table, kill, 7, {"seed": 0, "shuffle": True, "persistent_workers": True}),
+        (Table, lambda: time.sleep(60), 7, {"seed": 0, "timeout": 2}),
         (ResumableStream, kill, 9, {}),
         (StreamWithStatefulIterator, kill, 1, {}),
     ],
@@ -269,16 +297,19 @@ def test_restart_replays_bit_for_bit(kind, action, at, options, tmp_path):
     assert_same(disturbed, epochs()[0])
 
 
-def test_worker_killed_between_epochs_is_replaced():
-    loader = DataLoader(range(9), num_workers=2, persistent_workers=True, max_worker_restarts=1)
+@with_workers
+def test_worker_killed_between_epochs_is_replaced(options):
+    loader = DataLoader(range(9), persistent_workers=True, max_worker_restarts=1, **options)
     next(iter(loader))
-    os.kill(loader.stats().workers[1].pid, signal.SIGKILL)
+    os.kill(pid := loader.stats().workers[1].pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     with pytest.warns(RuntimeWarning, match="Restart 1"):
         assert [int(batch) for batch in loader] == list(range(9))
 
 
-def test_restarts_run_out():
-    loader = DataLoader(Table(9, failing(kill)), num_workers=2, max_worker_restarts=2)
+@with_workers
+def test_restarts_run_out(options):
+    loader = DataLoader(Table(9, failing(kill)), max_worker_restarts=2, **options)
     with pytest.warns(RuntimeWarning) as seen, pytest.raises(WorkerError, match="=2 are used up"):
         list(loader)
     assert [w.category for w in seen].count(RuntimeWarning) == 2
@@ -338,11 +369,50 @@ def test_trainer_interrupted_or_killed_with_full_pipes_leaves_quietly(number):
                 os.killpg(trainer.pid, signal.SIGKILL)
 
 
-def test_interrupted_wait_loses_no_batch():
-    release = multiprocessing.Event()
-    batches = iter(DataLoader(Table(4, lambda index: release.wait() and index), num_workers=1))
-    threading.Timer(0.25, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        next(batches)
-    release.set()
+def interrupted_wait(batches):
+    """A `poll` during which a real SIGINT arrives, if it is one that waits."""
+    poll = batches._scheduler.executor.poll
+
+    def wait(seconds):
+        if not seconds:
+            return poll(0)
+        threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        while True:
+            poll(seconds)
+
+    return wait
+
+
+@pytest.mark.parametrize("options", [EXECUTORS["threads"], *WORKERS.values()])
+def test_interrupted_wait_loses_no_batch(options, monkeypatch, tmp_path):
+    def sample(index):
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return index
+
+    batches = iter(DataLoader(Table(4, sample), **options))
+    with monkeypatch.context() as patch:
+        patch.setattr(batches._scheduler.executor, "poll", interrupted_wait(batches))
+        with pytest.raises(KeyboardInterrupt):
+            next(batches)
+    (tmp_path / "go").touch()
     assert [int(batch) for batch in batches] == [0, 1, 2, 3]
+
+
+@with_workers
+def test_a_kept_traceback_of_ctrl_c_does_not_keep_the_workers(options, monkeypatch):
+    press = functools.partial(signal.default_int_handler, signal.SIGINT)
+
+    def train():
+        for _ in DataLoader(range(64), **options):
+            # A built-in, so that no frame of this test holds the executor.
+            monkeypatch.setattr(ProcessExecutor, "poll", staticmethod(press))
+
+    gc.disable()
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:  # it keeps the frames, as a notebook does
+            train()
+        assert caught.tb is not None
+        assert not children()
+    finally:
+        gc.enable()

@@ -1,10 +1,11 @@
-"""Workers that fill each batch together."""
+"""With a seed or `concurrency`, any free worker takes the next batch."""
 
+import errno
+import itertools
 import multiprocessing
 import os
 import threading
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,50 +15,73 @@ from torch.utils.data import get_worker_info
 
 import pinlane
 from pinlane import DataLoader, WorkerError
-from pinlane.loader.fetch.samples import Fetched
-from pinlane.loader.sharing import pieces
-from pinlane.loader.sharing.files import TicketQueue, take_ticket
-from tests.loader.datasets import Stream, Table, filled
-from tests.support import assert_same, descriptors
+from tests.loader.datasets import Bulk, Stream, Table, filled
+from tests.support import assert_same, children, descriptors
 
 
 def slowly(make, seconds=0.005):
     return lambda index: time.sleep(seconds) or make(index)
 
 
-def test_all_workers_fetch_the_first_batch():
-    barrier = multiprocessing.Barrier(3)
-
-    def meet(index):
-        barrier.wait(30)
-        return get_worker_info().id
-
-    assert sorted(next(iter(DataLoader(Table(3, meet), 3, num_workers=3, seed=0))).tolist()) == [
-        0,
-        1,
-        2,
-    ]
-
-
 def test_the_others_go_on_behind_a_slow_sample_as_far_as_prefetch_factor_allows():
-    reached = multiprocessing.Event()
+    reached, furthest = multiprocessing.Event(), multiprocessing.Value("i", 0)
 
     def sample(index):
-        time.sleep(0.005)
+        time.sleep(0.02)
+        with furthest.get_lock():
+            furthest.value = max(furthest.value, index)
         if index == 2 * 12 + 1:  # the last that twelve pending batches hold, from the second on
             reached.set()
-        return index != 2 or reached.wait(30)
+        return furthest.value if index == 2 and reached.wait(60) else -1
 
-    loader = DataLoader(Table(40, sample), 2, num_workers=4, prefetch_factor=3, seed=0)
-    assert torch.cat(list(loader)).all()
+    loader = DataLoader(Table(60, sample), 2, num_workers=4, prefetch_factor=3, seed=0)
+    assert torch.cat(list(loader))[2] == 2 * 12 + 1
 
 
-def test_a_slow_trainer_has_four_batches_pending_whatever_the_workers(host):
-    loader = DataLoader(Table(96, slowly(filled)), 8, num_workers=8, pin_memory=True, seed=0)
-    batches = iter(loader)
-    next(batches)
-    assert len(batches._producer._schedule.pending) == 4
-    assert len(batches._producer.delivery.pool.reusable) == 5
+def test_a_slow_worker_gets_few_batches():
+    done = multiprocessing.Event()
+
+    def sample(index):
+        if index == 11:
+            done.set()
+        return get_worker_info().id if index or done.wait(60) else -1
+
+    makers = torch.cat(list(DataLoader(Table(12, sample), num_workers=2, seed=0))).tolist()
+    assert makers[0] == 0
+    assert makers.count(0) <= 2
+
+
+def test_a_window_begins_with_a_few_more_batches_than_workers(host):
+    batches = iter(DataLoader(Table(800, filled), 8, num_workers=8, pin_memory=True, seed=0))
+    assert len(batches._scheduler.pending) == 12
+
+
+def test_the_window_is_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr("pinlane.loader.scheduling.window.WINDOW_BYTES", 10 * 4 * 80_000)
+    for workers in (0, 2):
+        batches = iter(DataLoader(Bulk(800, filled), 4, num_workers=workers, concurrency=8))
+        sizes = [len(batches._scheduler.pending) for _ in itertools.islice(batches, 40)]
+        assert max(sizes[20:]) <= 10
+
+
+class Wave(np.ndarray):
+    """NumPy's own example of a subclass, whose attribute a pickle leaves out."""
+
+    def __array_finalize__(self, other):
+        self.rate = getattr(other, "rate", None)
+
+
+def test_samples_keep_their_attributes_for_collate_fn():
+    def sample(index):
+        wave = np.zeros(2).view(Wave)
+        wave.rate = 16_000
+        return wave
+
+    def rates(waves):
+        return [wave.rate for wave in waves]
+
+    loader = DataLoader(Table(16, slowly(sample)), 8, seed=0, num_workers=2, collate_fn=rates)
+    assert list(loader) == [[16_000] * 8] * 2
 
 
 class Marker:
@@ -128,48 +152,6 @@ def test_collate_fn_can_resize_the_samples_of_other_workers():
     assert batch == [(9, 9, index) for index in range(8)]
 
 
-class Tagged(torch.Tensor):
-    pass
-
-
-@pytest.mark.parametrize("may_be_changed", [False, True])
-def test_a_piece_keeps_types_strides_and_attributes_and_holds_only_its_own_items(may_be_changed):
-    table = torch.arange(2**20).view(1024, 1024)
-    with_attribute = torch.ones(2)
-    with_attribute.unit = "metre"
-    samples = [
-        table[3],
-        table[6:, 3],
-        table[5].as_subclass(Tagged),
-        torch.rand(40, 50, 3).permute(2, 0, 1),
-        torch.tensor(1.5, dtype=torch.bfloat16),
-        torch.empty(0, 3, dtype=torch.bfloat16),
-        torch.rand(3, dtype=torch.complex64).conj(),
-        torch.ones(2, requires_grad=True),
-        with_attribute,
-        np.asfortranarray(np.random.rand(80, 60)),
-        SimpleNamespace(own=Marker),
-    ]
-    parts = pieces.dump(pieces.Piece(Fetched(list(samples))), may_be_changed)
-    assert sum(memoryview(part).nbytes for part in parts) < 200_000
-    loaded = pieces.load([bytearray(part) for part in parts]).fetched.samples
-    assert list(map(type, loaded)) == list(map(type, samples))
-    assert all(map(torch.equal, loaded[:9], samples[:9]))
-    assert loaded[3].stride() == samples[3].stride()
-    assert (loaded[7].requires_grad, loaded[8].unit, loaded[10].own) == (True, "metre", Marker)
-    assert loaded[9].flags.f_contiguous
-    assert (loaded[9] == samples[9]).all()
-
-
-def test_tickets_beyond_the_pipes_size_wait_their_turn():
-    queue, taken = TicketQueue(), []
-    queue.put(7, 1, 2, 10_000)
-    while not queue.is_empty():
-        queue.flush()
-        taken.append(take_ticket(queue.read_end.descriptor))
-    assert taken == [(7, 1, 2, piece) for piece in range(10_000)]
-
-
 @pytest.mark.parametrize("concurrency", [1, 3])
 def test_an_epoch_after_a_break_is_whole(host, concurrency):
     options = {"shuffle": True, "seed": 0, "pin_memory": True}
@@ -181,16 +163,58 @@ def test_an_epoch_after_a_break_is_whole(host, concurrency):
             assert_same([next(ours) for _ in range(taken)], [next(theirs) for _ in range(taken)])
 
 
-def test_out_of_order_delivery_gives_each_batch_once():
-    dataset = Table(24, lambda index: time.sleep(0.3 * (index == 0)) or index)
-    loader = DataLoader(dataset, 2, num_workers=2, seed=0, in_order=False)
-    assert sorted(batch.tolist() for batch in loader) == [[n, n + 1] for n in range(0, 24, 2)]
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"concurrency": 2}])
+def test_out_of_order_delivery_passes_a_slow_batch_and_gives_each_once(options, tmp_path):
+    def sample(index):
+        while index == 0 and not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return index
+
+    batches = iter(DataLoader(Table(40, sample), 2, num_workers=2, in_order=False, **options))
+    early = [next(batches).tolist() for _ in range(8)]
+    (tmp_path / "go").touch()
+    assert [0, 1] not in early
+    assert sorted(early + [batch.tolist() for batch in batches]) == [
+        [n, n + 1] for n in range(0, 40, 2)
+    ]
 
 
-def test_a_death_names_the_workers_own_indices():
-    dataset = Table(16, slowly(lambda index: os._exit(3) if index == 5 else index))
-    with pytest.raises(WorkerError, match=r"exit code 3\. Worker \d .* indices \[5\]"):
-        list(DataLoader(dataset, 8, num_workers=2, seed=0))
+def test_a_timeout_blames_the_worker_that_is_stuck():
+    stuck = multiprocessing.Value("i", 0, lock=False)
+
+    def collate(samples):
+        if samples[0] == 4:
+            stuck.value = os.getpid()
+            time.sleep(600)
+
+    batches = iter(DataLoader(range(16), 2, num_workers=4, seed=0, timeout=3, collate_fn=collate))
+    with pytest.raises(WorkerError, match=r"(?s)indices \[4, 5\].*in collate") as caught:
+        list(batches)
+    assert f"pid {stuck.value}" in str(caught.value)
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_read_that_hangs_in_a_batch_given_up_by_break_is_restarted(concurrency):
+    hung = multiprocessing.Event()
+
+    def sample(index):
+        if index == 2 and not hung.is_set():
+            hung.set()
+            time.sleep(600)
+        return index
+
+    options = {"seed": 0, "timeout": 2, "max_worker_restarts": 9, "concurrency": concurrency}
+    with DataLoader(Table(8, sample), num_workers=2, persistent_workers=True, **options) as loader:
+        next(iter(loader))
+        assert hung.wait(60)
+        deadline = time.monotonic() + 60
+
+        def go_on():
+            while not loader.stats().restarts and time.monotonic() < deadline:
+                assert [int(batch) for batch in loader] == list(range(8))
+
+        with pytest.warns(RuntimeWarning, match=r"timed out.*indices \[2\]"):
+            go_on()
 
 
 def test_a_stuck_worker_is_replaced(tmp_path):
@@ -238,6 +262,51 @@ def test_auto_grows_while_the_trainer_waits_and_shrinks_when_it_does_not(monkeyp
     seen += [index for _ in range(8) for index in next(batches).tolist()]
     assert (first <= 2, loader.num_workers, loader.stats().restarts) == (True, 1, 0)
     assert seen == list(range(len(seen)))
+
+
+def grow(loader, until):
+    """Take batches until the condition holds, and check their order."""
+    deadline = time.monotonic() + 120
+    for step, batch in enumerate(loader):
+        assert (int(batch), time.monotonic() < deadline) == (step, True)
+        if until(step):
+            return
+
+
+def test_auto_survives_a_look_at_one_batch_inside_the_loop(monkeypatch):
+    monkeypatch.setattr("pinlane.system.cores.share", lambda: 2)
+    loader = DataLoader(range(10**6), num_workers="auto")
+
+    def has_shrunk(step):
+        if step == 0:
+            next(iter(loader))
+        time.sleep(0.04)
+        return len(children()) == 1
+
+    grow(loader, has_shrunk)
+
+
+@pytest.mark.parametrize("fault", ["fork", "worker_init_fn", "death"])
+def test_auto_goes_on_without_a_worker_that_cannot_start(monkeypatch, fault):
+    def no_fork():
+        raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    def init(worker):
+        if worker >= 2:
+            os._exit(1) if fault == "death" else 1 / 0
+
+    def is_over(step):
+        if fault == "fork":
+            monkeypatch.setattr(os, "fork", no_fork)
+        steps_after.extend([step] * bool(seen))
+        return len(steps_after) > 30 and loader.num_workers <= 2
+
+    monkeypatch.setattr("pinlane.system.cores.share", lambda: 2)
+    steps_after = []
+    loader = DataLoader(Table(10**6, slowly(int, 0.02)), num_workers="auto", worker_init_fn=init)
+    with pytest.warns(RuntimeWarning, match="could not start another worker") as seen:
+        grow(loader, is_over)
+    assert loader.stats().restarts == 0
 
 
 def test_auto_draws_its_seed_from_torchs_generator_and_takes_that_of_a_state():

@@ -1,1 +1,0 @@
-"""Workers that fill each batch together, which `seed=` and `concurrency=` allow."""
