@@ -26,8 +26,9 @@ class Readings(dict[str, list[Reading]]):
     """Each trial's readings, one per round, under a name such as `images/stock`."""
 
     def median(self, trial: str, figure: str) -> float | None:
-        """None if that trial was not run."""
-        return statistics.median(r[figure] for r in self[trial]) if trial in self else None
+        """None if that trial was not run, or has no such figure."""
+        values = [reading[figure] for reading in self.get(trial, ()) if figure in reading]
+        return statistics.median(values) if values else None
 
     def unsteady(self) -> list[str]:
         """The trials whose main figure, which is their first, varies too much to be trusted."""

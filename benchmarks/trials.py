@@ -40,7 +40,7 @@ def require_pinned(batch: Any) -> None:
             raise RuntimeError("A batch is not pinned. Is `ulimit -l` high enough?")
 
 
-def _resident_bytes() -> int:
+def resident_bytes() -> int:
     trainer = psutil.Process()
     return sum(p.memory_full_info().pss for p in (trainer, *trainer.children(recursive=True)))
 
@@ -67,7 +67,7 @@ def steady(
     with contenders.CONTENDERS[contender](workload, workers, **options) as batches:
         settled = time_batches(batches, settle, workers).consumed if settle else 0
         speed = time_batches(batches, seconds, workers, watch)
-        resident = _resident_bytes()
+        resident = resident_bytes()
         # Checked last, once memory has been reused many times, and so that the reference
         # batch leaves no mark on the heap that is being measured.
         check(workload, settled + speed.consumed, next(batches))

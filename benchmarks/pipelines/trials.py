@@ -36,7 +36,7 @@ def _loader(contender: str, pipeline: Pipeline, workers: int) -> contenders.Batc
 
 
 @contextlib.contextmanager
-def _dali(pipeline: Pipeline, workers: int) -> contenders.Batches:
+def dali_batches(pipeline: Pipeline, workers: int) -> contenders.Batches:
     """The steps of `imagefolder` in DALI's own CPU operators, which decode only the crop."""
     from nvidia.dali import fn, pipeline_def, types
     from nvidia.dali.plugin.pytorch import feed_ndarray
@@ -71,7 +71,7 @@ def speed(contender: str, name: str, root: Path, workers: int, seconds: float) -
     if drop_in := contender in ("pinlane", "stock"):
         setup = _loader(contender, pipeline, workers)
     else:
-        setup = (contenders.CONTENDERS | {"dali": _dali})[contender](pipeline, workers)
+        setup = (contenders.CONTENDERS | {"dali": dali_batches})[contender](pipeline, workers)
     with setup as batches:
         if drop_in:
             batch = next(itertools.islice(batches, FINGERPRINTED, None))

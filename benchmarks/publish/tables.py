@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 
 from benchmarks import loader, memory, scale
 from benchmarks.contenders import GRAIN, PEERS
+from benchmarks.images import speeds as image_speeds
+from benchmarks.images.workloads import RECIPES
 from benchmarks.pipelines.workloads import TITLES as PIPELINES
 from benchmarks.publish.results import Results
 from benchmarks.report import number
@@ -56,6 +58,42 @@ def pipelines(results: Results) -> Table:
             ratio = _ratio(results.figure(name, "pinlane"), results.figure(name, side))
             cells += [results.cell(name, side), results.marked(ratio, name, against=side)]
         yield [*cells, *(results.cell(name, peer) for peer in (*GRAIN, "dali"))]
+
+
+def images(results: Results) -> Table:
+    over = ["Fused, over torch", "Fused with a warm cache, over torch"]
+    yield ["Recipe", "torch, images/s", *over, "Filling the cache, over fused"]
+    for name, recipe in RECIPES.items():
+        stock, fused, both = (results.figure(name, s, "images_per_s") for s in image_speeds.MAIN)
+        filling = results.figure(name, "both", "first_images_per_s")
+        yield [
+            recipe.title,
+            number(stock),
+            results.marked(_times(fused, stock), name, note="fused", against="stock"),
+            results.marked(_times(both, stock), name, note=image_speeds.WARM),
+            results.marked(_ratio(filling, fused), name, against="fused"),
+        ]
+
+
+def images_in_short(results: Results) -> Table:
+    yield ["Over torch's loader, with the same batches", "Fused", "Fused, with a warm cache"]
+    for name, recipe in RECIPES.items():
+        stock, *ours = (results.figure(name, s, "images_per_s") for s in image_speeds.MAIN)
+        yield [recipe.title, *(_times(speed, stock) for speed in ours)]
+
+
+def image_contenders(results: Results) -> Table:
+    costs = {"start_s": "Seconds to start", "resident_mib": "Processes, MiB"}
+    costs |= {"cache_mib": "Cache, MiB", "hit_rate": "Hit rate"}
+    yield ["The training recipe", "Images/s", "Over torch", *costs.values()]
+    stock = results.figure("training", "stock", "images_per_s")
+    titles = image_speeds.CONTENDERS | {"compiling": "Both, in the run that compiles the kernel"}
+    for side, title in titles.items():
+        speed = results.figure("training", side, "images_per_s")
+        ratio = _times(speed, stock)
+        if side == "fused":
+            ratio = results.marked(ratio, "training", note="fused")
+        yield [title, number(speed), ratio, *(results.cell("training", side, c) for c in costs)]
 
 
 def waiting_in_short(results: Results) -> Table:
@@ -202,6 +240,7 @@ TABLES: dict[str, Callable[[Results], Table]] = {
     table.__name__: table
     for table in (
         *(any_rows, pipelines_in_short, pipelines, waiting_in_short, waiting, transport_in_short),
+        *(images, images_in_short, image_contenders),
         *(against_torch, against_peers, without_workers, starting, allocator, growth),
     )
 }

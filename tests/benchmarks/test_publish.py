@@ -10,6 +10,8 @@ from click.testing import CliRunner
 
 from benchmarks import loader, memory, options, scale
 from benchmarks.harness import Readings
+from benchmarks.images import speeds as images
+from benchmarks.images.workloads import Files
 from benchmarks.pipelines import speeds
 from benchmarks.publish import pages
 from benchmarks.publish.results import Results
@@ -18,6 +20,7 @@ from tests.support import ROOT
 
 PARTS = {
     "pipelines": speeds,
+    "images": images,
     "waiting": shares,
     "options": options,
     "loader": loader,
@@ -28,6 +31,7 @@ FIGURES = (
     *("batches_per_s", "cpu_ms", "locked_mib", "resident_mib", "batch_mib", "batch_ms", "share"),
     *("first_batch_ms", "epoch_ms", "seconds", "cpu_bound", "asked_mib", "calls_per_1000"),
     *("replace_us", "mean_replace_us", "gb_per_s", "copy_gb_per_s", "us", "torch_us"),
+    *("images_per_s", "first_images_per_s", "start_s"),
 )
 VALUES = collections.defaultdict(
     lambda: 10.0,
@@ -36,6 +40,8 @@ VALUES = collections.defaultdict(
         "hdf5/limit": 50.0,
         "hdf5/grain-processes": 20.0,
         "remote/pinlane-options": 0.5,
+        "training/fused": 20.0,
+        "training/both": 80.0,
         "remote/torch": 0.03,
         "remote/grain-threads": 0.7,
         "remote/grain-processes": 0.8,
@@ -58,6 +64,8 @@ def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(speeds, "is_installed", lambda module: True)
         patch.setattr(speeds.files, "write", lambda root: None)
+        patch.setattr(images, "is_installed", lambda module: True)
+        patch.setattr(Files, "write", lambda self, root: None)
         for part, module in PARTS.items():
             patch.setattr(module, "in_turns", fake_in_turns)
             printed = CliRunner().invoke(module.main, ["--json", "-"], catch_exceptions=False)
@@ -82,6 +90,7 @@ def test_only_a_figure_that_misses_its_target_is_bold(folder):
     text = rewrite("docs/benchmarks.md", folder)
     assert "| hdf5 | 40 | 10 | 4.00 | 50 | **0.80** | 10 | 20 | - |" in text
     assert "| remote | `concurrency=32` | **0.50** | 0.92 |" in text
+    assert "500x375 | 10 | **2.0x** | 8.0x | 4.00 |" in text
     assert "| tokens | 110 | 10 | 11.0 | 10 |" in text
     assert "| **1.1** | 1.3 |" in text
 

@@ -49,9 +49,9 @@ class _Decoders:
     def __init__(self) -> None:
         from PIL import Image, ImageFile
 
-        self._image = Image
+        self._image: Any = Image
         self._image_file = ImageFile
-        self.is_supported = int(Image.__version__.partition(".")[0]) >= 11
+        self.is_supported = int(self._image.__version__.partition(".")[0]) >= 11
         self.hooks: Hooks = [
             (ImageFile.ImageFile, "load", functools.cache(self._wrap_load)),
             (Image.Image, "convert", functools.cache(self._wrap_convert)),

@@ -104,7 +104,7 @@ class Fetcher:
             fetched.slowest_at,
             fetched.cpu_seconds,
             fetched.queued_seconds,
-            cache=self.reader.cache and self.reader.cache.report(),
+            cache=self.reader.cache.report() if self.reader.cache else None,
             fused=() if options.fused is None else options.fused.notes(),
         )
         return batch

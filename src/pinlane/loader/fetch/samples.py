@@ -111,7 +111,7 @@ class SampleReader:
         """For an iterable dataset, `dataset` gives the next item whatever the index."""
         self.dataset = dataset
         self.whole_batches = fetches_whole_batches(options)
-        self.cache = options.cache and CacheAccess(options.cache, options.concurrency > 1)
+        self.cache = CacheAccess(options.cache, options.concurrency > 1) if options.cache else None
         self.awaits = options.awaits
         self.fused = options.fused
         self.is_async = self.awaits and not options.iterable and _is_async(dataset)
