@@ -7,10 +7,14 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check -c constraints.t
 PYTEST := $(PY) -m pytest -q -n 2 --dist worksteal
 FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo test test-all test-vision test-gpu lint docs bench bench-docs bench-gpu bench-gpu-tiny soak wheel
+.PHONY: demo demo-vision test test-all test-vision test-gpu lint docs bench bench-docs bench-gpu bench-gpu-tiny soak soak-vision wheel
 
 demo: $(VENV)/.dev
 	$(PY) examples/demo.py $(FOLDER)
+
+# The same, with torchvision's transforms fused. About 6 GB of packages.
+demo-vision: $(VISION_VENV)/.vision
+	$(FROM_SOURCE) $(VISION_VENV)/bin/python examples/demo.py $(FOLDER)
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "not full and not gpu and not vision"
@@ -54,6 +58,10 @@ bench-docs: $(VENV)/.bench
 
 soak: $(VENV)/.dev
 	$(PY) -m benchmarks.soak $(SOAK)
+
+# The soak's one mode that needs torchvision.
+soak-vision: $(VISION_VENV)/.vision
+	$(FROM_SOURCE) $(VISION_VENV)/bin/python -m benchmarks.soak -m fused --batches 10000 $(SOAK)
 
 wheel: $(VENV)/.dev
 	$(PY) tests/check_install.py

@@ -1,5 +1,7 @@
 """Train one small classifier twice on crops of photographs: with torch's loader, then pinlane's.
 
+Then do so again with a dataset that decodes a file for every sample, and with pinlane's cache.
+
     python examples/demo.py [FOLDER]
 
 The photographs in FOLDER are labelled by sub-folder, or each by itself if there are none. Without
@@ -22,6 +24,7 @@ from rich.table import Table
 from torch import nn
 
 import pinlane
+import pinlane.vision
 
 CROP = 224
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp"}
@@ -55,6 +58,33 @@ class Crops(torch.utils.data.Dataset):
         top, left = (int(torch.randint(side - CROP + 1, ())) for side in photo.shape[1:])
         crop = photo[:, top : top + CROP, left : left + CROP]
         return crop.float().div_(255), int(self.labels[choice])
+
+
+class DecodedCrops(Crops):
+    """Opens a file for each sample, as a dataset that is too large for memory does."""
+
+    transform = None
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        choice = index % len(self.paths)
+        with Image.open(self.paths[choice]) as photo:
+            return (self.transform or random_crop)(photo.convert("RGB")), int(self.labels[choice])
+
+
+def random_crop(photo: Image.Image) -> torch.Tensor:
+    left, top = (int(torch.randint(max(side - CROP, 0) + 1, ())) for side in photo.size)
+    pixels = np.asarray(photo.crop((left, top, left + CROP, top + CROP)))
+    return torch.from_numpy(pixels.transpose(2, 0, 1).astype(np.float32, order="C")).div_(255)
+
+
+def torchvision_recipe() -> object | None:
+    """None unless it can be fused here."""
+    if not (importlib.util.find_spec("torchvision") and importlib.util.find_spec("numba")):
+        return None
+    from torchvision import transforms
+
+    steps = [transforms.RandomResizedCrop(CROP), transforms.RandomHorizontalFlip()]
+    return transforms.Compose([*steps, transforms.ToTensor()])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,14 +146,28 @@ def main(folder: Path | None, steps: int, batch_size: int) -> None:
     crops = Crops(folder or sample_photographs(), steps * batch_size)
     click.echo(f"{len(crops.paths)} photographs in {len(crops.classes)} classes")
     torch.set_num_threads(1)  # the model is tiny; leave the cores to the workers
+    compare(crops, batch_size)
+
+    photos = DecodedCrops(folder or sample_photographs(), max(steps // 2, 1) * batch_size)
+    photos.transform = torchvision_recipe()
+    extra = {"cache": "256MiB"} | ({"fuse_transforms": True} if photos.transform else {})
+    click.echo(f"\nDecoding every sample, with {', '.join(f'{k}={v!r}' for k, v in extra.items())}")
+    if photos.transform:
+        pinlane.vision.fuse(photos.transform)  # the first use compiles the kernel
+    compare(photos, batch_size, **extra)
+    if not photos.transform:
+        click.echo("`make demo-vision` installs torchvision, and shows fuse_transforms=True too.")
+
+
+def compare(crops: Crops, batch_size: int, **extra: object) -> None:
     options = {"batch_size": batch_size, "shuffle": True, "num_workers": 2}
     can_pin = torch.accelerator.is_available()  # torch pins only where it finds a GPU
     theirs = train("torch", torch.utils.data.DataLoader(crops, pin_memory=can_pin, **options))
-    ours = train("pinlane", pinlane.DataLoader(crops, pin_memory=True, **options))
+    ours = train("pinlane", pinlane.DataLoader(crops, pin_memory=True, **options, **extra))
     show(theirs, ours)
     if theirs.losses != ours.losses:
         raise click.ClickException("The losses differ. That is a bug in pinlane: please report it.")
-    click.echo(f"All {steps} losses are equal, bit for bit.")
+    click.echo(f"All {len(ours.losses)} losses are equal, bit for bit.")
 
 
 if __name__ == "__main__":

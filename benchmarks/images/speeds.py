@@ -24,6 +24,7 @@ CONTENDERS = {
     "cache": "`cache=`",
     "half": "Both, with a cache for half the files",
     "both": "Both",
+    "touched": "Both, in memory that was in use just before",
 }
 """Those outside MAIN run only the training recipe."""
 FILLING = 0.9  # of the speed without a cache
@@ -49,6 +50,8 @@ def _rows(readings: Readings, name: str) -> Iterator[Row]:
     yield row(speed["cache"], "stock", speed["stock"], note="not fused, warm cache")
     filling = readings.median(f"{name}/both", "first_images_per_s")
     yield row(filling, "fused", speed["fused"], recipe.warm and FILLING, note="filling the cache")
+    filling = readings.median(f"{name}/touched", "first_images_per_s")
+    yield row(filling, "fused", speed["fused"], note="filling memory that was in use just before")
 
 
 def _trial(contender: str, *arguments: object) -> Trial:

@@ -1,4 +1,4 @@
-"""The recipes, and the files that they read. Every file is distinct, and all stay in the page cache."""
+"""The recipes, and the files that they read, which are all distinct and stay in the page cache."""
 
 import dataclasses
 import importlib.util

@@ -83,7 +83,8 @@ def images_in_short(results: Results) -> Table:
 
 
 def image_contenders(results: Results) -> Table:
-    costs = {"start_s": "Seconds to start", "resident_mib": "Processes, MiB"}
+    costs = {"first_images_per_s": "In the first epoch", "start_s": "Seconds to start"}
+    costs |= {"resident_mib": "Processes, MiB"}
     costs |= {"cache_mib": "Cache, MiB", "hit_rate": "Hit rate"}
     yield ["The training recipe", "Images/s", "Over torch", *costs.values()]
     stock = results.figure("training", "stock", "images_per_s")

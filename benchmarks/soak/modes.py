@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 import pinlane
+from benchmarks.soak import images
+from pinlane.system import installed
 
 BATCH_SIZE = 4
 EPOCH_BATCHES = 5000
@@ -45,6 +47,10 @@ class Mode:
     awaits: bool = False
 
     @property
+    def caches(self) -> bool:
+        return "cache" in self.options
+
+    @property
     def seeded(self) -> bool:
         return "seed" in self.options
 
@@ -70,7 +76,12 @@ MODES = {
     "tasks": Mode({"num_workers": 2, "concurrency": 8, "seed": SEED}, awaits=True),
     "no-workers": Mode({"num_workers": 0, "concurrency": 8, "seed": SEED, **_SKIP}, sleep=0.001),
     "auto": Mode({"num_workers": "auto", "seed": SEED}, sleep=0.001),
+    # The cache has room for about half of what the samples would put in it.
+    "cache": Mode({"num_workers": 2, "cache": "128MiB"}),
+    "cache-threads": Mode({"num_workers": 2, "concurrency": 4, "cache": "127MiB"}),
 }
+if installed.has("torchvision") and installed.has("numba"):
+    MODES["fused"] = Mode({"num_workers": 2, "fuse_transforms": True, "cache": "126MiB"})
 
 
 def _randomness(mode: Mode) -> list[int]:
@@ -83,6 +94,7 @@ def _randomness(mode: Mode) -> list[int]:
 class Samples(torch.utils.data.Dataset):
     def __init__(self, mode: Mode) -> None:
         self.mode = mode
+        self.photos = images.photos("fuse_transforms" in mode.options) if mode.caches else None
 
     def __len__(self) -> int:
         return EPOCH_SAMPLES
@@ -94,7 +106,8 @@ class Samples(torch.utils.data.Dataset):
             raise OSError(f"Sample {index} is damaged.")
         data = torch.from_numpy(content(index, length(index // BATCH_SIZE)))
         random = np.array(_randomness(self.mode))
-        return {"data": data, "index": index, "name": str(index), "random": random}
+        sample = {"data": data, "index": index, "name": str(index), "random": random}
+        return sample if self.photos is None else sample | self.photos[index]
 
 
 class AsyncSamples(Samples):
@@ -155,5 +168,6 @@ class Expected:
             and batch["name"] == list(map(str, indices))
             and np.array_equal(batch["data"].numpy(), data)
             and np.array_equal(batch["random"].numpy(), random)
+            and (not mode.caches or images.photos("fuse_transforms" in mode.options).match(batch))
         ):
             raise click.ClickException(f"A batch has the wrong content: {self}")

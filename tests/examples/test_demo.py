@@ -22,9 +22,10 @@ def test_both_loaders_train_to_the_same_losses():
     result = CliRunner().invoke(demo.main, SHORT, catch_exceptions=False)
     losses = re.findall(r"loss, step \d+\D+([\d.]+)\D+([\d.]+)", result.output)
     assert result.exit_code == 0
-    assert len(set(losses)) == 5
+    assert len(set(losses)) == 10
     assert all(stock == ours for stock, ours in losses)
     assert "waiting for data" in result.output
+    assert "with cache='256MiB'" in result.output
 
 
 def test_other_batches_fail_the_demo(monkeypatch):

@@ -1,6 +1,7 @@
 """What the advice says for given figures. `benchmarks/advice.py` measures that it helps."""
 
 import dataclasses
+import functools
 import re
 import types
 
@@ -8,8 +9,11 @@ import pytest
 
 from pinlane import DataLoader
 from pinlane.loader.advice import Circumstances, advise
+from pinlane.loader.contents.savings import find_savings
 from pinlane.loader.dataloader import extra_options
 from pinlane.loader.options import Options
+from pinlane.system import limits
+from tests.cache.support import Photos, load_array
 from tests.loader.datasets import Stream, Table
 
 
@@ -17,13 +21,15 @@ def advice(fetch, on_core, *, dataset=range(4), cores=8, epochs=1, first_wait=0.
     """For 100 batches, 9 s of waiting and 1 s of training. `more` are stats or loader options."""
     queued = more.pop("queued", 0.0)
     totals = {"batches": 100, "wait_seconds": 9.0, "train_seconds": 1.0, "collate_seconds": 0.0}
+    totals |= {"cache_hits": 0, "cache_misses": 0, "cache_bytes": 0}
     totals = {name: more.pop(name, default) for name, default in totals.items()}
     loader = DataLoader(dataset, **{"num_workers": 2} | more)
     stats = dataclasses.replace(
         loader.stats(), fetch_seconds=fetch, fetch_cpu_seconds=on_core, **totals
     )
     options = Options.read(loader, extra_options(loader))
-    known = Circumstances(options, loader.num_workers, cores, epochs, first_wait, queued)
+    savings = find_savings(dataset, None)
+    known = Circumstances(options, loader.num_workers, cores, epochs, first_wait, queued, savings)
     return advise(stats, known)
 
 
@@ -58,6 +64,22 @@ SHORT_EPOCHS = {"epochs": 25, "first_wait": 5.0, "persistent_workers": True}
 )
 def test_it_names_what_gains_most_and_says_what_that_changes(fetch, on_core, more, expected):
     assert expected in advice(fetch, on_core, **more)
+
+
+class Volumes(list):
+    def __getitem__(self, index):
+        return load_array(super().__getitem__(index))
+
+
+def test_busy_cores_get_the_cache_only_if_the_dataset_could_use_it(monkeypatch):
+    monkeypatch.setattr(limits, "host_memory", lambda: (17 * 2**30, 32 * 2**30))
+    busy = functools.partial(advice, 20, 19, cores=2)
+    for dataset in (Photos(["a.jpg"]), Volumes(["a.npy"])):
+        assert 'pass cache="8GiB"' in busy(dataset=dataset)
+    assert "cache=" not in busy(dataset=Table(8, int))
+    full = {"dataset": Photos([]), "cache": 2**20, "cache_bytes": 2**20, "epochs": 5}
+    assert "the cache is full" in busy(cache_hits=200, cache_misses=300, **full)
+    assert "make the samples cheaper" in busy(cache_hits=400, cache_misses=100, **full)
 
 
 def test_the_stats_are_a_short_table_when_printed_and_in_a_notebook():

@@ -59,6 +59,11 @@ def cached(function: F) -> F:
     return cast(F, functools.wraps(function)(wrapper))
 
 
+def is_cached(function: types.FunctionType) -> bool:
+    """Whether `cached` returned this function."""
+    return function.__code__.co_qualname.startswith("cached.<locals>.call")
+
+
 def _why_refused(function: Any) -> str | None:
     pass_in = "Write a function at the top of a module, and pass it"
     if not isinstance(function, types.FunctionType | types.MethodType):

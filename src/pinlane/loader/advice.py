@@ -3,8 +3,10 @@
 import math
 from typing import NamedTuple
 
+from pinlane.loader.contents.savings import Savings
 from pinlane.loader.options import Options, can_share
 from pinlane.loader.stats import LoaderStats
+from pinlane.system import installed, limits
 from pinlane.system.sizes import GIB, format_size
 
 FEWEST_BATCHES = 8
@@ -25,6 +27,7 @@ class Circumstances(NamedTuple):
     """The part of the waiting that was for each epoch's first batch, in seconds."""
     queued: float = 0.0
     """The part of the fetching that was spent waiting for a core, in seconds."""
+    savings: Savings = Savings()
 
 
 def advise(stats: LoaderStats, circumstances: Circumstances) -> str:
@@ -68,12 +71,29 @@ def _remedy(stats: LoaderStats, known: Circumstances, seconds: float) -> str:
     if stats.collate_seconds > stats.fetch_seconds:
         return ", and collating takes longer than fetching: speed up collate_fn"
     if cores_are_full or known.queued > 0.4 * stats.fetch_seconds:
-        return " with every core in use, so no option helps: make the samples cheaper to fetch"
+        return f" with every core in use{_for_busy_cores(stats, known)}"
     fetchers = max(known.workers, 1)
     if _sleeping(stats, known) > 0.5 and cpu < 0.6 * fetchers * seconds:
         return _for_slow_storage(stats, known, factor)
     wanted = max(min(fetchers * factor, math.ceil(known.cores)), known.workers + 1)
     return f" while cores are free: {_more_workers(known, wanted)}"
+
+
+def _for_busy_cores(stats: LoaderStats, known: Circumstances) -> str:
+    """Only doing less for each sample can help."""
+    extra, cache = known.options.extra, known.options.fetch.cache
+    settings = []
+    if known.savings.fusing and not extra.fuse_transforms:
+        needs = "" if installed.has("numba") else " (it needs the extra `vision`)"
+        settings.append(f"fuse_transforms=True{needs}")
+    if known.savings.caching and cache is None and (size := limits.host_memory()[0] // 2 // GIB):
+        settings.append(f'cache="{size}GiB" (it helps from the second epoch)')
+    if settings:
+        return f": pass {' and '.join(settings)}, and the batches stay the same"
+    is_full = cache is not None and stats.cache_bytes > 0.9 * cache.limit
+    if is_full and stats.cache_misses * known.epochs > 2 * (stats.cache_hits + stats.cache_misses):
+        return ", and the cache is full: make it larger, on a local disk if memory is short"
+    return ": make the samples cheaper to fetch, or keep what never changes with @pinlane.cached"
 
 
 def _sleeping(stats: LoaderStats, known: Circumstances) -> float:

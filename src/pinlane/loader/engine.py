@@ -13,6 +13,7 @@ from pinlane.accelerator.current import current_accelerator, named_accelerator
 from pinlane.accelerator.hooks import AcceleratorHooks
 from pinlane.errors import AcceleratorUnavailableError, PinlaneError
 from pinlane.loader.advice import Circumstances, advise
+from pinlane.loader.contents.savings import Savings, find_savings
 from pinlane.loader.delivery.deliver import Delivery, DeliveryOptions
 from pinlane.loader.executors.base import Executor
 from pinlane.loader.executors.inline import InlineExecutor
@@ -52,6 +53,7 @@ class Engine:
         """`read_extra` gives pinlane's own options for the loader."""
         self.read_extra = read_extra
         self.tracker = Tracker()
+        self._savings: Savings | None = None
         self.has_warned_of_torchs_iterator = False
         self._start_afresh()
 
@@ -103,8 +105,11 @@ class Engine:
         """A function for later, which keeps neither the loader nor its data nor its slots alive."""
         self._notice_fork()
         route = self._last_route if self._delivery is None else self._delivery.route
-        options = Options.read(loader, self.read_extra(loader)).without_data()
-        return functools.partial(_stats, self._recorder, options, route)
+        options = Options.read(loader, self.read_extra(loader))
+        if self._savings is None:  # once, since a program may ask for the stats at every step
+            self._savings = find_savings(options.fetch.dataset, options.fetch.collate_fn)
+        known = (options.without_data(), route, self._savings)
+        return functools.partial(_stats, self._recorder, *known)
 
     def close(self) -> None:
         """End all workers and unpin the slots. The next epoch starts anew."""
@@ -174,13 +179,13 @@ class Engine:
             self._start_afresh()
 
 
-def _stats(recorder: Recorder, options: Options, route: str) -> LoaderStats:
+def _stats(recorder: Recorder, options: Options, route: str, savings: Savings) -> LoaderStats:
     stats = recorder.report(route)
     workers = (options.extra.auto_workers and recorder.chosen_workers) or options.num_workers
     known = Circumstances(
         options, workers, cores.share(), recorder.epochs, recorder.first_wait, recorder.fetch_queued
     )
-    return dataclasses.replace(stats, advice=advise(stats, known))
+    return dataclasses.replace(stats, advice=advise(stats, known._replace(savings=savings)))
 
 
 def _executor_class(options: Options) -> Callable[[Options, Delivery, Recorder], Executor]:

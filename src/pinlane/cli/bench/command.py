@@ -15,6 +15,11 @@ from pinlane.errors import PinlaneError
 from pinlane.system import limits
 
 _EQUAL = {True: "equal", False: "DIFFER", None: "unrepeatable"}
+_OPTIONS = {
+    "fuse_transforms": "fuse_transforms=True",
+    "cache": "cache=, from the second epoch",
+    "both": "both, from the second epoch",
+}
 
 
 def _recommendation(report: dict[str, Any]) -> str:
@@ -75,7 +80,28 @@ def _show(report: dict[str, Any]) -> None:
             _EQUAL[row["equal"]],
         )
     Console(markup=False).print(table)
+    if report["image_options"]:
+        _show_options(report["image_options"])
     click.echo("\n".join(_notes(report)))
+
+
+def _show_options(found: dict[str, Any]) -> None:
+    can_fuse = found["recipe"] == "imagenet"
+    what = "The ImageNet recipe" if can_fuse else "Crops"
+    title = f"{what} on {found['files']:,} of the images, num_workers={found['num_workers']}"
+    table = Table("", title=title)
+    for column in ("batches/s", "speed-up"):
+        table.add_column(column, justify="right")
+    table.add_column("batches")
+    stock = found["stock_batches_per_s"]
+    table.add_row("torch", f"{stock:,.1f}")
+    for row in found["options"]:
+        speed = row["batches_per_s"]
+        figures = (f"{speed:,.1f}", f"{speed / stock:.2f}x", _EQUAL[row["equal"]])
+        table.add_row(_OPTIONS[row["name"]], *figures)
+    Console(markup=False).print(table)
+    if not can_fuse:
+        click.echo("To try fuse_transforms=True too, install torchvision and the extra `vision`.")
 
 
 @click.command("bench")
@@ -117,11 +143,13 @@ def command(
     """Race torch's DataLoader against pinlane's, and recommend num_workers.
 
     Loads the images under FOLDER (needs Pillow), or module:dataset (a dataset, or a function
-    that makes one), or else built-in 224x224 images. Fails if the loaders' batches differ.
+    that makes one), or else built-in 224x224 images. On a folder, it also tries the options
+    fuse_transforms and cache. Fails if the loaders' batches differ.
     """
     import torch
 
     from pinlane.cli.bench.data import open_dataset, resolve
+    from pinlane.cli.bench.images import compare_options
     from pinlane.cli.bench.race import Race, is_still_rising, recommend, search
 
     collate_fn = resolve(collate) if collate else None
@@ -147,6 +175,7 @@ def command(
             results = [race.compare(n, step) for n in sorted(set(counts), reverse=True)][::-1]
         else:
             results = search(lambda workers: race.compare(workers, step), limits.usable_cores())
+        image_options = compare_options(race, recommend(results), step) if folder else None
 
     report = {
         "source": click.format_filename(source) if source else "built-in images",
@@ -159,12 +188,19 @@ def command(
         "recommended_num_workers": recommend(results),
         "still_rising": is_still_rising(results),
         "folder": dataclasses.asdict(folder) if folder else None,
+        "image_options": image_options,
         "warnings": list({(w.filename, w.lineno): str(w.message) for w in caught}.values()),
     }
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
         _show(report)
+    for row in image_options["options"] if image_options else ():
+        if row["equal"] is False:
+            raise PinlaneError(
+                f"pinlane's batches differ from torch's with {_OPTIONS[row['name']]}. That is a "
+                "bug to report."
+            )
     if differing := [row.num_workers for row in results if row.equal is False]:
         raise PinlaneError(
             f"pinlane's batches differ from torch's with num_workers in {differing}. The "

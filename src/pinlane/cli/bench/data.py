@@ -46,19 +46,22 @@ class Photos(Dataset[tuple[torch.Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         for attempt in range(len(self.files)):  # an unreadable file gives way to the next
             try:
-                return _decode(self.files[(index + attempt) % len(self.files)], index), index
+                file = self.files[(index + attempt) % len(self.files)]
+                return _decode(file, index, self.transform), index
             except Exception as error:  # Pillow's decoders raise errors of many kinds
                 problem = error
         raise PinlaneError(f"None of the images can be read any more: {problem}")
 
 
-def _decode(file: Path | bytes, index: int) -> torch.Tensor:
-    """A crop of the image, whose position depends on the index."""
+def _decode(file: Path | bytes, index: int, transform: Any) -> Any:
+    """The transformed image, or else a crop whose position depends on the index."""
     from PIL import Image, ImageOps
 
     if isinstance(file, Path) and not file.is_file():  # opening a named pipe would block
         raise FileNotFoundError(file)
     with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as opened:
+        if transform is not None:
+            return transform(opened.convert("RGB"))
         image = opened if min(opened.size) >= SIDE else ImageOps.fit(opened, (SIDE, SIDE))
         left, top = (index * 37 % (side - SIDE + 1) for side in image.size)
         crop = image.crop((left, top, left + SIDE, top + SIDE)).convert("RGB")

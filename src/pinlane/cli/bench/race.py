@@ -51,6 +51,8 @@ class Race:
     collate_fn: Callable[[list[Any]], Any] | None
     seconds: float
     rounds: int
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Extra arguments of pinlane's loader."""
 
     @contextmanager
     def _batches(self, name: str, workers: int) -> Iterator[Iterator[Any]]:
@@ -67,6 +69,7 @@ class Race:
             collate_fn=self.collate_fn,
             pin_memory=ours or torch.accelerator.is_available(),
             persistent_workers=workers > 0,
+            **(self.options if ours else {}),
         )
         batches = epochs(loader)
         try:
@@ -115,6 +118,22 @@ class Race:
             step(f"num_workers={workers}: timing {name}")
             results[name].append(self._time(name, workers))
         return Comparison(workers, _median(results["torch"]), _median(results["pinlane"]), equal)
+
+    def compare_options(
+        self, choices: dict[str, dict[str, Any]], workers: int, step: Callable[[str], None]
+    ) -> tuple[float, list[dict[str, Any]]]:
+        """Return torch's batches a second, and pinlane's with each set of options."""
+        races = {name: dataclasses.replace(self, options=each) for name, each in choices.items()}
+        step("options: comparing batches")
+        equal = {name: race._equal(workers) for name, race in races.items()}
+        timings: dict[str, list[Timing]] = {name: [] for name in ("torch", *races)}
+        for name in [*timings] * self.rounds:
+            step(f"options: timing {name}")
+            loader = "pinlane" if name in races else "torch"
+            timings[name].append(races.get(name, self)._time(loader, workers))
+        speeds = {name: _median(each).batches_per_s for name, each in timings.items()}
+        rows = [{"name": n, "batches_per_s": speeds[n], "equal": equal[n]} for n in races]
+        return speeds["torch"], rows
 
 
 def _torch_pinned(batch: Any) -> bool:
