@@ -76,16 +76,21 @@ def main(names, contenders, workers, tiny, rounds, seconds, fresh, json_path):
     pairs = [(n, side) for n in names for side in sides if side in MAIN or n == "training"]
     files = {name: RECIPES[name].files.tiny() if tiny else RECIPES[name].files for name in names}
     preload = ["torchvision.transforms.v2", *["timm.data"] * ("randaugment" in names)]
+    started = Readings()
     with tempfile.TemporaryDirectory(prefix="pinlane-bench-") as folder:
         root = Path(folder)
         for each in set(files.values()):
             each.write(root)
         first = functools.partial(trials.first_start, names[0], files[names[0]], root, workers)
-        compiling = in_turns({f"{names[0]}/compiling": first}, 1, fresh, preload=preload)
         plan = {f"{n}/{c}": _trial(c, n, files[n], root, workers, seconds) for n, c in pairs}
+        if not tiny:
+            # The second leaves the kernel in Numba's usual cache, for all later trials.
+            starts = {"compiling": functools.partial(first, str(root / "numba")), "warm-up": first}
+            starts = {f"{names[0]}/{title}": trial for title, trial in starts.items()}
+            started.update(in_turns(starts, 1, fresh, preload=preload))
         once = [f"{n}/{c}" for n, c in pairs if c not in (*MAIN, "dali") or not RECIPES[n].warm]
         readings = in_turns(plan, rounds, fresh, once, preload=preload)
-    readings.update(compiling)
+    readings.update(started)
     for name in names:
         require_torchs_batches(readings, name)
     rows = [row for name in names for row in _rows(readings, name)]

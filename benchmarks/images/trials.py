@@ -50,7 +50,6 @@ class Epochs:
     """One loader with persistent workers, whose sampler can be given other indices."""
 
     def __init__(self, contender: str, name: str, files: Files, root: Path, workers: int) -> None:
-        os.environ["NUMBA_CACHE_DIR"] = str(root / "numba")  # so that the first run compiles
         loader_class = contenders.drop_in("stock" if contender in ("stock", "list") else "pinlane")
         pipeline = RECIPES[name].make(root / files.name)
         self._random = np.random.default_rng(0)
@@ -119,8 +118,10 @@ def speed(
     return {"images_per_s": later, **reading, "resident_mib": trials.resident_bytes() / MIB}
 
 
-def first_start(name: str, files: Files, root: Path, workers: int) -> Reading:
-    """The time to the first batch when the kernel has never been compiled."""
+def first_start(name: str, files: Files, root: Path, workers: int, kernels: str = "") -> Reading:
+    """The time to the first batch. With an empty folder as `kernels`, that includes compiling."""
+    if kernels:
+        os.environ["NUMBA_CACHE_DIR"] = kernels
     epochs = Epochs("both", name, files, root, workers)
     return {"start_s": epochs.compare(epochs.starting) - epochs.began}
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import uuid
@@ -101,6 +102,11 @@ def test_files_pass_neither_to_nor_from_another_user(size, start, job, monkeypat
     found, _, (warning,) = start(CacheSettings(size), job, be_another_user).pipe.recv()
     assert not found
     assert "another user's process" in warning
+
+
+def test_remote_workers_of_one_program_share(size, start):
+    sent = pickle.loads(pickle.dumps(CacheSettings(size)))
+    assert [start(sent, f"job {n}").pipe.recv()[0] for n in range(2)] == [False, True]
 
 
 def test_a_program_of_one_process_shares_with_no_one(monkeypatch):

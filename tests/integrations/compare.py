@@ -32,11 +32,11 @@ def assert_driven_alike(make, plain=lambda batch: batch):
     return runs[1]
 
 
-def losses_under_both(script, folder, *arguments):
+def losses_under_both(script, folder, *arguments, flags=()):
     """What a script prints as "loss ..." under Python and `pinlane run`, and the latter's table."""
     assert "pinlane" not in script.read_text()
     losses = []
-    for launcher in ([], ["-m", "pinlane", "run"]):
+    for launcher in ([], ["-m", "pinlane", "run", *flags]):
         result = subprocess.run(
             [sys.executable, *launcher, script, *arguments],
             env=os.environ | LOCAL_AND_QUIET,

@@ -22,10 +22,13 @@ with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 
 def test_a_timm_script_has_the_same_losses(image_folder, tmp_path):
     script = Path(__file__).with_name("plain_timm.py")
-    theirs, ours, table = losses_under_both(script, tmp_path, image_folder)
+    flags = ["--fuse-transforms", "--cache", "64MiB"]
+    theirs, ours, table = losses_under_both(script, tmp_path, image_folder, flags=flags)
     assert ours == theirs
     assert len(set(ours)) == 10
     assert len(re.findall(r"plain_timm.py:\d+ via timm +8 ", table)) == 2, table
+    assert "It had 32 cache hits and 0 misses." in table  # validation reads the same files
+    assert table.count("Fused: ") == 2, table
 
 
 @pytest.mark.parametrize(

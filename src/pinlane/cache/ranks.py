@@ -50,9 +50,9 @@ def address(job: str, purpose: str) -> str:
     return f"\0pinlane-cache-{hashlib.sha256(name).hexdigest()[:32]}"
 
 
-def share(purpose: str, create: Callable[[], list[int]]) -> list[int]:
+def share(job: str | None, purpose: str, create: Callable[[], list[int]]) -> list[int]:
     """Return descriptors of the files that the job's first rank to get here made with `create`."""
-    if sys.platform != "linux" or (job := job_name()) is None:
+    if sys.platform != "linux" or job is None:
         return create()
     name = address(job, purpose)
     deadline = time.monotonic() + _PATIENCE_SECONDS

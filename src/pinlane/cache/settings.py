@@ -3,8 +3,9 @@
 import os
 import tempfile
 import threading
+import uuid
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing import context, reduction
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from pinlane.system import forks, installed, limits
 from pinlane.system.mappings import shared_file
 from pinlane.system.sizes import KIB, format_size, parse_limit
 
+_PROGRAM = uuid.uuid4().hex
 _SMALLEST = 64 * KIB
 _SHARE_OF_FREE_MEMORY = 0.9  # the program itself has yet to grow
 
@@ -26,11 +28,13 @@ class CacheSettings:
     """Names a cache. All loaders of a job on one host that have equal settings share one.
 
     Sent to a worker process, it brings the store along. Unpickled anywhere else, such as on
-    another host, it opens a store there.
+    another host, it opens a store there, which its other copies on that host share.
     """
 
     limit: int
     folder: str | None = None
+    job: str | None = field(default=None, compare=False, repr=False)
+    """Set by pickling, so that a program's remote workers on one host find each other."""
 
     @classmethod
     def parse(cls, cache: Any, cache_dir: Any) -> "CacheSettings | None":
@@ -68,13 +72,19 @@ class CacheSettings:
         with _lock:
             if (store := _stores.get(self)) is None:
                 _latest = None  # free its memory first, unless a loader still uses it
-                store = self._adopt(ranks.share(repr(self), self._create))
+                store = self._adopt(
+                    ranks.share(self.job or ranks.job_name(), repr(self), self._create)
+                )
             _latest = store
             return store
 
     def __reduce__(self) -> tuple[Any, ...]:
         if context.get_spawning_popen() is None:
-            return CacheSettings, (self.limit, self.folder)
+            return CacheSettings, (
+                self.limit,
+                self.folder,
+                self.job or ranks.job_name() or _PROGRAM,
+            )
         handles = [reduction.DupFd(descriptor) for descriptor in self.open().descriptors]
         return _attach, (self.limit, self.folder, handles)
 

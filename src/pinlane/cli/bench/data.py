@@ -34,9 +34,13 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
 
 
 class Photos(Dataset[tuple[torch.Tensor, int]]):
-    """Image files (paths, or their bytes), decoded, cropped to 224x224 and turned to float32."""
+    """Image files (paths, or their bytes), decoded, cropped to 224x224 and turned to float32.
 
-    def __init__(self, files: Sequence[Path | bytes], length: int) -> None:
+    A `transform` of the RGB image takes the place of the last two steps.
+    """
+
+    def __init__(self, files: Sequence[Path | bytes], length: int, transform: Any = None) -> None:
+        self.transform = transform
         self.files = files
         self.length = length
 

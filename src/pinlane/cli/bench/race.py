@@ -126,7 +126,7 @@ class Race:
         races = {name: dataclasses.replace(self, options=each) for name, each in choices.items()}
         step("options: comparing batches")
         equal = {name: race._equal(workers) for name, race in races.items()}
-        timings: dict[str, list[Timing]] = {name: [] for name in ("torch", *races)}
+        timings: dict[str, list[MedianSpeed]] = {name: [] for name in ("torch", *races)}
         for name in [*timings] * self.rounds:
             step(f"options: timing {name}")
             loader = "pinlane" if name in races else "torch"

@@ -45,6 +45,8 @@ class Row:
     batches: int = 0
     skipped: int = 0
     restarts: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
     wait: float = 0.0
     total: float = 0.0
     """Seconds of waiting and of training."""
@@ -60,6 +62,8 @@ class Row:
             self.batches += stats.batches
             self.skipped += len(stats.skipped)
             self.restarts += stats.restarts
+            self.cache_hits += stats.cache_hits
+            self.cache_misses += stats.cache_misses
             self.wait += stats.wait_seconds
             self.total += stats.wait_seconds + stats.train_seconds + stats.device_wait_seconds
             if self.busiest is None or stats.batches >= self.busiest.batches:
@@ -72,6 +76,10 @@ class Row:
             remarks.append(f"It left out {self.skipped} failing sample{'s' * (self.skipped > 1)}.")
         if self.restarts:
             remarks.append(f"It replaced {self.restarts} worker{'s' * (self.restarts > 1)}.")
+        if self.cache_hits or self.cache_misses:
+            remarks.append(f"It had {self.cache_hits} cache hits and {self.cache_misses} misses.")
+        if self.busiest is not None and self.busiest.fused:
+            remarks.append(self.busiest.fused)
         if self.busiest is not None and (
             self.busiest.batches >= FEWEST_BATCHES or self.busiest.unpinned_batches
         ):
