@@ -103,7 +103,11 @@ def test_a_folder_may_mix_sizes_and_modes(tmp_path):
     Image.effect_noise((300, 240), 50).convert("RGB").save("photos/a.JPG")
     Image.effect_noise((20, 400), 50).save("photos/deep/b.png")
     (tmp_path / "photos/notes.txt").write_text("not an image")
-    assert report("photos")["heats"][0]["equal"] is True
+    found = report("photos")
+    assert found["heats"][0]["equal"] is True
+    assert [(row["name"], row["equal"]) for row in found["image_options"]["options"]] == [
+        ("cache", True)
+    ]
 
 
 def test_a_broken_image_is_named(tmp_path):
