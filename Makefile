@@ -6,6 +6,7 @@ PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(PY) -m pytest -q -n 2 --dist worksteal
 FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}
+VISION_TEST := $(VISION_VENV)/bin/python -m pytest -q -m vision --no-skips
 
 .PHONY: demo demo-vision test test-all test-vision test-gpu lint docs bench bench-docs bench-gpu bench-gpu-tiny soak soak-vision wheel
 
@@ -25,8 +26,12 @@ test-all: $(VENV)/.all
 	$(PYTEST) -m "not gpu and not vision" --no-skips
 
 # The tests that need torchvision or timm, which are in tests/vision. About 6 GB of packages.
-test-vision: $(VISION_VENV)/.vision
-	$(FROM_SOURCE) $(VISION_VENV)/bin/python -m pytest -q -m vision --no-skips tests/vision
+# The kernel is also tested on two older Pillows, which order their passes differently: the oldest
+# that is supported, with the code for a CPU without AVX, and one in between.
+test-vision: $(VISION_VENV)/.vision $(VISION_VENV)/pillow-10.4.0 $(VISION_VENV)/pillow-12.3.0
+	$(FROM_SOURCE) $(VISION_TEST) tests/vision
+	NUMBA_CPU_NAME=generic $(FROM_SOURCE):$(word 2,$^) $(VISION_TEST) tests/vision/test_fuse.py
+	$(FROM_SOURCE):$(word 3,$^) $(VISION_TEST) tests/vision/test_fuse.py -k "kernel or proof or memory"
 
 # These two install nothing: they run offline, with the Python and the torch that the GPU's machine has.
 test-gpu:
@@ -90,6 +95,9 @@ $(VISION_VENV)/.vision: pyproject.toml requirements/vision.txt
 	$(VISION_VENV)/bin/python -m pip install --quiet --disable-pip-version-check . -r requirements/vision.txt
 	$(VISION_VENV)/bin/python -m pip uninstall --quiet --yes pinlane
 	touch $@
+
+$(VISION_VENV)/pillow-%: | $(VISION_VENV)/.vision
+	$(VISION_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --target $@ pillow==$*
 
 $(VISION_VENV)/.dali: $(VISION_VENV)/.vision requirements/dali.txt
 	$(VISION_VENV)/bin/python -m pip install --quiet --disable-pip-version-check -r requirements/dali.txt

@@ -20,9 +20,9 @@ def image_folder(tmp_path_factory):
 @pytest.fixture
 def fusing_may_end(monkeypatch):
     """Let a test turn fusing off without harm to the others. The next sample is checked."""
-    from pinlane.vision import fused, pipeline, report
+    from pinlane.vision import pipeline, report, scope
 
-    fused.load_kernel()
+    scope.load_kernel()
     monkeypatch.setattr(report, "_switch", bytearray(1))
     monkeypatch.setattr(report, "_has_warned", False)
     monkeypatch.setattr(pipeline, "_images", itertools.count())

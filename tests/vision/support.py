@@ -13,6 +13,7 @@ def recipes(size):
     from timm.data import create_transform
     from torchvision import transforms as v1
     from torchvision.transforms import v2
+    from torchvision.transforms._presets import ImageClassification
 
     mean, std = map(list, NORMALIZE)
     tail = [v1.ToTensor(), v1.Normalize(mean, std)]
@@ -29,6 +30,7 @@ def recipes(size):
         "timm validation": create_transform(size, interpolation="bicubic"),
         "timm border": create_transform(size, crop_mode="border"),
         "timm keep ratio": create_transform(size, is_training=True, train_crop_mode="rkrr"),
+        "preset": ImageClassification(crop_size=size, resize_size=size + 8),
         "vertical flip": v1.RandomVerticalFlip(),
     }
 

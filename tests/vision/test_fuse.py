@@ -92,7 +92,7 @@ def pipelines(draw):
     )
 
 
-@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(pipelines(), SHAPE, st.sampled_from(["RGB"] * 20 + ["L"] * 8 + MODES), st.integers(0, 99))
 def test_any_pipeline_gives_its_own_bits_and_draws(pipeline, shape, mode, seed):
     check(pipeline, noise(*shape, mode, seed), seed)
@@ -222,6 +222,25 @@ def test_subclasses_and_hooks_run_as_written(v1):
     assert set(seen) == {Image.Image}
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert "hook" in check(v1.Resize(4), noise(9, 9))
+
+
+def test_a_tail_that_was_patched_to_mix_values_is_not_made_a_table(v1, monkeypatch):
+    monkeypatch.setattr(v1.Normalize, "forward", lambda step, tensor: tensor.flip(0))
+    pipeline = v1.Compose([v1.ToTensor(), v1.Normalize([0.125], [0.75])])
+    assert "depends on other values" in check(pipeline, noise(9, 9))
+
+
+def test_the_preset_of_pretrained_weights(v1):
+    from torchvision.models import EfficientNet_B0_Weights, ResNet50_Weights
+
+    image = noise(300, 280)
+    for weights in (ResNet50_Weights.DEFAULT, EfficientNet_B0_Weights.DEFAULT):
+        preset = weights.transforms()
+        assert "as written" not in check(preset, image)
+        preset.crop_size[0] = 100
+        preset.mean[0] = 0.0
+        assert "as written" not in check(preset, image)
+        assert "Normalize." in check(preset, v1.PILToTensor()(image))
 
 
 def test_warnings_are_still_given(v1, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, get_worker_info
 
-import pinlane
+import pinlane.vision
 from tests.vision.support import NORMALIZE, assert_same, recipes, seed_all
 
 pytestmark = pytest.mark.vision
@@ -45,7 +45,7 @@ def compare(make_dataset, **options):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", ["v1", "v2", "v2 pure", "validation", "timm", "timm prefetcher"])
+@pytest.mark.parametrize("name", ["v1", "v2", "v2 pure", "preset", "timm", "timm prefetcher"])
 def test_batches_are_torchs(folder, name, workers):
     fused = compare(lambda: folder(recipes(64)[name]), num_workers=workers, shuffle=True)
     assert fused.startswith("Fused: ")
@@ -137,6 +137,11 @@ def test_a_pipeline_is_found_wherever_it_is_called(folder):
 def test_a_sequential_is_fused_in_workers(folder):
     steps = recipes(64)["v2"].transforms
     assert "Fused: " in compare(lambda: folder(torch.nn.Sequential(*steps)), num_workers=1)
+
+
+def test_stats_include_a_pipeline_that_fuses_itself(folder):
+    dataset = folder(pinlane.vision.fuse(recipes(64)["v1"]))
+    assert epochs(pinlane.DataLoader, dataset, fuse_transforms=True)[1].startswith("Fused: ")
 
 
 def test_stats_say_when_there_is_no_pipeline():

@@ -31,6 +31,17 @@ def test_a_timm_script_has_the_same_losses(image_folder, tmp_path):
     assert table.count("Fused: ") == 2, table
 
 
+def test_a_timm_script_has_the_same_losses_fused_and_cached(image_folder, tmp_path):
+    script = Path(__file__).with_name("plain_timm.py")
+    flags = ["--fuse-transforms", "--cache", "64MiB"]
+    theirs, ours, table = losses_under_both(script, tmp_path, image_folder, flags=flags)
+    assert ours == theirs
+    assert len(set(ours)) == 10
+    said = " ".join(table.split())
+    assert "Fused: RandomResizedCropAndInterpolation, RandomHorizontalFlip" in said, table
+    assert "Fused: Resize, CenterCrop" in said, table
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"use_prefetcher": False}, {"use_multi_epochs_loader": True}], ids=str
 )

@@ -13,8 +13,8 @@ from torch.utils.data import ChainDataset, IterableDataset, default_collate, def
 from pinlane.cache.settings import CacheSettings
 from pinlane.loader.stateful import is_stateful
 from pinlane.system import cores, installed, torch_private
-from pinlane.vision.fused import load_kernel
 from pinlane.vision.report import FusionReport
+from pinlane.vision.scope import load_kernel
 
 
 class AutoWorkers(int):

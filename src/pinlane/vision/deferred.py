@@ -144,6 +144,10 @@ class DeferredImage(Image.Image):
         self.source.load()
         return self.source.size == self._size and self.source.mode == self._mode
 
+    @property
+    def is_resized(self) -> bool:
+        return bool(self._resample)
+
     def real(self) -> Image.Image:
         """The image that the steps so far would have returned."""
         if self._real is None:

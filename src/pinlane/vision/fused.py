@@ -1,20 +1,11 @@
-"""`fuse`, and loading the kernel. Nothing here imports Numba or Pillow until it is needed."""
+"""`fuse`: one pipeline, fused wherever it is called."""
 
-import functools
-import importlib
 from typing import Any
 
 from pinlane.system import installed
 from pinlane.vision.report import FusionReport
+from pinlane.vision.scope import SEVERAL_INPUTS, load_kernel, tell_scope
 from pinlane.vision.steps import kind_of, steps_of
-
-
-@functools.cache
-def load_kernel() -> Any:
-    """Compile the kernel or load it from disk, and prove it. Returns the class `Run`."""
-    pipeline = importlib.import_module("pinlane.vision.pipeline")
-    pipeline.proof.prove()
-    return pipeline.Run
 
 
 class Fused:
@@ -34,7 +25,9 @@ class Fused:
             self._notes.add(type(transform).__name__, SEVERAL_INPUTS)
             return transform(*inputs, **named)
         steps = steps_of(transform) if kind_of(transform).role == "pipeline" else [transform]
-        return load_kernel()(self._notes).through(steps, inputs[0])
+        result = load_kernel()(self._notes).through(steps, inputs[0])
+        tell_scope(self._notes)
+        return result
 
     @property
     def report(self) -> str:
@@ -43,9 +36,6 @@ class Fused:
 
     def __repr__(self) -> str:
         return f"fuse({self.transform!r})"
-
-
-SEVERAL_INPUTS = "it was not called with exactly one positional input"
 
 
 def fuse(transform: Any) -> Fused:

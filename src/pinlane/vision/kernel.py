@@ -14,7 +14,16 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from pinlane.vision.vectors import FRACTION_BITS, LANES, blend, pointer, prefetch, transpose
+from pinlane.vision.vectors import (
+    FRACTION_BITS,
+    HAS_PERMUTES,
+    LANES,
+    blend,
+    permute_channel,
+    pointer,
+    prefetch,
+    transpose,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -101,10 +110,9 @@ def _weights(axis: Any, resample: int) -> Any:
 
 @_inner
 def _scratch(rows: int, width: int) -> Any:
-    """Memory for rows of four-byte pixels. Returns its owner, and a table of the rows' addresses.
+    """Memory for rows of four-byte pixels, each rounded up to whole vectors.
 
-    The width is rounded up to whole vectors. The owner is the table, so that Numba cannot free the
-    pixels while the table is in use.
+    The array begins with a table of the rows' addresses, and the rows follow it.
     """
     stride = (width + LANES - 1) // LANES * _LINE
     memory = np.empty(rows + (rows * stride + _LINE) // 8, np.int64)
@@ -126,14 +134,6 @@ def _keep(arrays: Any) -> int:
 
 
 @_inner
-def _prefetch_rows(rows: int, first: int, last: int, begin: int, end: int) -> None:
-    for row in range(first, last):
-        address = pointer(rows, np.int64)[row]
-        for offset in range(4 * begin, 4 * end + _LINE, _LINE):
-            prefetch((address + offset,))
-
-
-@_inner
 def _vertical(target: int, rows: int, begin: int, end: int, weights: int, taps: int) -> None:
     """Blend columns `begin` to `end` of some rows into one. That is at least one vector."""
     for column in range(begin, end, LANES):
@@ -143,19 +143,30 @@ def _vertical(target: int, rows: int, begin: int, end: int, weights: int, taps: 
 
 @_inner
 def _horizontal(
-    targets: int, rows: int, begin: int, end: int, lows: Any, weights: Any, work: Any
+    targets: int, rows: int, begin: int, end: int, lows: Any, weights: Any, work: Any, ahead: int
 ) -> None:
-    """Resize columns `begin` to `end` of 16 rows. `lows` counts from `begin`."""
+    """Resize columns `begin` to `end` of 16 rows. `lows` counts from `begin`.
+
+    Columns are transposed just before they are needed, and so stay in the fastest cache.
+    Meanwhile the 16 rows at `ahead`, if any, are fetched from memory.
+    """
     columns, results = work
     count, taps = weights.shape
-    for column in range(begin, end, LANES):
-        at = min(column, end - LANES)
-        transpose((columns + 8 * (at - begin), 0, rows, 4 * at))
-    for first in range(0, count, LANES):
-        for out in range(first, min(first + LANES, count)):
-            result = pointer(results, np.int64)[out - first]
-            blend((result, columns + 8 * lows[out], 0, _address(weights) + 4 * taps * out, taps))
-        transpose((targets, 4 * first, results, 0))
+    is_flipped = lows[0] > lows[count - 1]
+    ready = begin
+    for number in range(count):
+        out = count - 1 - number if is_flipped else number
+        while ready < begin + lows[out] + taps:
+            at = min(ready, end - LANES)
+            transpose((columns + 8 * (at - begin), 0, rows, 4 * at))
+            ready = at + LANES
+            for row in range(LANES if ahead else 0):
+                prefetch((pointer(ahead, np.int64)[row] + 4 * at,))
+        lane = out % LANES
+        result = pointer(results, np.int64)[lane]
+        blend((result, columns + 8 * lows[out], 0, _address(weights) + 4 * taps * out, taps))
+        if number == count - 1 or lane == (0 if is_flipped else LANES - 1):
+            transpose((targets, 4 * (out - lane), results, 0))
 
 
 @_inner
@@ -181,6 +192,14 @@ def _write_row(target: Any, y: int, row: int, channels: int, table: int, size: i
     address, width, _, channel_step, pixel_step, row_step = target
     steps = (channel_step, pixel_step)
     out = address + y * row_step * size
+    if HAS_PERMUTES and size == 4 and pixel_step == 1:
+        for channel in range(channels):
+            plane = out + 4 * channel * channel_step
+            permute_channel((plane, row, width // LANES, 8 * channel, table + 1024 * channel))
+        done = width // LANES * LANES  # the rest goes value by value
+        out += 4 * done
+        row += 4 * done
+        width -= done
     if table == 0:
         out = pointer(address, np.int64)[y]
         for x in range(width if channels == 3 else 0):
@@ -199,6 +218,32 @@ def _write_row(target: Any, y: int, row: int, channels: int, table: int, size: i
         _look_up_pixels(
             pointer(out, np.int32), pointer(table, np.int32), row, width, channels, steps
         )
+
+
+@_inner
+def _copy_row(target: int, row: int, left: int, count: int, channels: int) -> None:
+    """Copy pixels of an image's row, as four bytes each."""
+    out = pointer(target, np.uint32)
+    if channels == 3:
+        for x in range(count):
+            out[x] = pointer(row + 4 * left, np.uint32)[x]
+    else:
+        for x in range(count):
+            out[x] = pointer(row + left, np.uint8)[x] * np.uint32(0x01010101)
+
+
+@_inner
+def _write_crop(source: Any, x_axis: Any, y_axis: Any, target: Any, table: int, size: int) -> None:
+    """Write an image that is neither resized nor mirrored, and so needs no pass."""
+    rows, _, _, channels = source
+    x_start, x_step, _, _, x_first, _, width = x_axis
+    start, step, _, _, first, out_step, height = y_axis
+    copy = _scratch(1, width)
+    for y in range(height):
+        row = pointer(rows, np.int64)[start + (first + y * out_step) * step]
+        _copy_row(copy[0], row, x_start + x_first * x_step, width, channels)
+        _write_row(target, y, copy[0], channels, table, size)
+    _keep((copy,))
 
 
 @_inner
@@ -265,6 +310,10 @@ def render(
         raise IndexError("The target or the table is too small.")
     values = _address(table) if len(table) else 0
 
+    if x_axis[2] == x_axis[3] and y_axis[2] == y_axis[3] and x_axis[1] == x_axis[5]:
+        _write_crop(source, x_axis, y_axis, target, values, size)
+        return
+
     x_lows, x_weights, left, right = _weights(x_axis, resample)
     y_lows, y_weights, top, bottom = _weights(y_axis, resample)
     taps = y_weights.shape[1]
@@ -275,10 +324,7 @@ def render(
     if is_copied:
         for y in range(top, bottom):
             row = pointer(rows, np.int64)[y]
-            for x in range(right - left if channels == 1 else 0):
-                pointer(copy[y - top], np.uint8)[4 * x] = pointer(row, np.uint8)[left + x]
-            for x in range(right - left if channels == 3 else 0):
-                pointer(copy[y - top], np.uint32)[x] = pointer(row, np.uint32)[left + x]
+            _copy_row(copy[y - top], row, left, right - left, channels)
         rows = _address(copy) - 8 * top
         origin = left
         begin = 0
@@ -289,7 +335,10 @@ def render(
     for x in range(out_width):
         x_lows[x] -= origin
 
-    columns = _scratch(span, LANES)
+    ring = _scratch(x_weights.shape[1] + LANES, LANES)
+    columns = np.empty(span, np.int64)
+    for x in range(span):
+        columns[x] = ring[x % (x_weights.shape[1] + LANES)]
     results = _scratch(LANES, LANES)
     work = (_address(columns), _address(results))
     strip = _scratch(LANES, out_width)
@@ -298,14 +347,14 @@ def render(
         between = _scratch(LANES, span)
     else:
         between = _scratch((bottom - top + LANES - 1) // LANES * LANES, out_width)
-        block = np.empty(LANES, np.int64)
-        for first in range(top, bottom, LANES):
-            _prefetch_rows(rows, first + LANES, min(first + 2 * LANES, bottom), begin, end)
-            for y in range(LANES):
-                block[y] = pointer(rows, np.int64)[min(first + y, bottom - 1)]
-            targets = _address(between) + 8 * (first - top)
-            _horizontal(targets, _address(block), begin, end, x_lows, x_weights, work)
-        _keep((block,))
+        inputs = np.empty(bottom - top + 2 * LANES, np.int64)  # the last row fills the last blocks
+        for y in range(len(inputs)):
+            inputs[y] = pointer(rows, np.int64)[min(top + y, bottom - 1)]
+        for y in range(0, bottom - top, LANES):
+            block = _address(inputs) + 8 * y
+            targets = _address(between) + 8 * y
+            _horizontal(targets, block, begin, end, x_lows, x_weights, work, block + 8 * LANES)
+        _keep((inputs,))
 
     for first in range(0, out_height, LANES):
         last = min(first + LANES, out_height)
@@ -314,14 +363,14 @@ def render(
             if vertical_first:
                 _vertical(between[y - first], rows + 8 * y_lows[y], begin, end, weights, taps)
             else:
-                inputs = _address(between) + 8 * (y_lows[y] - top)
-                _vertical(strip[0], inputs, 0, padded, weights, taps)
+                block = _address(between) + 8 * (y_lows[y] - top)
+                _vertical(strip[0], block, 0, padded, weights, taps)
                 _write_row(target, y, strip[0], channels, values, size)
         if vertical_first:
-            _horizontal(_address(strip), _address(between), 0, span, x_lows, x_weights, work)
+            _horizontal(_address(strip), _address(between), 0, span, x_lows, x_weights, work, 0)
             for y in range(first, last):
                 _write_row(target, y, strip[y - first], channels, values, size)
-    _keep((copy, columns, results, strip, between, y_weights, table))
+    _keep((copy, ring, columns, results, strip, between, y_weights))
 
 
 @_inner

@@ -71,6 +71,8 @@ class Run:
         return result, len(steps), ""
 
     def _finish(self, deferred: DeferredImage) -> Any:
+        if not deferred.is_resized:
+            return deferred.by_pillow()  # which only copies
         image = deferred.by_kernel()
         if next(_images) % _CHECK_EVERY == 0:
             theirs = deferred.by_pillow()

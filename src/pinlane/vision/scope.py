@@ -7,6 +7,7 @@ on first use, and no object of the user's is replaced or changed.
 
 import contextlib
 import functools
+import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 
 from pinlane.system import forks
-from pinlane.vision.fused import SEVERAL_INPUTS, load_kernel
 from pinlane.vision.report import FusionReport
 from pinlane.vision.steps import PIPELINES, is_pipeline, kind_of, steps_of
+
+SEVERAL_INPUTS = "it was not called with exactly one positional input"
 
 
 class _Scope(NamedTuple):
@@ -32,6 +34,17 @@ _current = ContextVar[_Scope | None]("pinlane_fusing", default=None)
 _lock = threading.RLock()
 _blocks: set[object] = set()
 _originals: dict[tuple[type, str], Any] = {}
+
+
+@functools.cache
+def load_kernel() -> Any:
+    """Compile the kernel or load it from disk, and prove it. Returns the class `Run`.
+
+    Nothing imports Numba or Pillow before this.
+    """
+    pipeline = importlib.import_module("pinlane.vision.pipeline")
+    pipeline.proof.prove()
+    return pipeline.Run
 
 
 @contextlib.contextmanager
@@ -55,6 +68,13 @@ def fusing(notes: FusionReport, place_for: Callable[[Any], Any] | None = None) -
             _blocks.discard(block)
             if not _blocks:
                 _unwrap_classes()
+
+
+def tell_scope(notes: FusionReport) -> None:
+    """Add the notes of a pipeline that fuses itself to those of the block that it is called in."""
+    if (scope := _current.get()) is not None:
+        for note in notes.notes():
+            scope.notes.add(*note)
 
 
 def _wrap_classes() -> None:

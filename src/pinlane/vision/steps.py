@@ -1,6 +1,8 @@
 """The steps and pipelines that are known. Classes are named, so that no library is imported."""
 
 import functools
+import importlib
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,13 +12,17 @@ from pinlane.system import torch_private
 _V1 = "torchvision.transforms.transforms"
 _V2 = "torchvision.transforms.v2"
 _TIMM = "timm.data.transforms"
+_PRESET = ("torchvision.transforms._presets", "ImageClassification")  # weights.transforms()
 
 PIPELINES = {
     (_V1, "Compose"): "__call__",
     (f"{_V2}._container", "Compose"): "forward",
+    _PRESET: "forward",
     ("torch.nn.modules.container", "Sequential"): "forward",
 }
 """Classes that call their steps in order, and the method that does it."""
+
+_PRESET_SETTINGS = ("resize_size", "crop_size", "mean", "std", "interpolation", "antialias")
 
 _GEOMETRY = {
     *(
@@ -82,7 +88,7 @@ def kind_of(step: Any) -> Kind:
 
 def name_of(step: Any) -> str:
     """The name of a step's class, or of a function."""
-    return str(step.__name__ if isinstance(step, _FUNCTIONS) else type(step).__name__)
+    return step.__name__ if type(step) is FunctionType else type(step).__name__
 
 
 def is_pipeline(value: Any) -> bool:
@@ -94,6 +100,9 @@ def is_pipeline(value: Any) -> bool:
 
 def steps_of(pipeline: Any) -> list[Any]:
     """A pipeline's steps in order, with those of pipelines inside it."""
+    if type(pipeline).__name__ == _PRESET[1]:
+        settings = (getattr(pipeline, name) for name in _PRESET_SETTINGS)
+        return list(_preset_steps(*(tuple(x) if type(x) is list else x for x in settings)))
     steps = []
     for step in pipeline if type(pipeline) is torch.nn.Sequential else pipeline.transforms:
         if _kind_of_class(type(step)).role == "pipeline" == kind_of(step).role:
@@ -103,15 +112,25 @@ def steps_of(pipeline: Any) -> list[Any]:
     return steps
 
 
+@functools.lru_cache(maxsize=16)
+def _preset_steps(resize: Any, crop: Any, mean: Any, std: Any, mode: Any, antialias: Any) -> Any:
+    """The steps that do what the preset's `forward` does by calling functions."""
+    v1 = importlib.import_module(_V1)
+    return (
+        v1.Resize(resize, mode, antialias=antialias),
+        v1.CenterCrop(crop),
+        importlib.import_module(_V2).PILToTensor(),  # v2's lets a tensor pass, as the preset does
+        v1.ConvertImageDtype(torch.float),
+        v1.Normalize(mean, std),
+    )
+
+
 def _has_hooks(module: torch.nn.Module) -> bool:
     return bool(
         torch_private.forward_hooks(module)
         or torch_private.global_forward_hooks
         or torch_private.global_forward_pre_hooks
     )
-
-
-_FUNCTIONS = (type(name_of), type(len))
 
 
 @functools.lru_cache(maxsize=256)

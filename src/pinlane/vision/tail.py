@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch.overrides import has_torch_function_unary
 
+from pinlane.system import torch_private
 from pinlane.vision import kernel, pixels
 from pinlane.vision.deferred import DeferredImage
 from pinlane.vision.steps import Kind
@@ -67,7 +68,7 @@ class Table(NamedTuple):
 
 def table_for(steps: Sequence[Any], kinds: Sequence[Kind], source: Any) -> Table | str:
     """The table of these tail steps for such a source, or the reason why there is none."""
-    if has_torch_function_unary(0):
+    if has_torch_function_unary(0) or torch_private.dispatch_depth():
         return "a default device or another mode of torch is set"
     if (form := _form(source)) is None:
         return "its input is not one image of 8-bit values"
@@ -151,12 +152,14 @@ def _frozen(setting: Any) -> Any:
 
 
 def _make_table(steps: Sequence[Any], kind: type, channels: int) -> Table | str:
-    ramp = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None], (2, 256, channels)).copy()
-    result: Any = ramp
+    # The first row makes the table. The second is shuffled, to show that nothing else matters.
+    shuffled = (np.arange(256)[:, None] * (2 * np.arange(channels) + 37) + 11) % 256
+    ramp = np.stack([np.sort(shuffled, axis=0), shuffled]).astype(np.uint8)
+    result: Any = ramp.copy()
     if kind is Image.Image:
         result = Image.fromarray(ramp if channels == 3 else ramp[..., 0])
     elif kind is not np.ndarray:
-        result = torch.from_numpy(ramp).permute(2, 0, 1).contiguous().as_subclass(kind)
+        result = torch.from_numpy(result).permute(2, 0, 1).contiguous().as_subclass(kind)
     try:
         for step in steps:
             result = step(result)
@@ -171,4 +174,6 @@ def _make_table(steps: Sequence[Any], kind: type, channels: int) -> Table | str:
         return "it changes no value"  # and its result may be a view of its input
     if tensor.shape != (channels, 2, 256) or tensor.itemsize > 4:
         return "it changes the number of channels, or makes 64-bit values"
+    if not are_same(tensor[:, 0].gather(1, torch.from_numpy(shuffled).T), tensor[:, 1]):
+        return "its result for a value depends on other values"
     return Table(_bytes(tensor[:, 0]), result, tensor.dtype, channels, tensor.stride(0) == 1)

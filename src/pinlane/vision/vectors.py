@@ -1,4 +1,4 @@
-"""Vector instructions for the kernel, in LLVM's portable types.
+"""Vector instructions for the kernel, in LLVM's portable types where that is as fast.
 
 Numba does not vectorise a resize by itself. Each function here works on 16 pixels of four bytes,
 which LLVM turns into whatever the host has. None of them checks an address: `kernel.py` does.
@@ -8,14 +8,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+from llvmlite import binding, ir
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 16
 FRACTION_BITS = 22
 """The precision of Pillow's weights."""
+
+HAS_PERMUTES = bool(
+    config.ENABLE_AVX
+    and config.CPU_NAME is None
+    and config.CPU_FEATURES is None
+    and "+avx512f" in binding.get_host_cpu_features().flatten().split(",")
+)
+"""Whether `permute_channel` can be used. It alone needs AVX-512."""
 
 _INT = ir.IntType(32)
 _VECTOR = ir.VectorType(_INT, LANES)
@@ -52,6 +60,11 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(_VECTOR, lanes))
 
 
+def _spread(builder: Any, value: Any) -> Any:
+    vector = builder.insert_element(_all(0), value, _INT(0))
+    return _shuffle(builder, vector, vector, [0] * LANES)
+
+
 @intrinsic
 def pointer(context: Any, address: Any, kind: Any) -> Any:
     """An address as a pointer to elements of a NumPy type."""
@@ -81,9 +94,7 @@ def blend(builder: Any, target: Any, rows: Any, offset: Any, weights: Any, taps:
     with cgutils.for_range(builder, taps) as loop:
         row = builder.load(_at(builder, rows, rows.type, loop.index))
         pixels = builder.load(_at(builder, builder.add(row, offset), _VECTOR), align=1)
-        weight = builder.load(_at(builder, weights, _INT, loop.index))
-        weight = builder.insert_element(_all(0), weight, _INT(0))
-        weight = _shuffle(builder, weight, weight, [0] * LANES)
+        weight = _spread(builder, builder.load(_at(builder, weights, _INT, loop.index)))
         for total, shift in zip(sums, _SHIFTS, strict=False):
             channel = builder.and_(builder.lshr(pixels, _all(shift)), _all(255))
             builder.store(builder.add(builder.load(total), builder.mul(channel, weight)), total)
@@ -115,3 +126,28 @@ def transpose(builder: Any, targets: Any, target_offset: Any, rows: Any, offset:
                 vectors[number + bit] = _shuffle(builder, *pair, high)
     for number, vector in enumerate(vectors):
         builder.store(vector, place(targets, number, target_offset), align=1)
+
+
+@_instruction(5)
+def permute_channel(
+    builder: Any, target: Any, row: Any, vectors: Any, shift: Any, table: Any
+) -> None:
+    """Put one channel of a row through a table of 256 four-byte values, held in registers."""
+    if not HAS_PERMUTES:
+        return
+    kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+    permute = cgutils.get_or_insert_function(
+        builder.module, kind, "llvm.x86.avx512.vpermi2var.d.512"
+    )
+    parts = [builder.load(_at(builder, table, _VECTOR, part), align=1) for part in range(16)]
+    shift = _spread(builder, builder.trunc(shift, _INT))
+    with cgutils.for_range(builder, vectors) as loop:
+        index = builder.lshr(builder.load(_at(builder, row, _VECTOR, loop.index), align=1), shift)
+        # The low five bits choose within two registers, and the other three among the results.
+        found = [builder.call(permute, [parts[at], index, parts[at + 1]]) for at in range(0, 16, 2)]
+        for bit in (32, 64, 128):
+            is_set = builder.icmp_unsigned("!=", builder.and_(index, _all(bit)), _all(0))
+            found = [
+                builder.select(is_set, found[at + 1], found[at]) for at in range(0, len(found), 2)
+            ]
+        builder.store(found[0], _at(builder, target, _VECTOR, loop.index), align=1)
