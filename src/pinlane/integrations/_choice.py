@@ -34,8 +34,12 @@ class Choice:
         """For each option that cannot serve the loader, a sentence that follows its name."""
         return [problem for name in self._given if (problem := self._problem(name, loader))]
 
+    def still_serves(self, loader: Loader) -> bool:
+        """Whether what `options_for` gave for the loader also holds for its next epoch."""
+        return self._streams is None or self._streams.has_seed(loader)
+
     def options_for(self, loader: Loader) -> ExtraOptions:
-        """The options that can serve the loader. Call it as the loader's first epoch begins."""
+        """The options that can serve the loader. Call it as an epoch begins."""
         served = {n: value for n, value in self._given.items() if not self._problem(n, loader)}
         if self._streams is not None:
             served["seed"] = self._streams.seed_for(loader)

@@ -17,11 +17,13 @@ from torch.utils.data import IterableDataset, SequentialSampler
 from pinlane.loader.dataloader import extra_options
 from pinlane.loader.engine import Loader, engine_of
 from pinlane.loader.resume.epoch import world
+from pinlane.loader.resume.position import Progress
 from pinlane.loader.sampling import frameworks
 from pinlane.loader.sampling.parts import sampler_chain
 from pinlane.loader.sampling.ranks import is_torchs_unsharded
 from pinlane.loader.sampling.seeds import derive
 from pinlane.system import torch_private
+from pinlane.system.weak_map import WeakIdentityMap
 
 _KEPT = 256  # A program may make a loader in every step.
 
@@ -45,15 +47,23 @@ class Streams:
         self._seed = seed
         self._kinds = defaultdict[str, deque[_Assignment]](lambda: deque(maxlen=_KEPT))
         self._counts = Counter[str]()
+        self._latest = WeakIdentityMap[_Assignment]()
+
+    def has_seed(self, loader: Loader) -> bool:
+        """Whether the loader was given a seed that no later loader has taken over."""
+        stream = self._latest.get(loader)
+        return stream is not None and any(each is loader for each in stream.living())
 
     def seed_for(self, loader: Loader) -> int:
-        """Return the seed for a loader that is about to begin its first epoch."""
+        """Return the seed for a loader that is about to begin an epoch, and has none."""
         kind = _kind(loader)
         epoch = _told_epoch(loader)
         streams = self._kinds[kind]
         # A loader that begins in a later epoch goes on where another left off, as a resume would.
         unused = [stream for stream in streams if epoch and epoch not in stream.first_epochs]
-        stream = _of_same_order(streams if _skips(loader) else unused, loader) or _vacant(unused)
+        stream = _of_same_order(streams if _skips(loader) else unused, loader)
+        if stream is None and (stream := _vacant(unused, epoch)) is not None:
+            stream.loaders = []
         if stream is None:
             is_first = not streams and self._may_have_the_seed_itself(kind)
             stream = _Assignment(
@@ -63,6 +73,7 @@ class Streams:
             streams.append(stream)
         stream.loaders = [weakref.ref(each) for each in (*stream.living(), loader)]
         stream.first_epochs.add(epoch)
+        self._latest.add(loader, stream)
         return stream.seed
 
     def _may_have_the_seed_itself(self, kind: str) -> bool:
@@ -83,15 +94,23 @@ def _of_same_order(streams: Iterable[_Assignment], loader: Loader) -> _Assignmen
     return None
 
 
-def _vacant(streams: list[_Assignment]) -> _Assignment | None:
-    if streams and streams[0].living():
+def _vacant(streams: list[_Assignment], epoch: int) -> _Assignment | None:
+    """The first that no loader uses in this epoch. Accelerate keeps old loaders alive for good."""
+
+    def is_in_use(stream: _Assignment) -> bool:
+        return any(_progress(loader).start.epoch == epoch for loader in stream.living())
+
+    if streams and is_in_use(streams[0]):
         gc.collect()  # the answer must not depend on when the collector last ran
-    return next((stream for stream in streams if not stream.living()), None)
+    return next((stream for stream in streams if not is_in_use(stream)), None)
 
 
 def _has_just_begun(loader: Loader) -> bool:
-    progress = engine_of(loader, extra_options).tracker.progress
-    return not (progress.finished or progress.delivered.yielded)
+    return not (_progress(loader).finished or _progress(loader).delivered.yielded)
+
+
+def _progress(loader: Loader) -> Progress:
+    return engine_of(loader, extra_options).tracker.progress
 
 
 def _kind(loader: Loader) -> str:

@@ -201,7 +201,7 @@ def _fit_options(loader: Loader) -> None:
     if (choice := _choice_for(loader)) is None:
         return
     record = _record(loader)
-    if record.fitted is choice:
+    if record.fitted is choice and choice.still_serves(loader):
         return
     for problem in choice.problems(loader):
         _say(loader, problem)

@@ -276,3 +276,15 @@ def test_a_rebuilt_loader_that_is_told_the_epoch_goes_on_as_a_resumed_run_does()
     whole = run(0)
     assert run(2) == whole[4:]
     assert len({draw for epoch in whole for _, draw in epoch}) == 6 * 24
+
+
+def test_a_loader_that_joins_in_a_later_epoch_shares_no_stream_with_one_that_goes_on():
+    samplers = [data.DistributedSampler(DATASET, 1, 0) for _ in "ab"]
+    early, late = (torchs(sampler=sampler) for sampler in samplers)
+    with pinlane.install(seed=0):
+        found = rows(early)
+        for epoch in (1, 2):
+            for sampler in samplers:
+                sampler.set_epoch(epoch)
+            found += rows(late) + rows(early)
+    assert len({draw for _, draw in found}) == 5 * 24
