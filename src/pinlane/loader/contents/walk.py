@@ -25,7 +25,6 @@ import torch
 _MOST_OBJECTS = 20_000  # The walk ends after this many objects in a row that lead to nothing.
 _MOST_ITEMS = 4096  # Of a long container, only this many items are looked at,
 _MOST_ALIKE = 64  # and only this many of one type are entered.
-_MOST_LIBRARY_CALLS = 2  # How far calls are followed inside an installed package.
 
 _PLAIN = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, *np.sctypeDict.values()}
@@ -45,7 +44,11 @@ _CLOSED = (
     torch.Tensor,
 )
 # Code that names nothing of the dataset's. Objects of its classes are still entered.
-_UNREAD = sys.stdlib_module_names | {"torch", "numpy", "pinlane", "pandas", "scipy", "pyarrow"}
+_UNREAD = sys.stdlib_module_names | {
+    *("torch", "torchvision", "numpy", "pinlane", "pandas", "scipy", "pyarrow", "PIL", "h5py"),
+    *("datasets", "transformers"),
+}
+_MODULE_DICT = vars(types.ModuleType)["__dict__"]
 _NOT_FOR_FETCHING = frozenset({"__init__", "__post_init__", "__new__", "__del__", "__repr__"})
 
 
@@ -137,7 +140,8 @@ def walk(
 
     def add(children: list[Find], crowd: int) -> None:
         for child in children:
-            heapq.heappush(queue, (crowd * (len(children) + 1), next(order), child))
+            if repeats or id(child.value) not in seen:
+                heapq.heappush(queue, (crowd * (len(children) + 1), next(order), child))
 
     while queue and budget > 0:
         crowd, _, find = heapq.heappop(queue)
@@ -161,6 +165,11 @@ def walk(
                 sampled[find] = crowd, {(item.link, item.key) for item in items}
             add(items, crowd)
             add([c for c in _parts(find) if type(c.value) not in _PLAIN], crowd)
+
+
+def is_library_class(find: Find) -> bool:
+    """Whether this is the class of an object, and comes from an installed package."""
+    return find.link is Link.CLASS and _is_installed(_package(find.value))
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -288,24 +297,27 @@ def _parts_of_function(find: Find) -> Iterator[Find]:
     module = str(function.__globals__.get("__name__"))
     if (package := module.partition(".")[0]) in _UNREAD:
         return
-    calls = sum(step.link is Link.GLOBAL for step in find.chain())
     global_names, all_names = _names(code)
     scopes = [(module, function.__globals__, global_names)]
     for module, variables, names in scopes:
         for name in names:
             held = variables.get(name)
             if issubclass(type(held), types.ModuleType):  # as in `utils.RNG`
-                inner = attributes(held)
+                inner = _MODULE_DICT.__get__(held)
                 its_name = str(inner.get("__name__"))
                 is_known = any(its_name == scope[0] for scope in scopes)
                 if not is_known and its_name.partition(".")[0] not in _UNREAD:
                     scopes.append((its_name, inner, all_names))
                 continue
             is_code = type(held) is types.FunctionType or issubclass(type(held), type)
-            is_library = is_code and _is_installed(_package(held))
-            if is_library and (_package(held) != package or calls >= _MOST_LIBRARY_CALLS):
+            if is_code and _is_installed(_package(held)) and not _is_followed(held, find, package):
                 continue
             yield Find(held, find, Link.GLOBAL, f"{_module_name(module)}.{name}")
+
+
+def _is_followed(code: Any, caller: Find, package: str) -> bool:
+    """Inside an installed package, calls are followed one step, and only within that package."""
+    return _package(code) == package and not any(s.link is Link.GLOBAL for s in caller.chain())
 
 
 @functools.lru_cache(8192)

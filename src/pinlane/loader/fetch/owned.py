@@ -18,7 +18,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 
 from pinlane.errors import PinlaneError
 from pinlane.loader.contents import choices, generators
-from pinlane.loader.contents.walk import Find, Link
+from pinlane.loader.contents.walk import Find, Link, is_library_class
 from pinlane.loader.sampling.seeds import derive
 from pinlane.system.warn import warn
 
@@ -74,6 +74,8 @@ class OwnedSeeds:
         self._enter = enter
         self._parts: dict[int, _Part] = {}
         self._marks: dict[int, tuple[Any, str]] = {}  # each generator, and its first state
+        self._library_classes: set[type] = set()
+        self._in_libraries: dict[int, Find] = {}  # the generators that those lead to
         self._has_any = False
         self._saved: dict[int, tuple[Any, Any]] | None = None
         self._watched: dict[_Part, list[Callable[[], None]]] = {}
@@ -145,7 +147,7 @@ class OwnedSeeds:
         """Only the dataset that has the index is seeded, however many others there are."""
         root = _dataset_with(self._root, index)
         if root is not self._root and not self._has_any and id(self._root) not in self._parts:
-            self._has_any = any(True for _ in self._find(self._root))
+            self._has_any = bool(self._find(self._root))
         if not self._has_any:
             root = self._root
         if (part := self._parts.get(id(root))) is None:
@@ -154,11 +156,27 @@ class OwnedSeeds:
             self._parts[id(root)] = part
         return part
 
-    def _find(self, root: object) -> Iterator[Find]:
-        if (shared := self._shared) is None:
-            return generators.find(root, self._name, self._enter)
-        found = generators.find(root, self._name, lambda find: not shared.holds(find))
-        return (find for find in found if not shared.holds(find))
+    def _find(self, root: object) -> list[Find]:
+        """Reading a library's code takes most of a walk's time, so each class is read once."""
+        classes: set[type] = set()
+
+        def is_shared(find: Find) -> bool:
+            return self._shared is not None and self._shared.holds(find)
+
+        def enter(find: Find) -> bool:
+            if is_library_class(find):
+                classes.add(find.value)
+            is_read = find.link is Link.CLASS and find.value in self._library_classes
+            return not (is_read or is_shared(find)) and (self._enter is None or self._enter(find))
+
+        found = {}
+        for find in generators.find(root, self._name, enter):
+            if any(map(is_library_class, find.chain())):
+                self._in_libraries.setdefault(id(find.value), find)
+            else:
+                found[id(find.value)] = find
+        self._library_classes |= classes
+        return [find for find in (self._in_libraries | found).values() if not is_shared(find)]
 
     def _survey(self, part: _Part) -> list[Find]:
         """Find the part's generators, and give each its stream. Returns the new ones."""
@@ -178,7 +196,7 @@ class OwnedSeeds:
         alike = collections.Counter[str]()
         for find in finds:
             if id(find.value) not in self._marks:
-                self._marks[id(find.value)] = find.value, generators.stream_mark(find.value)
+                self._marks[id(find.value)] = find.value, _twin_mark(find)
             place = self._place(find)
             alike[place] += 1
             stream = _Twins(derive(place, alike[place]) & 0xFFFFFFFF)
@@ -290,9 +308,20 @@ class SharedGenerators:
         if get_worker_info() is not None:  # the trainer's own go on from where they are
             salts: dict[str, int] = {}
             for find in finds:
-                salt = salts.setdefault(generators.stream_mark(find.value), len(salts))
+                salt = salts.setdefault(_twin_mark(find), len(salts))
                 generators.seeder(find.value)(derive(seed, salt) & 0xFFFFFFFF)
         self._unused = [(find, generators.stream_mark(find.value)) for find in finds]
+
+
+def _twin_mark(find: Find) -> str:
+    """Return text that is equal for generators that are to give the same numbers.
+
+    Albumentations gives one seed to every step of a pipeline, and the steps then drift apart. If
+    they got the same numbers for each sample, all would be applied together or none. So there only
+    steps of one kind stay in step.
+    """
+    kinds = (k for k in type(find.holder).__mro__ if k.__module__.startswith("albumentations."))
+    return generators.stream_mark(find.value) + next(kinds, object).__name__
 
 
 def _path_without_numbers(find: Find) -> str:
