@@ -29,6 +29,8 @@ if __name__ == "__main__":
     drawn = prepare(accelerator, pinlane.DataLoader(Noisy(), 3, True, num_workers="auto"))
     stream = prepare(accelerator, pinlane.DataLoader(ShuffledStream(), 3, num_workers=1, seed=1))
     epochs = {"drawn": [epoch(drawn), epoch(drawn)], "stream": [epoch(stream), epoch(stream)]}
+    stream = prepare(accelerator, pinlane.DataLoader(ShuffledStream(), 3, num_workers="auto"))
+    epochs["drawn stream"] = [epoch(stream), epoch(stream)]
 
     loader = seeded()
     result = {"epochs": epochs, "whole": [epoch(loader) for _ in range(3)]}

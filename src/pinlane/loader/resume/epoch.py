@@ -249,6 +249,8 @@ class Epochs:
             first_seed = self.datapipe_seed = self._seed_datapipe()
             self.order.start(None if start.with_workers else sampler_state)
             self.base_seed = randomness.draw_seed(self._generator)
+        if is_auto and hugging_face.is_common_stream(self._dataset):
+            self.base_seed = self._of_first_rank(self.base_seed)
         key = derive(self.base_seed, "samples")
         if start.salt:
             self.base_seed = derive(self.base_seed, start.salt) >> 1
@@ -264,13 +266,18 @@ class Epochs:
     def _seed_datapipe(self) -> int | None:
         if not isinstance(self._dataset, IterDataPipe):
             return None
+        seed = self._of_first_rank(randomness.draw_seed(self._generator))
+        seed_datapipe(self._dataset, seed)
+        return seed
+
+    def _of_first_rank(self, seed: int) -> int:
+        """For ranks that each keep a part of one stream. All of them must call this."""
         if self._group is None and dist.is_available() and dist.is_initialized():
             self._group = dist.new_group(backend="gloo")
-        seed = torch.tensor(randomness.draw_seed(self._generator))
+        shared = torch.tensor(seed)
         if self._group is not None:
-            dist.broadcast(seed, src=0, group=self._group)
-        seed_datapipe(self._dataset, int(seed))
-        return int(seed)
+            dist.broadcast(shared, src=0, group=self._group)
+        return int(shared)
 
     def _warn_of_later_epoch(self, saved: Progress, last: Progress, asked: int | None) -> None:
         """A loop that left its epoch before the loader ended it has saved the rest of that one."""
