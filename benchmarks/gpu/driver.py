@@ -12,6 +12,7 @@ import numpy as np
 
 import pinlane
 from benchmarks.gpu.table import Result
+from pinlane.accelerator.proofs import Claim, Proofs
 from pinlane.system.mappings import PAGE_BYTES, Mapping, bytes_at, grow_file, shared_file
 
 MIB = 2**20
@@ -163,6 +164,21 @@ def fence_cost(make_gpu: type[Gpu], whole_context: bool, busy: bool) -> Result:
             raise RuntimeError("The fence passed while a kernel on a side stream was running.")
         cost = median_us()
         return Result(cost, note="did not wait" if is_running() else "the kernel ended meanwhile")
+
+
+def proof_cost(make_gpu: type[Gpu], claims: tuple[Claim, ...]) -> Result:
+    """Milliseconds to prove these claims from scratch, as before a process first lends a slot."""
+    gpu, times = make_gpu(), []
+    for _ in range(ROUNDS):
+        proofs = Proofs(gpu.hooks, claims)
+        start = time.perf_counter()
+        outcomes = proofs.run_all()
+        times.append(time.perf_counter() - start)
+        proofs.free_probe(0)
+        for outcome in outcomes:
+            if outcome.status != "passed":
+                raise RuntimeError(outcome.explain())
+    return Result(1e3 * statistics.median(times), note=f"the first took {1e3 * times[0]:.1f} ms")
 
 
 def registration_cost(make_gpu: type[Gpu], unregister: bool, busy: bool) -> Result:

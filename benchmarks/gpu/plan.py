@@ -28,6 +28,12 @@ def driver_rows(gpu: type[driver.Gpu]) -> Iterator[Row]:
         for variant, options in variants.items():
             yield Row(subject, variant, unit, partial(measure, gpu, **options), DRIVER, baseline)
 
+    claims = {
+        "by default": {"claims": ("copy", "device_fence")},
+        'fence="current_stream"': {"claims": ("copy", "stream_fence")},
+        "device=": {"claims": ("copy",)},
+    }
+    yield from rows("Prove that a slot can be lent", "ms", driver.proof_cost, claims)
     sources = {
         "from cuMemHostAlloc": {"source": "driver"},
         "from a registered slot": {"source": "slot"},

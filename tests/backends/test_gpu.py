@@ -1,5 +1,6 @@
 """The cuda and rocm backends, on their stand-in drivers."""
 
+import ctypes
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -316,3 +317,27 @@ def test_no_device_is_an_error_that_says_where_to_look(rig):
 def test_rocm_5_is_refused(rig):
     with pytest.raises(pinlane.AcceleratorUnavailableError, match=r"ROCm 5\. Install ROCm 6"):
         pinlane.current_accelerator()
+
+
+@under(*GPUS)
+def test_what_is_pinned_during_a_capture_is_torchs_and_is_never_reused(rig):
+    import torch
+
+    cuda = rig.fake_torch_build()
+    rig.set_device(0)
+    cuda.init()
+    ways = [
+        lambda value: torch.full((1024,), value).pin_memory(),
+        lambda value: torch.full((1024,), value, pin_memory=True),
+        lambda value: torch.empty(MIB, pin_memory=True).fill_(value),
+        lambda value: torch.ones(1).new_full((1024,), value, pin_memory=True),
+        lambda value: pinlane.pin_memory(torch.full((1024,), value)),
+        lambda value: pinlane.empty(1024, torch.float32).fill_(value),
+    ]
+    with pinlane.patch_torch():
+        with rig.capture():  # a graph would hold these addresses, as the sources of its copies
+            addresses = [make(1.0).data_ptr() for make in ways]
+        assert cuda.pool_allocations == len(ways)
+        for make in ways * 2:
+            make(2.0)
+    assert {ctypes.c_float.from_address(address).value for address in addresses} == {1.0}

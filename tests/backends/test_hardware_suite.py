@@ -34,12 +34,12 @@ def test_it_says_when_there_is_no_device():
 
 
 def test_all_of_it_runs_on_a_fake_torch_device():
-    output = run_suite("-p", FAKE_DEVICE)
+    output = run_suite("-p", FAKE_DEVICE, "-k", "not test_driver")  # torch hides the driver
     assert "Ran on the torch accelerator" in output
     assert "skipped" not in output
 
 
-@pytest.mark.parametrize(("name", "passed"), [("opencl", 2), ("cuda", 1)])
+@pytest.mark.parametrize(("name", "passed"), [("opencl", 2), ("cuda", 4), ("rocm", 2)])
 def test_what_needs_no_torch_device_runs_without_one(name, passed):
     output = run_suite(**environment(name))
     assert f"Ran on the {name} accelerator" in output

@@ -84,3 +84,4 @@ def test_without_a_gpu_only_the_rehearsal_runs(tmp_path):
     assert rehearsed.returncode == 0, rehearsed.stderr
     assert "REHEARSAL" in (table := (tmp_path / "table.md").read_text())
     assert table.count("| Unregister a slot |") == 2
+    assert table.count("| Prove that a slot can be lent |") == 3

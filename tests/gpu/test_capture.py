@@ -59,6 +59,18 @@ def test_loading_and_pinning_inside_a_capture(device):
     counter.assert_replays()
 
 
+def test_a_replay_reads_what_was_pinned_during_its_capture(device):
+    counter, target = Counter(device), torch.zeros(1024).to(device)
+    with pinlane.patch_torch():
+        with counter.capture():
+            target.copy_(torch.full((1024,), 1.0).pin_memory(), non_blocking=True)
+        torch.accelerator.synchronize()
+        later = [torch.full((1024,), 2.0).pin_memory() for _ in range(4)]
+    counter.assert_replays()
+    assert target.cpu().unique().tolist() == [1.0]
+    assert pinlane.is_pinned(later)
+
+
 def test_loading_on_a_second_thread_during_a_capture(hooks, device):
     counter = Counter(device)
     with load() as loader, ThreadPoolExecutor(1) as thread:

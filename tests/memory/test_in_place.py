@@ -292,6 +292,7 @@ def test_a_private_mapping_of_a_file_warns_that_it_is_copied(host, tmp_path):
         with pytest.warns(RuntimeWarning, match=f"copies {size}.*private mapping") as seen:
             pin_in_place(private)
         assert seen[0].filename == __file__
+        assert "keep the file in memory" in str(seen[0].message)
         assert is_pinned(pin_in_place(private))  # with no second warning
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
         assert is_pinned(pin_in_place(torch.load(path, mmap=True)))

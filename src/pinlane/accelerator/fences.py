@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from time import perf_counter
@@ -18,6 +19,8 @@ from pinlane.accelerator.hooks import (
     SupportsStreamFences,
     SupportsSynchronize,
 )
+from pinlane.accelerator.proofs import Proofs, proofs_of
+from pinlane.accelerator.waiting import on_torch_device, wait_on_thread
 from pinlane.system.finalizers import Finalizer
 
 PATIENCE_SECONDS = 0.5  # how long a loader waits for a fence before it goes on without
@@ -56,30 +59,42 @@ class AllOf:
 class _BySynchronize:
     """A fence that cannot be polled: it passes only by a wait for the whole device."""
 
-    def __init__(self, synchronize: Callable[[], None]) -> None:
-        self._synchronize, self._passed = synchronize, False
+    def __init__(
+        self, synchronize: Callable[[], None], as_caller: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """`as_caller` gives the thread that waits the device of the thread that made the fence."""
+        self._synchronize = synchronize
+        self._as_caller = as_caller
+        self._passed = False
 
     def done(self) -> bool:
         return self._passed
 
     def wait(self) -> None:
         if not self._passed:
-            self._synchronize()
+            with self._as_caller():
+                self._synchronize()
             self._passed = True
 
 
 class EventFence:
-    """A fence made of an event with torch's methods. With `spare`, the event goes there after."""
+    """A fence made of an event with torch's methods."""
 
-    def __init__(self, event: Any, spare: deque[Any] | None = None) -> None:
+    def __init__(
+        self, event: Any, spare: deque[Any] | None = None, torch_index: int | None = None
+    ) -> None:
+        """The event goes to `spare` when the fence dies. `torch_index` is its device in torch."""
         self.event = event
+        self._torch_index = torch_index
         self._recycle = None if spare is None else Finalizer(spare.append, event)
 
     def done(self) -> bool:
-        return bool(self.event.query())
+        with on_torch_device(self._torch_index):
+            return bool(self.event.query())
 
     def wait(self) -> None:
-        self.event.synchronize()
+        with on_torch_device(self._torch_index):
+            self.event.synchronize()
 
 
 class EventPool:
@@ -88,14 +103,16 @@ class EventPool:
     def __init__(self) -> None:
         self._spare: defaultdict[Hashable, deque[Any]] = defaultdict(deque)
 
-    def take(self, device: Hashable, make: Callable[[Any], Any]) -> EventFence:
-        """A fence around `make(event)`, which is given a spare event of `device`, or None."""
+    def take(
+        self, device: Hashable, make: Callable[[Any], Any], torch_index: int | None = None
+    ) -> EventFence:
+        """Return a fence around `make(event)`, which gets a spare event of `device`, or None."""
         spare = self._spare[device]
         try:
             event = spare.pop()
         except IndexError:
             event = None
-        return EventFence(make(event), spare)
+        return EventFence(make(event), spare, torch_index)
 
 
 own_streams_only = ContextVar("pinlane_own_streams_only", default=False)
@@ -139,8 +156,7 @@ bounded_waits: ContextVar[BoundedWaits | None] = ContextVar("pinlane_bounded_wai
 class Waiter:
     """Waits for fences: to their end, or inside `BoundedWaits` briefly and interruptibly.
 
-    `Fence.wait` has no timeout, and some devices make no progress while they are only polled, so
-    a brief wait happens on a short-lived thread. While one is overdue, no other is begun.
+    While a brief wait is overdue, no other is begun.
     """
 
     def __init__(self, patience: float | None = None) -> None:
@@ -158,27 +174,14 @@ class Waiter:
             return True
         if (passed := fence.done()) or self.is_overdue():
             return passed
-        waiting, began = _thread.allocate_lock(), perf_counter()
-        errors: list[BaseException] = []
-
-        def wait_on_thread() -> None:
-            try:
-                fence.wait()
-            except BaseException as error:
-                errors.append(error)
-            waiting.release()
-
-        waiting.acquire()
+        began = perf_counter()
         try:
-            _thread.start_new_thread(copy_context().run, (wait_on_thread,))
-            passed = waiting.acquire(timeout=self._patience or PATIENCE_SECONDS)
+            overdue = wait_on_thread(fence, self._patience or PATIENCE_SECONDS)
         finally:
             scope.clock.device_wait += perf_counter() - began
-        if errors:
-            raise errors.pop()
-        if not passed:
-            self._overdue = waiting
-        return passed
+        if overdue is not None:
+            self._overdue = overdue
+        return overdue is None
 
 
 class Recordable(Protocol):
@@ -191,7 +194,9 @@ class Fencing:
     """An accelerator's ways of waiting, looked up once because protocol checks are slow."""
 
     def __init__(self, hooks: AcceleratorHooks) -> None:
-        self.record: Callable[[], Fence] | None = None
+        self.has_device_fence = isinstance(hooks, SupportsFences)
+        """Whether the backend offers one. `record` says whether it can be relied on now."""
+        self._record: Callable[[], Fence] | None = None
         self.record_stream: Callable[[], Fence] | None = None
         self.current_stream: Callable[[], Recordable] | None = getattr(
             hooks, "current_streams", getattr(hooks, "current_stream", None)
@@ -207,6 +212,23 @@ class Fencing:
             self._is_capturing = hooks.is_capturing
         self.has_capture = self._is_capturing is not None
         self._synchronize = hooks.synchronize if isinstance(hooks, SupportsSynchronize) else None
+        self._carry_thread = getattr(hooks, "carry_thread_state", lambda: nullcontext)
+        self.proofs: Proofs | None = proofs_of(hooks)
+
+    @property
+    def record(self) -> Callable[[], Fence] | None:
+        """The function that fences every device in use, or None if that cannot be relied on now.
+
+        It can change between two reads, so read it once, just before calling it.
+        """
+        if (proofs := self.proofs) is None or self._record is None:
+            return self._record
+        proofs.find_devices()
+        return None if proofs.obstacle(("device_fence",), self.thread_may_wait) else self._record
+
+    @record.setter
+    def record(self, record: Callable[[], Fence] | None) -> None:
+        self._record = record
 
     def is_capturing(self) -> bool:
         return self._is_capturing is not None and self._is_capturing()
@@ -241,23 +263,26 @@ class Fencing:
 
     def can_fence(self) -> bool:
         """Whether this thread can and should fence the whole device, outside a capture."""
-        if self.record is None or not self.thread_may_wait():
+        if self._record is None or not self.thread_may_wait():
+            return False
+        if self.proofs and self.proofs.obstacle(("device_fence",)):
             return False
         return (scope := bounded_waits.get()) is None or not scope.prefers_torch_pool
 
     def can_synchronize(self) -> bool:
         """Whether there is any way to wait for the device."""
-        return bool(self.record or self._synchronize or _torch_accelerator())
+        return bool(self._record or self._synchronize or _torch_accelerator())
 
     def device_fence(self) -> Fence:
-        """A fence behind all work so far, whatever the backend offers. Never blocks."""
-        if self.record is not None:
-            return self.record()
+        """Return a fence behind all work so far, by whatever means the backend offers."""
+        if (record := self.record) is not None:
+            return record()
         if self._synchronize is not None:
-            return _BySynchronize(self._synchronize)
-        if accelerator := _torch_accelerator():  # the thread that waits may have another device
+            return _BySynchronize(self._synchronize, self._carry_thread())
+        if accelerator := _torch_accelerator():
             device = accelerator.current_device_index()
-            return _BySynchronize(partial(accelerator.synchronize, device))
+            synchronize = partial(accelerator.synchronize, device)
+            return _BySynchronize(synchronize, partial(on_torch_device, device))
         return PASSED
 
     def synchronize(self) -> None:

@@ -1,19 +1,22 @@
 """NVIDIA GPUs, through the driver API of cuda-bindings. Only primary contexts are used."""
 
+import ctypes
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
 from pinlane.accelerator.hooks import Fence
-from pinlane.backends import gpu
-from pinlane.backends.gpu import DriverError, Events, Gpu, text_of
+from pinlane.backends import gpu_driver
+from pinlane.backends.gpu import Events, Gpu
+from pinlane.backends.gpu_driver import DriverError, text_of
 from pinlane.errors import AcceleratorUnavailableError
 
 OLDEST_BINDINGS = (12, 9, 1)  # older ones hold the GIL while they wait for the device
 CONTEXT_EVENTS_VERSION = 12050
 INVALID_CONTEXT = 201
+AT_LEAST = 0  # CU_STREAM_WAIT_VALUE_GEQ
 
 
 def create() -> Gpu:
@@ -47,17 +50,18 @@ def create() -> Gpu:
 
 
 class CudaDriver:
-    """NVIDIA's implementation of `gpu.Driver`."""
+    """NVIDIA's implementation of `gpu_driver.Driver`."""
 
     def __init__(self, bindings: Any) -> None:
         self.runtime = bindings
         self._call("cuInit", 0)
         self.device_count: int = self._call("cuDeviceGetCount")
         if not self.device_count:
-            raise DriverError("cuDeviceGetCount", gpu.NO_DEVICE, "CUDA_ERROR_NO_DEVICE")
+            raise DriverError("cuDeviceGetCount", gpu_driver.NO_DEVICE, "CUDA_ERROR_NO_DEVICE")
         self.has_context_events = self._call("cuDriverGetVersion") >= CONTEXT_EVENTS_VERSION
         self._devices = [self._call("cuDeviceGet", i) for i in range(self.device_count)]
         self._contexts: dict[int, Any] = {}
+        self._ordinary_handles = {0}  # no context at all, and the primary ones
 
     def _call(self, function: str, *arguments: Any) -> Any:
         """Call the driver and return its results, or raise DriverError."""
@@ -86,12 +90,28 @@ class CudaDriver:
         wanted = self.runtime.CUstreamCaptureMode(mode)
         return int(self._call("cuThreadExchangeStreamCaptureMode", wanted))
 
-    @contextmanager
-    def on(self, device: int) -> Iterator[None]:
+    def foreign_context(self) -> Any:
+        context = self._call("cuCtxGetCurrent")
+        if int(context) not in self._ordinary_handles:
+            # Retaining a primary context that is not active would create it.
+            for device in filter(self.is_active, range(self.device_count)):
+                self._primary_context(device)
+        return None if int(context) in self._ordinary_handles else context
+
+    def _primary_context(self, device: int) -> Any:
         if device not in self._contexts:
             # Never released: pinned memory dies with the context that it was made in.
-            self._contexts[device] = self._call("cuDevicePrimaryCtxRetain", self._devices[device])
-        self._call("cuCtxPushCurrent", self._contexts[device])
+            context = self._call("cuDevicePrimaryCtxRetain", self._devices[device])
+            self._ordinary_handles.add(int(context))
+            self._contexts[device] = context
+        return self._contexts[device]
+
+    def on(self, device: int) -> AbstractContextManager[None]:
+        return self.in_context(self._primary_context(device))
+
+    @contextmanager
+    def in_context(self, context: Any) -> Iterator[None]:
+        self._call("cuCtxPushCurrent", context)
         try:
             yield
         finally:
@@ -108,19 +128,19 @@ class CudaDriver:
         return not status and bool(kind == self.runtime.CUmemorytype.CU_MEMORYTYPE_HOST)
 
     def allocate(self, nbytes: int) -> int:
-        return int(self._call("cuMemHostAlloc", nbytes, gpu.PORTABLE))
+        return int(self._call("cuMemHostAlloc", nbytes, gpu_driver.PORTABLE))
 
     def free(self, ptr: int) -> None:
         self._call("cuMemFreeHost", ptr)
 
     def register(self, ptr: int, nbytes: int) -> None:
-        self._call("cuMemHostRegister", ptr, nbytes, gpu.PORTABLE)
+        self._call("cuMemHostRegister", ptr, nbytes, gpu_driver.PORTABLE)
 
     def unregister(self, ptr: int) -> None:
         self._call("cuMemHostUnregister", ptr)
 
     def create_event(self) -> Any:
-        return self._call("cuEventCreate", gpu.EVENT_WITHOUT_TIMING)
+        return self._call("cuEventCreate", gpu_driver.EVENT_WITHOUT_TIMING)
 
     def record_event(self, event: Any, stream: int) -> None:
         self._call("cuEventRecord", event, stream)
@@ -129,7 +149,7 @@ class CudaDriver:
         self._call("cuCtxRecordEvent", self._contexts[device], event)
 
     def is_event_done(self, event: Any) -> bool:
-        return self._try("cuEventQuery", gpu.NOT_READY, event)
+        return self._try("cuEventQuery", gpu_driver.NOT_READY, event)
 
     def wait_event(self, event: Any) -> None:
         self._call("cuEventSynchronize", event)
@@ -138,11 +158,40 @@ class CudaDriver:
         self._call("cuCtxSynchronize")
 
     def blocks_default_stream(self) -> bool:
-        return not self._try("cuStreamIsCapturing", gpu.CAPTURE_IMPLICIT, gpu.DEFAULT_STREAM)
+        return not self._try(
+            "cuStreamIsCapturing", gpu_driver.CAPTURE_IMPLICIT, gpu_driver.DEFAULT_STREAM
+        )
 
     def mem_get_info(self) -> tuple[int, int]:
         free, total = self._call("cuMemGetInfo")
         return free, total
+
+    def create_stream(self) -> int:
+        return int(self._call("cuStreamCreate", gpu_driver.NON_BLOCKING))
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("cuStreamDestroy", stream)
+
+    def allocate_on_device(self, nbytes: int) -> int:
+        return int(self._call("cuMemAlloc", nbytes))
+
+    def free_on_device(self, ptr: int) -> None:
+        self._call("cuMemFree", ptr)
+
+    def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self._call("cuMemcpyHtoDAsync", target, source, nbytes, stream)
+
+    def download(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self._call("cuMemcpyDtoHAsync", target, source, nbytes, stream)
+
+    def make_gate(self, ptr: int) -> tuple[Callable[[int], None], Callable[[], None]]:
+        flag = ctypes.c_uint32.from_address(ptr)
+        flag.value = 0
+        # With unified addressing, memory from cuMemHostAlloc has the same address on the device.
+        return (
+            lambda stream: self._call("cuStreamWaitValue32", stream, ptr, 1, AT_LEAST),
+            lambda: setattr(flag, "value", 1),
+        )
 
     def device_info(self, device: int) -> DeviceInfo:
         def attribute(name: str) -> int:
@@ -169,14 +218,11 @@ class CudaDriver:
 class FencingCuda(Gpu):
     """The cuda backend on drivers from 12.5, where one event can cover a whole context."""
 
-    _driver: CudaDriver
+    _claims = ("copy", "stream_fence", "device_fence")
 
     def record_fence(self) -> Fence:
-        fence = Events(self)
-        for device in self._devices_in_use():
-            with self._on(device):
-                self._driver.record_context_event(fence.add(device), device)
-        return fence
+        """Callers go through `Fencing.record`, which offers this only once it has been proved."""
+        return Events(self, dict.fromkeys(self.devices_in_use()))
 
 
 def _nvml_processes(bus_id: str) -> ProcessList:

@@ -2,25 +2,28 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
 from pinlane.accelerator.fences import EventFence, EventPool
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence, RawAllocator
+from pinlane.accelerator.proofs import Claim, Proofs
 from pinlane.accelerator.registry import forked_error
+from pinlane.backends.gpu_driver import (
+    DEFAULT_STREAM,
+    OUT_OF_MEMORY,
+    RELAXED_CAPTURE,
+    Driver,
+    DriverError,
+)
+from pinlane.backends.gpu_probe import GpuProbe
 from pinlane.errors import OutOfPinnedMemoryError, PinlaneError
 from pinlane.system import forks, limits
 from pinlane.system.ranges import Ranges
 from pinlane.system.sizes import format_size
-
-# CUDA and HIP number these alike.
-INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, NOT_READY, CAPTURE_IMPLICIT = 1, 2, 100, 600, 906
-PORTABLE = 1  # pinned for every device, not only for the current one
-EVENT_WITHOUT_TIMING = 2
-RELAXED_CAPTURE = 2
-DEFAULT_STREAM = 0
 
 # A driver that cannot pin any more has many ways to say so: out of memory, invalid value,
 # operating system error, unknown. So we list the errors that are known to mean something else.
@@ -32,68 +35,17 @@ _NOT_ABOUT_MEMORY = {
 }
 
 
-class DriverError(PinlaneError):
-    """A CUDA or HIP call failed. `code` is the driver's error number."""
-
-    def __init__(self, function: str, code: int, name: str) -> None:
-        super().__init__(function, code, name)
-        self.code = code
-
-    def __str__(self) -> str:
-        return "{} failed with error {} ({})".format(*self.args)
-
-
-class Driver(Protocol):
-    """The calls that `Gpu` needs from a vendor's driver.
-
-    Those from `allocate` onwards act on the current device, so they are made inside `on(device)`.
-    """
-
-    runtime: Any
-    device_count: int
-
-    def is_built_into(self, torch: Any) -> bool:
-        """Whether this build of torch is for this vendor's GPUs."""
-
-    def is_active(self, device: int) -> bool:
-        """Whether this process has a context on the device."""
-
-    def thread_device(self) -> int:
-        """The calling thread's current device."""
-
-    def exchange_capture_mode(self, mode: int) -> int:
-        """Set the thread's graph capture mode, and return the previous one."""
-
-    def is_host_memory(self, ptr: int) -> bool:
-        """Whether the address is pinned host memory, whoever pinned it."""
-
-    def device_info(self, device: int) -> DeviceInfo: ...
-    def list_processes(self, device: int) -> ProcessList: ...
-    def on(self, device: int) -> AbstractContextManager[None]:
-        """Make the device current inside a `with` block."""
-
-    def allocate(self, nbytes: int) -> int: ...
-    def free(self, ptr: int) -> None: ...
-    def register(self, ptr: int, nbytes: int) -> None: ...
-    def unregister(self, ptr: int) -> None: ...
-    def create_event(self) -> Any: ...
-    def record_event(self, event: Any, stream: int) -> None: ...
-    def is_event_done(self, event: Any) -> bool: ...
-    def wait_event(self, event: Any) -> None: ...
-    def synchronize(self) -> None: ...
-    def blocks_default_stream(self) -> bool:
-        """Whether a graph capture forbids using the default stream now."""
-
-    def mem_get_info(self) -> tuple[int, int]: ...
-
-
 class Gpu(AcceleratorHooks):
     """The backend for CUDA and ROCm, on top of a vendor's `Driver`.
 
     It has no `record_fence`, because only newer CUDA drivers can fence a whole device.
     """
 
+    _claims: tuple[Claim, ...] = ("copy", "stream_fence")
+
     def __init__(self, driver: Driver) -> None:
+        self.proofs = Proofs(self, self._claims)
+        self._has_asked_for_streams = False
         self._driver = driver
         self._generation = forks.generation
         self._pinned = Ranges()
@@ -127,9 +79,10 @@ class Gpu(AcceleratorHooks):
         return ptr
 
     def free(self, ptr: int, nbytes: int) -> None:
-        with self._on(self.current_device()):
+        with self._on(device := self.current_device()):
             self._pinned.remove(ptr, nbytes)
             self._driver.free(ptr)
+        self.proofs.free_probe(device)
 
     def register(self, ptr: int, nbytes: int) -> None:
         if self._pinned.find(ptr, nbytes):  # HIP would accept it
@@ -139,19 +92,44 @@ class Gpu(AcceleratorHooks):
         self._pinned.add(ptr, nbytes)
 
     def unregister(self, ptr: int, nbytes: int) -> None:
-        with self._on(self.current_device()):
+        with self._on(device := self.current_device()):
             # After Ctrl-C in `register` or here, only the driver may know the range.
             if self._pinned.find(ptr) or not self._driver.is_host_memory(ptr):
                 self._pinned.remove(ptr, nbytes)
             self._driver.unregister(ptr)
+        self.proofs.free_probe(device)
+
+    def new_probe(self, device: int) -> GpuProbe:
+        """Return a stream and memory for trials on this device."""
+        return GpuProbe(
+            self._driver,
+            partial(self._on, device),
+            lambda stream: Events(self, {device: stream}),
+        )
+
+    def foreign_context(self) -> Any:
+        """Return this thread's current context unless it is a primary one; otherwise None."""
+        self._refuse_fork()
+        return self._driver.foreign_context()
+
+    def carry_thread_state(self) -> Callable[[], AbstractContextManager[None]]:
+        """Return a scope in which `synchronize`, on any thread, covers this thread's context."""
+        context = self.foreign_context()
+        return nullcontext if context is None else partial(self._driver.in_context, context)
 
     def current_streams(self) -> "CurrentStreams":
         """Each device has a current stream of its own, and a copy runs on its target's."""
         cuda = self._torch_cuda()
         started = cuda and cuda.is_initialized()
+        devices = self.devices_in_use()
+        self.proofs.add_devices(devices)
+        if started and devices and not self._has_asked_for_streams:
+            with self._on(min(devices)):  # torch's first answer makes a context on the current one
+                cuda.current_stream(min(devices))
+            self._has_asked_for_streams = True
         handles = {
             device: cuda.current_stream(device).cuda_stream if started else DEFAULT_STREAM
-            for device in self._devices_in_use()
+            for device in devices
         }
         return CurrentStreams(self, handles)
 
@@ -159,16 +137,18 @@ class Gpu(AcceleratorHooks):
         return self.current_streams().record()
 
     def synchronize(self, index: int | None = None) -> None:
-        for device in self._devices_in_use():
+        for device in self.devices_in_use():
             if index in (None, device):
                 with self._on(device):
                     self._driver.synchronize()
+        if self.foreign_context() is not None and index in (None, self._driver.thread_device()):
+            self._driver.synchronize()
 
     def is_capturing(self) -> bool:
         self._refuse_fork()
         if (cuda := self._torch_cuda()) and cuda.is_initialized():
             return bool(cuda.is_current_stream_capturing())
-        for device in self._devices_in_use():
+        for device in self.devices_in_use():
             with self._driver.on(device):
                 if self._driver.blocks_default_stream():
                     return True
@@ -193,7 +173,7 @@ class Gpu(AcceleratorHooks):
         Every new thread and every rank starts on device 0. If that device is not in use we avoid
         it, because touching it would create a context on another rank's GPU.
         """
-        in_use, cuda = self._devices_in_use(), self._torch_cuda()
+        in_use, cuda = self.devices_in_use(), self._torch_cuda()
         started = cuda and cuda.is_initialized()
         device: int = cuda.current_device() if started else self._driver.thread_device()
         if device or device in in_use:
@@ -207,7 +187,7 @@ class Gpu(AcceleratorHooks):
         self._refuse_fork()
         return self.current_device() if index is None else index
 
-    def _devices_in_use(self) -> frozenset[int]:
+    def devices_in_use(self) -> frozenset[int]:
         """The devices on which this process has a context."""
         self._refuse_fork()
         driver, known = self._driver, self._in_use
@@ -267,27 +247,28 @@ class CurrentStreams(NamedTuple):
     handles: dict[int, int]
 
     def record(self) -> Fence:
-        fence = Events(self.gpu)
-        for device in self.gpu._devices_in_use():
-            with self.gpu._on(device):
-                stream = self.handles.get(device, DEFAULT_STREAM)
-                self.gpu._driver.record_event(fence.add(device), stream)
-        return fence
+        devices = self.gpu.devices_in_use()
+        return Events(self.gpu, {d: self.handles.get(d, DEFAULT_STREAM) for d in devices})
 
 
 class Events:
     """A fence of one event per device."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, streams: dict[int, int | None]) -> None:
+        """Record an event on each device's stream. None stands for all of its streams."""
         self._gpu = gpu
         self._events: dict[int, EventFence] = {}
-
-    def add(self, device: int) -> Any:
-        """An event for the caller to record. The device is current."""
-        create = self._gpu._driver.create_event
-        taken = self._gpu._events.take(device, lambda spare: create() if spare is None else spare)
-        self._events[device] = taken
-        return taken.event
+        driver = gpu._driver
+        for device, stream in streams.items():
+            with gpu._on(device):
+                taken = gpu._events.take(
+                    device, lambda spare: driver.create_event() if spare is None else spare
+                )
+                self._events[device] = taken
+                if stream is None:
+                    driver.record_context_event(taken.event, device)
+                else:
+                    driver.record_event(taken.event, stream)
 
     def done(self) -> bool:
         for device, taken in self._events.items():
@@ -302,11 +283,6 @@ class Events:
                 self._gpu._driver.wait_event(taken.event)
 
 
-def text_of(buffer: bytes) -> str:
-    """Decode a NUL-terminated C string."""
-    return buffer.partition(b"\0")[0].decode(errors="replace")
-
-
 def _refusal(name: str, nbytes: int, error: DriverError, existing: bool) -> str:
     """The message for a refused pin. `existing` says that the memory was the caller's own."""
     advice = "Keep fewer pinned batches, or lower prefetch_factor."
@@ -315,7 +291,8 @@ def _refusal(name: str, nbytes: int, error: DriverError, existing: bool) -> str:
     if existing and error.code != OUT_OF_MEMORY:
         advice += (
             " The driver also gives this error for memory that it can never pin, such as a "
-            "read-only or file-backed mapping: copy that with pin_memory() instead."
+            "read-only mapping or a shared one of a file on disk: copy that with pin_memory() "
+            "instead."
         )
     return (
         f"The {name} driver refused to pin {format_size(nbytes)} of host memory: {error}. {advice}"

@@ -7,16 +7,18 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
-from pinlane.backends import gpu
-from pinlane.backends.gpu import DriverError, Gpu, text_of
-from pinlane.errors import AcceleratorUnavailableError
+from pinlane.backends import gpu_driver
+from pinlane.backends.gpu import Gpu
+from pinlane.backends.gpu_driver import DriverError, text_of
+from pinlane.errors import AcceleratorUnavailableError, PinlaneError
+from pinlane.system.mappings import libc
 
 OLDEST_VERSION = 60_000_000  # ROCm 5 numbers its memory types differently
 HOST_MEMORY = 1
@@ -69,7 +71,7 @@ def _own_maps() -> str:
 
 
 class HipDriver:
-    """AMD's implementation of `gpu.Driver`."""
+    """AMD's implementation of `gpu_driver.Driver`."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.runtime = library
@@ -107,6 +109,12 @@ class HipDriver:
     def thread_device(self) -> int:
         return self._get(c_int, "hipGetDevice")
 
+    def foreign_context(self) -> None:
+        """HIP has only one context for each device."""
+
+    def in_context(self, context: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def exchange_capture_mode(self, mode: int) -> int:
         swapped = c_int(mode)
         self._call("hipThreadExchangeStreamCaptureMode", byref(swapped))
@@ -124,28 +132,35 @@ class HipDriver:
     def is_host_memory(self, ptr: int) -> bool:
         attributes = (c_int * 8)()  # hipPointerAttribute_t, whose first field is the type
         asked = "hipPointerGetAttributes", attributes, c_void_p(ptr)
-        return self._call(*asked, expected=gpu.INVALID_VALUE) and attributes[0] == HOST_MEMORY
+        return (
+            self._call(*asked, expected=gpu_driver.INVALID_VALUE) and attributes[0] == HOST_MEMORY
+        )
 
     def allocate(self, nbytes: int) -> int:
-        return self._get(c_void_p, "hipHostMalloc", c_size_t(nbytes), gpu.PORTABLE)
+        return self._get(c_void_p, "hipHostMalloc", c_size_t(nbytes), gpu_driver.PORTABLE)
 
     def free(self, ptr: int) -> None:
         self._call("hipHostFree", c_void_p(ptr))
 
     def register(self, ptr: int, nbytes: int) -> None:
-        self._call("hipHostRegister", c_void_p(ptr), c_size_t(nbytes), gpu.PORTABLE)
+        self._call("hipHostRegister", c_void_p(ptr), c_size_t(nbytes), gpu_driver.PORTABLE)
 
     def unregister(self, ptr: int) -> None:
         self._call("hipHostUnregister", c_void_p(ptr))
 
     def create_event(self) -> Any:
-        return c_void_p(self._get(c_void_p, "hipEventCreateWithFlags", gpu.EVENT_WITHOUT_TIMING))
+        return c_void_p(
+            self._get(c_void_p, "hipEventCreateWithFlags", gpu_driver.EVENT_WITHOUT_TIMING)
+        )
 
     def record_event(self, event: Any, stream: int) -> None:
         self._call("hipEventRecord", event, c_void_p(stream))
 
+    def record_context_event(self, event: Any, device: int) -> None:
+        raise PinlaneError("HIP has no event that covers a whole device.")
+
     def is_event_done(self, event: Any) -> bool:
-        return self._call("hipEventQuery", event, expected=gpu.NOT_READY)
+        return self._call("hipEventQuery", event, expected=gpu_driver.NOT_READY)
 
     def wait_event(self, event: Any) -> None:
         self._call("hipEventSynchronize", event)
@@ -154,13 +169,45 @@ class HipDriver:
         self._call("hipDeviceSynchronize")
 
     def blocks_default_stream(self) -> bool:
-        asked = "hipStreamIsCapturing", c_void_p(gpu.DEFAULT_STREAM), byref(c_int())
-        return not self._call(*asked, expected=gpu.CAPTURE_IMPLICIT)
+        asked = "hipStreamIsCapturing", c_void_p(gpu_driver.DEFAULT_STREAM), byref(c_int())
+        return not self._call(*asked, expected=gpu_driver.CAPTURE_IMPLICIT)
 
     def mem_get_info(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()
         self._call("hipMemGetInfo", byref(free), byref(total))
         return free.value, total.value
+
+    def create_stream(self) -> int:
+        return self._get(c_void_p, "hipStreamCreateWithFlags", gpu_driver.NON_BLOCKING)
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("hipStreamDestroy", c_void_p(stream))
+
+    def allocate_on_device(self, nbytes: int) -> int:
+        return self._get(c_void_p, "hipMalloc", c_size_t(nbytes))
+
+    def free_on_device(self, ptr: int) -> None:
+        self._call("hipFree", c_void_p(ptr))
+
+    def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self._copy("hipMemcpyHtoDAsync", target, source, nbytes, stream)
+
+    def download(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self._copy("hipMemcpyDtoHAsync", target, source, nbytes, stream)
+
+    def _copy(self, function: str, target: int, source: int, nbytes: int, stream: int) -> None:
+        self._call(function, c_void_p(target), c_void_p(source), c_size_t(nbytes), c_void_p(stream))
+
+    def make_gate(self, ptr: int) -> tuple[Callable[[int], None], Callable[[], None]]:
+        # HIP's wait for a value is documented only for signal memory. So the stream calls
+        # `sem_wait` instead, a C function that needs no GIL.
+        semaphore = c_void_p(ptr)
+        libc.sem_init(semaphore, 0, 0)
+
+        def wait_on(stream: int) -> None:
+            self._call("hipLaunchHostFunc", c_void_p(stream), libc.sem_wait, semaphore)
+
+        return wait_on, lambda: libc.sem_post(semaphore)
 
     def device_info(self, device: int) -> DeviceInfo:
         properties = ctypes.create_string_buffer(_PROPERTIES.size)

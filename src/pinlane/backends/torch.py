@@ -3,11 +3,13 @@
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pinlane.accelerator.detect import is_pinned_for_torch
 from pinlane.accelerator.facts import DeviceInfo, ProcessList
 from pinlane.accelerator.hooks import AcceleratorHooks, RawAllocator
+from pinlane.accelerator.waiting import on_torch_device
 from pinlane.errors import AcceleratorUnavailableError, OutOfPinnedMemoryError
 from pinlane.system import torch_private
 from pinlane.system.sizes import format_size
@@ -73,13 +75,25 @@ class TorchPool(AcceleratorHooks):
         del self._blocks[ptr]
 
     def synchronize(self, index: int | None = None) -> None:
-        for device in self._devices_in_use() if index is None else [index]:
-            try:
-                self._torch.accelerator.synchronize(device)
-            except RuntimeError as error:
-                if "doesn't support" not in str(error):
-                    raise
-                self._synchronize_by_extension(device)
+        devices = self.devices_in_use() if index is None else [index]
+        current = self.current_device()
+        for device in devices:
+            # torch ends by setting the earlier device again, which makes a context there.
+            with on_torch_device(current if current in devices else device):
+                try:
+                    self._torch.accelerator.synchronize(device)
+                except RuntimeError as error:
+                    if "doesn't support" not in str(error):
+                        raise
+                    self._synchronize_by_extension(device)
+
+    def current_device(self) -> int:
+        """Return the calling thread's current device."""
+        return int(self._torch.accelerator.current_device_index())
+
+    def carry_thread_state(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """Return a scope that gives any thread the calling thread's current device."""
+        return partial(on_torch_device, self.current_device())
 
     def _synchronize_by_extension(self, device: int) -> None:
         """Wait for a device whose extension does not support `torch.accelerator.synchronize`."""
@@ -89,7 +103,7 @@ class TorchPool(AcceleratorHooks):
             owner = self._module if hasattr(self._module, "synchronize") else None
             (owner or accelerator.current_stream()).synchronize()
 
-    def _devices_in_use(self) -> list[int]:
+    def devices_in_use(self) -> list[int]:
         """The devices on which torch holds memory, since only those can have a copy under way.
 
         The current device would be no guide: every new thread starts on device 0.
@@ -140,7 +154,7 @@ class TorchPool(AcceleratorHooks):
         )
 
     def _chosen(self, index: int | None) -> int:
-        return self._torch.accelerator.current_device_index() if index is None else index
+        return self.current_device() if index is None else index
 
     def _bf16(self, device: int, **options: bool) -> bool | None:
         """Whether the device supports bfloat16, or None if torch cannot tell."""

@@ -192,7 +192,8 @@ class Sycl(StreamOwner[XpuQueue]):
     def record_stream_fence(self) -> Fence:
         if self.torch_device_type is None:
             return super().record_stream_fence()
-        return EventFence(_torch_xpu().current_stream().record_event())
+        stream = _torch_xpu().current_stream()
+        return EventFence(stream.record_event(), torch_index=stream.device_index)
 
     def synchronize(self, index: int | None = None) -> None:
         """SYCL cannot list a device's queues, so this covers our streams and torch's."""

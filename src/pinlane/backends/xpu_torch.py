@@ -2,11 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pinlane.accelerator.fences import AllOf, EventPool
 from pinlane.accelerator.hooks import Fence
+from pinlane.accelerator.proofs import Proofs
+from pinlane.accelerator.trials import PostponedError, Probe
+from pinlane.accelerator.waiting import on_torch_device
 from pinlane.backends.torch import CapturingTorchPool
 from pinlane.errors import OutOfPinnedMemoryError
-from pinlane.system.mappings import PAGE_BYTES
+from pinlane.system import torch_private
+from pinlane.system.mappings import PAGE_BYTES, Mapping
 from pinlane.system.ranges import Ranges
 from pinlane.system.sizes import format_size, round_up
 
@@ -23,6 +30,8 @@ class RegisteringXpu(CapturingTorchPool):
         self._registration = registration
         self._registered = Ranges()
         self._events = EventPool()
+        # torch offers no way to hold an XPU stream back, so fences cannot be put to a trial.
+        self.proofs = Proofs(self, ("copy",))
 
     def is_pinned_ptr(self, ptr: int) -> bool:
         return self._registered.find(ptr) is not None or super().is_pinned_ptr(ptr)
@@ -43,10 +52,23 @@ class RegisteringXpu(CapturingTorchPool):
     def unregister(self, ptr: int, nbytes: int) -> None:
         self._registered.discard(ptr, nbytes)
         self._registration.unpin_memory(ptr - ptr % PAGE_BYTES)
+        for device in self.devices_in_use():
+            self.proofs.free_probe(device)
+
+    def new_probe(self, device: int) -> "XpuProbe":
+        """Return a stream and memory for trials on this device."""
+        try:
+            return XpuProbe(self, device)
+        except self._torch.OutOfMemoryError as error:
+            raise PostponedError(str(error)) from error
+
+    def foreign_context(self) -> None:
+        """torch uses one SYCL context for all devices."""
 
     def current_streams(self) -> "CurrentXpuStreams":
         """Each device has a current stream of its own, and a copy runs on its target's."""
-        devices = self._devices_in_use() if self.runtime.is_initialized() else []
+        devices = self.devices_in_use() if self.runtime.is_initialized() else []
+        self.proofs.add_devices(devices)
         return CurrentXpuStreams(
             self, {device: self.runtime.current_stream(device) for device in devices}
         )
@@ -57,7 +79,45 @@ class RegisteringXpu(CapturingTorchPool):
     def record_on(self, streams: dict[int, Any]) -> Fence:
         """A fence behind these streams, and the current one of any other device in use."""
         streams = self.current_streams().streams | streams
-        return AllOf([self._events.take(device, s.record_event) for device, s in streams.items()])
+        return AllOf([self._record(device, stream) for device, stream in streams.items()])
+
+    def _record(self, device: int, stream: Any) -> Fence:
+        return self._events.take(device, stream.record_event, device)
+
+
+class XpuProbe(Probe):
+    """A probe that copies through torch, as the program will."""
+
+    def __init__(self, backend: RegisteringXpu, device: int) -> None:
+        super().__init__()
+        torch = backend._torch
+        self._backend = backend
+        self._device = torch.device(backend.torch_device_type, device)
+        empty = torch_private.unpatched_empty
+        with on_torch_device(device), torch.inference_mode(False):
+            self._stream = torch.Stream(self._device)
+            self._host = empty((2, PAGE_BYTES), dtype=torch.uint8, device="cpu", pin_memory=True)
+            with self._stream:
+                self._memory = empty(PAGE_BYTES, dtype=torch.uint8, device=self._device)
+
+    def pages(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        return self._host[0].numpy(), self._host[1].numpy()
+
+    def register(self, slot: Mapping) -> None:
+        self._backend.register(slot.address, slot.nbytes)
+
+    def round_trip(self, page: NDArray[np.uint8]) -> None:
+        with on_torch_device(self._device.index), self._stream:
+            self._memory.copy_(self._backend._torch.from_numpy(page), non_blocking=True)
+            self._host[1].copy_(self._memory, non_blocking=True)
+
+    def record(self) -> Fence:
+        with on_torch_device(self._device.index):
+            return self._backend._record(self._device.index, self._stream)
+
+    def close(self) -> None:
+        for slot in self.slots:
+            self._backend.unregister(slot.address, slot.nbytes)
 
 
 class CurrentXpuStreams(NamedTuple):

@@ -39,15 +39,15 @@ class _BlockQuarantine(Quarantine[Block]):
         """Move the only released block to `taken`, if it has that size and the device is idle."""
         fencing = self._fencing
         released = self.released
-        if self._lock.is_mine() or not fencing.record:
+        if self._lock.is_mine() or not fencing.has_device_fence:
             return False
         if fencing.has_capture and not fencing.may_wait():
             return False
         with self._lock:
             items = released[:]
-            if len(items) != 1 or items[0].requested != nbytes:
+            if len(items) != 1 or items[0].requested != nbytes or not (record := fencing.record):
                 return False
-            if (fence := fencing.record()) is not PASSED:
+            if (fence := record()) is not PASSED:
                 self._add(fence, items)
                 return False
             items[0].segment.used = True

@@ -292,9 +292,9 @@ def _warn_of_copies(memories: set[Memory]) -> None:
     if nbytes >= _WARN_BYTES:
         warn(
             f"pin_in_place() copies {format_size(nbytes)} into RAM, because it is a private "
-            "mapping of a file, as from torch.load(mmap=True). To use the file's own pages, map it "
-            "shared, as after torch.serialization.set_default_mmap_options(mmap.MAP_SHARED); "
-            "writes then change the file.",
+            "mapping of a file, as from torch.load(mmap=True). To avoid the copy, keep the file in "
+            "memory, such as in /dev/shm, and map it shared; writes then change the file. GPU "
+            "drivers cannot pin a shared mapping of a file on disk.",
             RuntimeWarning,
         )
 

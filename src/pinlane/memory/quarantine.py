@@ -49,8 +49,8 @@ class Quarantine(Generic[T]):
             if items := self.released[:]:
                 if self._record is not None:
                     self._add(self._record(items), items)
-                elif fencing.record is not None and (not captures or fencing.thread_may_wait()):
-                    self._add(fencing.record(), items)
+                elif (not captures or fencing.thread_may_wait()) and (record := fencing.record):
+                    self._add(record(), items)
             while self.fenced and self.fenced[0].fence.done():
                 self.passed += self.fenced[0].items
                 del self.fenced[0]

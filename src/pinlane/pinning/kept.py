@@ -1,6 +1,5 @@
 """Pinned buffers that are filled again and again, as by offloading and checkpoints."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from pinlane.arrays.leaves import tensors_on
 from pinlane.memory.budget import budget
 from pinlane.pinning import placing
 from pinlane.pinning.placing import Placed
+from pinlane.system.references import references_outside
 from pinlane.system.sizes import ALIGNMENT_BYTES
 from pinlane.system.weak_set import ThreadSafeWeakSet
 
@@ -63,13 +63,13 @@ class KeptBuffers:
         self._storages.clear()
 
     def _take_if_idle(self, key: tuple[AcceleratorHooks, int, int]) -> Any:
-        storage = self._storages.pop(key, None)
-        if storage is None or storage.data_ptr() != key[2]:  # `share_memory_` moves the bytes
+        box = [self._storages.pop(key, None)]  # a variable would be one more reference
+        if box[0] is None or box[0].data_ptr() != key[2]:  # `share_memory_` moves the bytes
             return None
-        if tensors_on(storage) or sys.getrefcount(storage) > 2:  # ours, and the argument
-            self._storages[key] = storage
+        if tensors_on(box[0]) or references_outside(box):
+            self._storages[key] = box[0]
             return None
-        return storage
+        return box[0]
 
 
 _all = ThreadSafeWeakSet[KeptBuffers]()

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import sys
 import threading
 import weakref
 from multiprocessing.shared_memory import SharedMemory
@@ -17,6 +16,7 @@ from pinlane.memory.lease import Lease, SubBlock
 from pinlane.pinning.capsules import Imported
 from pinlane.pinning.dlpack import PinnedArray
 from pinlane.system import forks, torch_private
+from pinlane.system.references import references_outside
 
 
 def _behind(obj: Any) -> Any:
@@ -75,7 +75,7 @@ def storage_use_count(array: Any) -> int:
         if type(_behind(obj)) in (Lease, SubBlock):
             # Only views refer to the array over a lease, since the user never gets it.
             box, obj = [obj], None
-            return sys.getrefcount(box[0]) - 2
+            return references_outside(box)
         obj = _behind(obj)
     if obj is None:
         raise ValueError(
@@ -110,7 +110,7 @@ class Owner:
 
     def in_use(self) -> bool:
         exported = self._export is not None and self._export.obj is self._root
-        return sys.getrefcount(self._root) > 2 + exported  # ours, and the argument
+        return references_outside([self._root]) > 1 + exported  # one is `_root` itself
 
     def guard(self) -> None:
         """Nothing can move these bytes while they are held."""

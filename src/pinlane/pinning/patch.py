@@ -33,7 +33,8 @@ def patch_torch() -> Iterator[None]:
     """Send torch's own ways to pin through the current accelerator, and so within the limit.
 
     Those are `Tensor.pin_memory()`, `Tensor.is_pinned()`, and `pin_memory=True` in factories such
-    as `torch.empty` and `Tensor.new_zeros`.
+    as `torch.empty` and `Tensor.new_zeros`. During a graph capture the memory comes from torch's
+    own pool, which keeps it for the graph's replays.
 
     Returns:
         A context manager. The patch is the whole process's, and lasts until the last open scope

@@ -40,7 +40,12 @@ def pinning_accelerator() -> AcceleratorHooks | None:
 
 def uses_torch_pool(hooks: AcceleratorHooks) -> bool:
     """Without a cheap fence of our own, only torch knows when its copies of a tensor end."""
-    if hooks.torch_device_type is None or fencing(hooks).can_fence():
+    if hooks.torch_device_type is None:
+        return False
+    waits = fencing(hooks)
+    if waits.is_capturing():  # a replay may read the memory, and only torch then never reuses it
+        return True
+    if waits.can_fence():
         return False
     # A reserve is worth more: its blocks are reused after a wait for the whole device.
     return not pools.allocator_for(hooks).reserve_heap.segments

@@ -11,6 +11,7 @@ import torch
 from pinlane.accelerator import devices
 from pinlane.accelerator.fences import PASSED, EventPool
 from pinlane.accelerator.hooks import AcceleratorHooks, Fence
+from pinlane.accelerator.waiting import on_torch_device
 from pinlane.arrays import leaves, ndarrays, tensor_parts, tensors
 from pinlane.arrays.layout import AddressRange, Contents, Extent, Form, Member
 from pinlane.arrays.nests import Reduction
@@ -55,10 +56,8 @@ class TorchStream(NamedTuple):
     def record(self) -> Fence:
         if self.stream is None:
             return PASSED
-        if torch.accelerator.current_device_index() == self.device.index:  # twice as fast
-            return _events.take(self.device, self.stream.record_event)
-        with torch.accelerator.device_index(self.device.index):
-            return _events.take(self.device, self.stream.record_event)
+        with on_torch_device(self.device.index):
+            return _events.take(self.device, self.stream.record_event, self.device.index)
 
     def wait_for(self, fence: Any) -> None:
         if self.stream is not None:
@@ -93,7 +92,8 @@ def _has_events(device: torch.device) -> bool:
     if not _is_accelerator(device.type):
         return False
     try:
-        TorchStream(device, torch.accelerator.current_stream(device.index)).record()
+        with on_torch_device(device.index):  # torch's first stream call uses the current device
+            TorchStream(device, torch.accelerator.current_stream(device.index)).record()
     except RuntimeError as error:  # a young out-of-tree backend
         if "support" not in str(error):
             raise
@@ -107,9 +107,10 @@ def _side_stream(device: torch.device) -> TorchStream | None:
     if (current := current_stream(device).stream) is None:
         return None
     try:
-        stream = torch.Stream(device)
-        if stream != current:
-            torch.empty(1, device=device).record_stream(stream)
+        with on_torch_device(device.index):
+            stream = torch.Stream(device)
+            if stream != current:
+                torch.empty(1, device=device).record_stream(stream)
     except RuntimeError:  # it has one stream, or cannot share memory between two
         return None
     return TorchStream(device, stream)

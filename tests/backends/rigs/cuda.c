@@ -17,6 +17,8 @@
 
 _Static_assert((int)CU_STREAM_CAPTURE_MODE_RELAXED == RELAXED, "capture modes");
 
+enum { FOREIGN = MAX_DEVICES / 2 };
+
 struct CUctx_st { int device; };
 static struct CUctx_st contexts[MAX_DEVICES];
 static __thread CUcontext stack[16];
@@ -39,7 +41,7 @@ CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuui
   dladdr(contexts, &self);
   void *library = dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
   char newer[128];
-  snprintf(newer, sizeof newer, "%s_v2", symbol);
+  snprintf(newer, sizeof newer, "%s_v%d", symbol, strcmp(symbol, "cuCtxCreate") ? 2 : 4);
   *function = version > driver_version() ? NULL : dlsym(library, newer) ?: dlsym(library, symbol);
   if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;
@@ -94,6 +96,21 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   return 0;
 }
 
+// Another context than the primary one, as pycuda.autoinit makes. Its work is kept apart by
+// filing it under a device number that no GPU has.
+CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *params, unsigned flags, CUdevice device) {
+  ON_DEVICE(device);
+  contexts[FOREIGN + device].device = FOREIGN + device;
+  *context = stack[depth++] = &contexts[FOREIGN + device];
+  return 0;
+}
+
+CUresult cuCtxDestroy(CUcontext context) {
+  IN_CONTEXT;
+  depth -= stack[depth - 1] == context;
+  return 0;
+}
+
 CUresult cuCtxPushCurrent(CUcontext context) {
   STARTED;
   if (!context || depth == 16) REFUSE(CUDA_ERROR_INVALID_CONTEXT, "cannot push this context");
@@ -102,7 +119,7 @@ CUresult cuCtxPushCurrent(CUcontext context) {
 }
 
 CUresult cuCtxPopCurrent(CUcontext *context) { IN_CONTEXT; *context = stack[--depth]; return 0; }
-CUresult cuCtxGetDevice(CUdevice *result) { IN_CONTEXT; *result = device; return 0; }
+CUresult cuCtxGetDevice(CUdevice *result) { IN_CONTEXT; *result = device % FOREIGN; return 0; }
 CUresult cuCtxSynchronize(void) { IN_CONTEXT; return synchronize(call, device); }
 
 CUresult cuCtxSetCurrent(CUcontext context) {
@@ -149,6 +166,27 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
 CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void *source, size_t bytes, CUstream stream) {
   IN_CONTEXT;
   return copy_later(call, device, (Stream *)stream, (char *)target, source, bytes);
+}
+
+CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  IN_CONTEXT;
+  return download_later(call, device, (Stream *)stream, target, (char *)source, bytes);
+}
+
+CUresult cuMemAlloc(CUdeviceptr *result, size_t bytes) {
+  IN_CONTEXT;
+  return device_allocate(call, device, (void **)result, bytes);
+}
+
+CUresult cuMemFree(CUdeviceptr start) { IN_CONTEXT; return device_free(call, device, (void *)start); }
+CUresult cuStreamDestroy(CUstream stream) { IN_CONTEXT; return 0; }
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr flag, cuuint32_t value, unsigned flags) {
+  IN_CONTEXT;
+  if (value != 1 || flags != CU_STREAM_WAIT_VALUE_GEQ) REFUSE(E_INVALID_VALUE, "an unknown wait");
+  Pinned *p = overlapping((char *)flag, sizeof value);
+  if (!p || !p->allocated) REFUSE(E_INVALID_VALUE, "not an address on the device");
+  return hold(call, device, (Stream *)stream, (unsigned *)flag);
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {

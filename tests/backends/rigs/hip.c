@@ -108,6 +108,45 @@ hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t target, const void *source, size_t 
   ANSWER(copy_later(call, device, (Stream *)stream, target, source, bytes));
 }
 
+hipError_t hipMemcpyDtoHAsync(void *target, hipDeviceptr_t source, size_t bytes,
+                              hipStream_t stream) {
+  ANSWER(download_later(call, device, (Stream *)stream, target, source, bytes));
+}
+
+hipError_t hipMalloc(void **result, size_t bytes) {
+  ANSWER(device_allocate(call, device, result, bytes));
+}
+
+hipError_t hipFree(void *address) { ANSWER(device_free(call, device, address)); }
+hipError_t hipStreamDestroy(hipStream_t stream) { ANSWER(0); }
+
+typedef struct {
+  hipHostFn_t function;
+  void *argument;
+  volatile unsigned returned;
+} HostCall;
+
+static void *run_host_call(void *pointer) {
+  HostCall *host_call = pointer;
+  host_call->function(host_call->argument);
+  host_call->returned = 1;
+  return NULL;
+}
+
+// The function starts at once, on a thread of its own. The stream waits until it has returned.
+static int launch(const char *call, Stream *stream, hipHostFn_t function, void *argument) {
+  HostCall *host_call = malloc(sizeof(HostCall));
+  *host_call = (HostCall){function, argument, 0};
+  TRY(hold(call, device, stream, &host_call->returned));
+  pthread_t thread;
+  if (pthread_create(&thread, NULL, run_host_call, host_call)) abort();
+  return pthread_detach(thread);
+}
+
+hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void *argument) {
+  ANSWER(launch(call, (Stream *)stream, function, argument));
+}
+
 hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
   ANSWER((*stream = (hipStream_t)new_stream(device, !(flags & hipStreamNonBlocking)), 0));
 }

@@ -33,9 +33,12 @@ auto& queues = *new std::map<Key, Queue>;
 auto& memories = *new std::map<void*, Memory>;
 auto& pinned = *new std::map<const char*, size_t>;
 int64_t streams_made = 0, uploads = 0, contexts = 0;
-bool honour_record_stream = true;
+bool honour_record_stream = true, has_streams = false;
 thread_local c10::DeviceIndex device = 0;
 thread_local int64_t current[kDevices] = {};
+
+// A call into CUDA's runtime makes a context on the calling thread's current device.
+void use_current_device() { Lock lock(mutex); contexts |= 1 << device; }
 
 Key key_of(c10::Stream stream) { return {stream.device_index(), stream.id()}; }
 Key current_key(int index) { return {index, current[index]}; }
@@ -126,7 +129,10 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     setDevice(to);
     return old;
   }
-  c10::Stream getStream(c10::Device on) const override { return stream(whole(on), current[whole(on).index()]); }
+  c10::Stream getStream(c10::Device on) const override {
+    if (!std::exchange(has_streams, true)) use_current_device();  // to ask for its priorities
+    return stream(whole(on), current[whole(on).index()]);
+  }
   c10::Stream getDefaultStream(c10::Device on) const override { return stream(whole(on), 0); }
   c10::Stream getNewStream(c10::Device on, int) const override { return stream(whole(on), ++streams_made); }
   c10::Stream exchangeStream(c10::Stream to) const override {
@@ -143,12 +149,20 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void block(void* event, const c10::Stream& on) const override {
     enqueue(key_of(on), [until = *static_cast<Mark*>(event)] { run_to(until); });
   }
-  bool queryEvent(void* event) const override { return passed(*static_cast<Mark*>(event)); }
-  void synchronizeEvent(void* event) const override { run_to(*static_cast<Mark*>(event)); }
+  bool queryEvent(void* event) const override {
+    use_current_device();
+    return passed(*static_cast<Mark*>(event));
+  }
+  void synchronizeEvent(void* event) const override {
+    use_current_device();
+    run_to(*static_cast<Mark*>(event));
+  }
   bool queryStream(const c10::Stream& on) const override { return passed(mark(key_of(on))); }
   void synchronizeStream(const c10::Stream& on) const override { run_to(mark(key_of(on))); }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     Lock lock(mutex);
+    contexts |= 1 << index;
+    use_current_device();  // torch's CUDA guard ends by setting this one again
     for (auto& [key, queue] : queues)
       if (key.first == index) run_to(mark(key));
   }
@@ -249,6 +263,10 @@ extern "C" void lazydev_install() {
 
 extern "C" void lazydev_register(const char* ptr, size_t size) { Lock lock(mutex); pinned[ptr] = size; }
 extern "C" void lazydev_unregister(const char* ptr) { Lock lock(mutex); pinned.erase(ptr); }
+extern "C" int lazydev_blocks_on(int index) {
+  Lock lock(mutex);
+  return std::count_if(memories.begin(), memories.end(), [&](auto& m) { return m.second.owner.first == index; });
+}
 extern "C" int lazydev_uploads() { return uploads; }
 extern "C" int lazydev_take_contexts() { return std::exchange(contexts, 0); }
 extern "C" void lazydev_honour_record_stream(bool honour) { honour_record_stream = honour; }

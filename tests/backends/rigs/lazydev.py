@@ -21,6 +21,7 @@ def _install():
         current_device=torch.accelerator.current_device_index,
         current_stream=torch.accelerator.current_stream,
         stream=lambda stream: stream,
+        memory_reserved=lambda device: _install().lazydev_blocks_on(device),
     )
 
 

@@ -29,7 +29,8 @@ typedef struct Copy {
   Stream *stream;
   char *target;
   const char *source;
-  size_t bytes;  // 0 for a kernel that runs until `standin_end_kernels`
+  size_t bytes;  // 0 for a gate, or for a kernel that runs until `standin_end_kernels`
+  const volatile unsigned *gate;  // holds its stream back until this is not 0
 } Copy;
 
 typedef struct {
@@ -178,7 +179,8 @@ static int unpin(const char *call, int device, char *start, bool own) {
   Pinned *p = overlapping(start, 1);
   if (!p || p->start != start || p->allocated != own) REFUSE(E_INVALID_VALUE, "not its base");
   for (Copy *c = pending; c; c = c->next)
-    if (overlapping(c->source, c->bytes) == p) REFUSE(E_INVALID_VALUE, "a copy still reads it");
+    if (overlapping(c->source, c->bytes) == p || overlapping((char *)c->gate, 1) == p)
+      REFUSE(E_INVALID_VALUE, "a copy still reads it");
   if (msync((void *)((size_t)start & -(size_t)getpagesize()), 1, MS_ASYNC))
     REFUSE(E_INVALID_VALUE, "unmapped while it was pinned");
   run_until(&(Event){device, copies, NULL});
@@ -211,11 +213,12 @@ static int use_stream(const char *call, int device, Stream **stream) {
   return 0;
 }
 
-static void enqueue(Stream *stream, char *target, const char *source, size_t bytes) {
+static Copy *enqueue(Stream *stream, char *target, const char *source, size_t bytes) {
   Copy **last = &pending;
   while (*last) last = &(*last)->next;
   *last = malloc(sizeof(Copy));
   **last = (Copy){NULL, ++copies, stream, target, source, bytes};
+  return *last;
 }
 
 static int copy_later(const char *call, int device, Stream *stream, char *target,
@@ -232,6 +235,34 @@ static int copy_later(const char *call, int device, Stream *stream, char *target
   return 0;
 }
 
+static int download_later(const char *call, int device, Stream *stream, char *target,
+                          const char *source, size_t bytes) {
+  TRY(use_stream(call, device, &stream));
+  if (!overlapping(target, bytes)) REFUSE(E_INVALID_VALUE, "a download that would block");
+  enqueue(stream, target, source, bytes);
+  return 0;
+}
+
+static int hold(const char *call, int device, Stream *stream, const volatile unsigned *gate) {
+  TRY(use_stream(call, device, &stream));
+  enqueue(stream, NULL, NULL, 0)->gate = gate;
+  return 0;
+}
+
+static int device_allocate(const char *call, int device, void **result, size_t bytes) {
+  TRY(potentially_unsafe(call));
+  touched[device] = true;
+  *result = calloc(1, bytes);
+  return 0;
+}
+
+static int device_free(const char *call, int device, void *start) {
+  TRY(potentially_unsafe(call));
+  run_until(&(Event){device, copies, NULL});
+  free(start);
+  return 0;
+}
+
 static bool precedes(const Copy *copy, const Event *event) {
   if (copy->number > event->number || copy->stream->device != event->device) return false;
   if (event->stream == &default_streams[event->device] && copy->stream->blocking) return true;
@@ -241,11 +272,16 @@ static bool precedes(const Copy *copy, const Event *event) {
 static void run_until(const Event *event) {
   for (Copy **link = &pending; *link;) {
     Copy *copy = *link;
-    if (precedes(copy, event) && !copy->bytes) {
+    if (precedes(copy, event) && copy->gate && !*copy->gate) {
+      pthread_mutex_unlock(&mutex);
+      usleep(200);
+      pthread_mutex_lock(&mutex);
+      link = &pending;
+    } else if (precedes(copy, event) && !copy->bytes && !copy->gate) {
       pthread_cond_wait(&kernels_ended, &mutex);
       link = &pending;
     } else if (precedes(copy, event)) {
-      memcpy(copy->target, copy->source, copy->bytes);
+      if (copy->bytes) memcpy(copy->target, copy->source, copy->bytes);
       *link = copy->next;
       free(copy);
     } else {
@@ -305,6 +341,7 @@ static int bus_id(char *text, int length, int device) {
 
 int standin_started(void) { return starter != 0; }
 int standin_touched(int device) { return touched[device]; }
+void standin_touch(int device) { active[device] = touched[device] = true; }
 int standin_thread_mode(void) { return thread_mode; }
 int standin_pinned_ranges(void) { return pinned_count; }
 int standin_events(void) { return events; }
@@ -323,7 +360,7 @@ void standin_end_kernels(void) {
   LOCKED;
   for (Copy **link = &pending; *link;) {
     Copy *copy = *link;
-    if (copy->bytes) link = &copy->next;
+    if (copy->bytes || copy->gate) link = &copy->next;
     else *link = copy->next, free(copy);
   }
   pthread_cond_broadcast(&kernels_ended);

@@ -171,6 +171,7 @@ class FakeTorchCuda:
     def __init__(self, rig, real):
         self._rig, self._real = rig, real
         self._initialized = False
+        self._has_streams = False
         self.pool_allocations = 0
         self._thread = threading.local()
 
@@ -210,6 +211,9 @@ class FakeTorchCuda:
 
     def current_stream(self, device):
         self.init()
+        if not self._has_streams:  # torch asks the current device for its range of priorities
+            self._has_streams = True
+            self._rig.library.standin_touch(self._rig.thread_device())
         streams = getattr(self._thread, "streams", {})
         return types.SimpleNamespace(cuda_stream=streams.get(device, 0))
 

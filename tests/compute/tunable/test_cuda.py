@@ -1,4 +1,5 @@
 import os
+import warnings
 
 import pytest
 import torch
@@ -94,11 +95,29 @@ def test_record_tune_apply_on_a_real_gpu(tmp_path):
     a, b = torch.randn(96, 128, device="cuda"), torch.randn(128, 64, device="cuda")
     with tunable.record(tmp_path / "untuned.csv"):
         expected = a @ b
-    (entry,) = tunable.tune_gemm_in_file(tmp_path / "untuned.csv", tmp_path / "results.csv")
+    with warnings.catch_warnings():  # expected before torch 2.14
+        warnings.filterwarnings("ignore", ".*nothing to tune on NVIDIA")
+        (entry,) = tunable.tune_gemm_in_file(tmp_path / "untuned.csv", tmp_path / "results.csv")
     assert (entry.params, entry.skipped) == ("nn_64_96_128_ld_64_128_64", None)
     with tunable.apply(tmp_path / "results.csv"):
         torch.testing.assert_close(a @ b, expected, rtol=1e-3, atol=1e-3)
     assert not torch.cuda.tunable.is_enabled()
+
+
+def test_that_hardware_test_passes_on_a_fake_nvidia_gpu(fake, monkeypatch, tmp_path):
+    monkeypatch.delitem(VALIDATORS, "GCN_ARCH_NAME")
+    randn = torch.randn
+
+    class OnGpu:
+        def __init__(self, *shape, device):
+            self.values = randn(*shape)
+
+        def __matmul__(self, other):
+            fake.gemm("GemmTunableOp_float_NN,nn_64_96_128_ld_64_128_64")
+            return self.values @ other.values
+
+    monkeypatch.setattr(torch, "randn", OnGpu)
+    test_record_tune_apply_on_a_real_gpu(tmp_path)
 
 
 NEWER_KEYS = [

@@ -16,6 +16,11 @@ def advice(report: Report) -> list[str]:
     found = [*_on_backends(report), *_on_limits(report)]
     if report.torch_error:
         found.append(f"For the DataLoader, install torch ({report.torch_error}).")
+    if any(outcome.status == "failed" for outcome in report.proofs):
+        found.append(
+            "The driver failed a proof, so pinlane copies where it would rely on that. Try a newer "
+            "driver, or run without any layer that intercepts its calls."
+        )
     if report.loader:
         found += _on_routes(report.loader)
     return found

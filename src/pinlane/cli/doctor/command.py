@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pinlane.accelerator.proofs import CLAIMS, Outcome
 from pinlane.cli.doctor.advice import advice
 from pinlane.cli.doctor.report import Backend, Limits, LoaderRoutes, Report, examine
 from pinlane.cli.doctor.trial import SelfTest
@@ -36,6 +37,13 @@ def _loader(loader: LoaderRoutes) -> str:
     lines = [f"pin_memory=True {_ROUTES[loader.pin_memory]}"]
     lines += [f"{o} {_ROUTES[r]}" for o, r in others.items() if r and r != loader.pin_memory]
     return "\n".join(lines)
+
+
+def _proof(outcome: Outcome) -> Text:
+    style = {"passed": "bold green", "postponed": "yellow"}.get(outcome.status, "bold red")
+    detail = outcome.problem or f"{1e3 * outcome.seconds:.1f} ms"
+    claim = f"on device {outcome.device}, {CLAIMS[outcome.claim]}"
+    return Text.assemble((outcome.status, style), f": {claim} ({detail})")
 
 
 def _limits(limits: Limits) -> str:
@@ -73,6 +81,8 @@ def _show(report: Report, verbose: bool) -> None:
     table.add_row()
     if report.loader:
         table.add_row("Loader", _loader(report.loader))
+    if report.proofs:
+        table.add_row("Proof", Text("\n").join(map(_proof, report.proofs)))
     table.add_row("Limits", _limits(report.limits))
     table.add_row("Self-test", _self_test(report.self_test))
     nothing = "nothing" if report.self_test.passed else "see the self-test"
@@ -84,7 +94,7 @@ def _show(report: Report, verbose: bool) -> None:
 @click.option("--verbose", "-v", is_flag=True, help="Say how to make each backend usable.")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 def command(verbose: bool, as_json: bool) -> None:
-    """Check the backends, the loader's route and the limits, and test pinning.
+    """Check the backends, the loader's route and the limits, and test the driver and pinning.
 
     The exit status is 1 if the self-test fails. PINLANE_ACCELERATOR chooses what is tested.
     """

@@ -3,6 +3,7 @@
 import contextvars
 import importlib
 import sys
+import warnings
 from dataclasses import dataclass
 
 import pinlane
@@ -10,6 +11,7 @@ from pinlane.accelerator import registry
 from pinlane.accelerator.facts import SupportsDeviceInfo
 from pinlane.accelerator.fences import own_streams_only
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
+from pinlane.accelerator.proofs import Outcome, proofs_of
 from pinlane.cli.doctor.trial import SelfTest, can_copy, describe, refusal_to_register, self_test
 from pinlane.loader.delivery.policy import LendingPolicy
 from pinlane.memory.budget import budget
@@ -62,6 +64,8 @@ class Report:
     accelerator: str | None
     backends: list[Backend]
     loader: LoaderRoutes | None
+    proofs: list[Outcome]
+    """The trials that come before lending. Empty for a backend that has none."""
     limits: Limits
     self_test: SelfTest
 
@@ -75,14 +79,21 @@ def examine() -> Report:
         "torch": None if torch_error else str(sys.modules["torch"].__version__),
     }
     name = loader = limit = None
+    outcomes: list[Outcome] = []
     try:
         limit, hooks = budget.limit, pinlane.current_accelerator()
     except (pinlane.PinlaneError, ValueError) as error:  # a variable names something wrong
         trial = SelfTest(False, error=str(error))
     else:
-        name, loader, trial = hooks.name, _routes(hooks), self_test(hooks)
+        name = hooks.name
+        if proofs := proofs_of(hooks):
+            outcomes = proofs.run_all()
+        with warnings.catch_warnings():  # the report says the same
+            warnings.filterwarnings("ignore", ".*could not prove", RuntimeWarning)
+            loader = _routes(hooks)
+            trial = self_test(hooks)
     backends = [_backend(other) for other in registry.names()]
-    return Report(versions, torch_error, name, backends, loader, _limits(limit), trial)
+    return Report(versions, torch_error, name, backends, loader, outcomes, _limits(limit), trial)
 
 
 def _load_torch() -> str | None:

@@ -2,6 +2,7 @@
 
 from pinlane.accelerator.fences import fencing
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
+from pinlane.accelerator.proofs import Claim
 from pinlane.system import mappings
 
 RETRY_BATCHES = 64  # a refusal empties every cache, so the next try waits
@@ -15,6 +16,7 @@ class LendingPolicy:
     """The one place that chooses between lending and copying.
 
     Lending takes a driver that pins shared memory, and a way to learn when the device has read it.
+    A GPU's driver has to prove both first.
     """
 
     def __init__(
@@ -45,6 +47,15 @@ class LendingPolicy:
         self._latest: str | None = None
         self._refusal = ""
         self._retry_in = 0
+        self._proofs = waits.proofs if waits and pin else None
+        self._has_found_devices = False
+        self._claims: tuple[Claim, ...] = ("copy",)
+        if self.fenced:
+            self._claims += ("stream_fence" if self.fences_one_stream else "device_fence",)
+        if self._proofs and self._device_wide and self._device_wide.has_device_fence:
+            # This trial needs an idle device, which is likeliest before the first step.
+            self._proofs.find_devices()
+            self._device_wide.can_fence()
 
     def allowed(self) -> bool:
         """Whether batches are lent, on this thread and at this moment."""
@@ -84,8 +95,13 @@ class LendingPolicy:
         if self.device_is_behind:
             return "the device is behind, so batches go to torch's pool, which tracks each stream"
         if (waits := self._device_wide) is not None:
-            if waits.record is None:
+            if not waits.has_device_fence:
                 return f"{self._hooks} cannot fence the whole device{_WAYS_OUT}"
             if not waits.thread_may_wait():
                 return f"a device-wide fence on this thread could break a graph capture{_WAYS_OUT}"
-        return None
+        if (proofs := self._proofs) is None:
+            return None
+        if not self._has_found_devices:  # later ones are found when a fence is recorded
+            proofs.find_devices(about_to_pin=True)
+            self._has_found_devices = True
+        return proofs.obstacle(self._claims)
