@@ -15,7 +15,8 @@ from pinlane.errors import AcceleratorUnavailableError
 _scoped: ContextVar[str | None] = ContextVar("pinlane_accelerator", default=None)
 # Every allocation reads the variable, and `os.environ.get` would be an eighth of a cached one.
 _environ = os.environ._data  # type: ignore[attr-defined]
-_VARIABLE, _UNSET = os.environ.encodekey("PINLANE_ACCELERATOR"), os.environ.encodevalue("")
+_VARIABLE = os.environ.encodekey("PINLANE_ACCELERATOR")
+_UNSET = os.environ.encodevalue("")
 _decode = cache(os.environ.decodevalue)
 
 

@@ -93,7 +93,7 @@ def _torch_has_started(kind: Any) -> bool:
 
 
 def _following_torch() -> str:
-    """The backend for torch's current accelerator."""
+    """Return the backend for torch's current accelerator."""
     kind = _torch_device_type(check_available=True)
     if kind is None:
         return "host"
@@ -104,7 +104,7 @@ def _following_torch() -> str:
 
 @cache
 def _without_torch() -> str:
-    """The first vendor backend that finds a GPU."""
+    """Return the first vendor backend that finds a GPU."""
     return next(filter(_usable, _DRIVERS), "host")
 
 

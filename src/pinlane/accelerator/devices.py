@@ -26,7 +26,7 @@ class Device:
 
 
 def resolve(device: object) -> Device:
-    """The device that None, an index, "cuda", "cuda:1", "cpu" or a torch.device stands for."""
+    """Return the device meant by None, an index, "cuda", "cuda:1", "cpu" or a torch.device."""
     kind, index = parse(device)
     return Device(current_accelerator() if kind is None else _accelerator_of(kind), index)
 
@@ -62,7 +62,7 @@ def check_index(hooks: AcceleratorHooks, index: int | None, count: int) -> None:
 
 
 def _accelerator_of(kind: str) -> AcceleratorHooks:
-    """The accelerator for a device type, by pinlane's name for it or by torch's."""
+    """Return the accelerator for a device type, by pinlane's name for it or by torch's."""
     if kind in ("cpu", "host"):
         return registry.get("host")
     # torch has its own names: "cuda" on ROCm, and whatever an extension calls its devices.

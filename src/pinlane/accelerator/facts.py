@@ -74,10 +74,10 @@ class SupportsDeviceInfo(Protocol):
     def device_info(self, index: int | None) -> DeviceInfo: ...
 
     def mem_get_info(self, index: int | None) -> tuple[int, int]:
-        """(free, total) bytes. Raises AcceleratorUnavailableError where the driver cannot tell."""
+        """Return (free, total) bytes, or raise AcceleratorUnavailableError if they are unknown."""
 
     def list_processes(self, index: int | None) -> ProcessList:
-        """A missing library or permission gives an incomplete list, never an error."""
+        """List the device's processes. A missing library or permission must not raise."""
 
 
 def device_info(device: object = None) -> DeviceInfo:

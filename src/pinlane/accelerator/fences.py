@@ -168,7 +168,7 @@ class Waiter:
         return self._overdue.locked()
 
     def wait(self, fence: Fence) -> bool:
-        """Returns whether the fence has passed."""
+        """Wait for the fence, and return whether it has passed."""
         if (scope := bounded_waits.get()) is None:
             fence.wait()
             return True
@@ -202,7 +202,8 @@ class Fencing:
             hooks, "current_streams", getattr(hooks, "current_stream", None)
         )
         # Apart, since a stream that never ends holds up every fence of the device but not others'.
-        self.device_waiter, self.stream_waiter = Waiter(), Waiter()
+        self.device_waiter = Waiter()
+        self.stream_waiter = Waiter()
         self._is_capturing: Callable[[], bool] | None = None
         if isinstance(hooks, SupportsFences):
             self.record = hooks.record_fence
@@ -234,7 +235,9 @@ class Fencing:
         return self._is_capturing is not None and self._is_capturing()
 
     def thread_may_wait(self) -> bool:
-        """Only the current stream can be asked about a capture, and programs capture on the main
+        """Whether this thread may fence the whole device, provided that it is not capturing.
+
+        Only the current stream can be asked about a capture, and programs capture on the main
         thread. Any other thread could break a capture without being able to see it.
         """
         return self._is_capturing is None or (
@@ -252,7 +255,7 @@ class Fencing:
         return bounded_waits.get() is None or self.is_idle()
 
     def prepare_to_free(self) -> bool:
-        """As `may_free` when memory is needed: on any thread, and a loader waits briefly for it."""
+        """Whether memory may be freed when more is needed. A loader first waits briefly."""
         return not self.is_capturing() and (
             bounded_waits.get() is None or self.device_waiter.wait(self.device_fence())
         )
@@ -295,7 +298,7 @@ class Fencing:
 
 @cache
 def fencing(hooks: AcceleratorHooks) -> Fencing:
-    """The one `Fencing` of an accelerator."""
+    """Return the one `Fencing` of an accelerator."""
     return Fencing(hooks)
 
 

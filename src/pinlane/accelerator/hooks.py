@@ -173,13 +173,13 @@ class SupportsCopies(Protocol):
     """The capability to copy to and from the vendor's own arrays, where torch cannot."""
 
     def current_stream(self, index: int | None = None) -> Stream:
-        """The stream that the calling thread's work on a device goes to."""
+        """Return the stream that the calling thread's work on a device goes to."""
 
     def new_stream(self, index: int | None = None) -> Stream:
-        """A stream other than the default one, for copies that overlap compute."""
+        """Return a stream other than the default one, for copies that overlap compute."""
 
     def array_of(self, view: DeviceView, stream: Any) -> Any:
-        """The vendor's array over `view`, for use on `stream`. It must allow weak references."""
+        """Return the vendor's array over `view`, for `stream`. It must allow weak references."""
 
     def view_of(self, obj: Any) -> tuple[DeviceView, Stream] | None:
-        """Where a vendor's array lies, and the stream to read it on. None for any other object."""
+        """Return where a vendor's array lies and the stream to read it on, or else None."""

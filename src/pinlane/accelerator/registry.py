@@ -54,7 +54,7 @@ def register_accelerator(name: str, factory: Factory) -> None:
 
 
 def names() -> list[str]:
-    """Every known name: built in, registered, or from an installed plugin."""
+    """Return every known name: built in, registered, or from an installed plugin."""
     return list(dict.fromkeys([*BUILT_IN, *_registered, *_entry_points()]))
 
 
@@ -101,7 +101,7 @@ def _make(name: str) -> AcceleratorHooks:
 
 
 def forked_error(name: str) -> AcceleratorUnavailableError:
-    """The error for using a driver in a forked process."""
+    """Return the error for using a driver in a forked process."""
     return AcceleratorUnavailableError(
         f"The {name} accelerator cannot be used in a forked process. In a DataLoader worker, "
         "leave pinning to pin_memory=True; elsewhere use the 'spawn' start method."

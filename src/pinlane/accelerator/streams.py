@@ -68,12 +68,12 @@ class StreamOwner(AcceleratorHooks, ABC, Generic[S]):
         return AllOf([stream.record() for stream in streams if index in (None, stream.device)])
 
     def _index(self, index: int | None) -> Any:
-        """`index`, or the current device's if it is None."""
+        """Return `index`, or the current device's index if it is None."""
         chosen = self._current.get()
         return index if index is not None else 0 if chosen is None else chosen.device
 
     def _stream(self, index: int, turn: int | None) -> S:
-        """A device's extra stream number `turn`, or its default stream. Made on first use."""
+        """Return a device's extra stream `turn`, or with None its default one. Made on demand."""
         if (index, turn) not in self._streams:
             check_index(self, index, self.device_count())
             with self._streams_lock:

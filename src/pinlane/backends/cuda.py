@@ -221,12 +221,12 @@ class FencingCuda(Gpu):
     _claims = ("copy", "stream_fence", "device_fence")
 
     def record_fence(self) -> Fence:
-        """Callers go through `Fencing.record`, which offers this only once it has been proved."""
+        """Fence every context in use. `Fencing.record` offers this only once it is proved."""
         return Events(self, dict.fromkeys(self.devices_in_use()))
 
 
 def _nvml_processes(bus_id: str) -> ProcessList:
-    """The processes on the GPU at this PCI address, from NVML."""
+    """Return the processes on the GPU at this PCI address, from NVML."""
     try:
         import pynvml
     except ImportError:

@@ -118,7 +118,7 @@ class Gpu(AcceleratorHooks):
         return nullcontext if context is None else partial(self._driver.in_context, context)
 
     def current_streams(self) -> "CurrentStreams":
-        """Each device has a current stream of its own, and a copy runs on its target's."""
+        """Return the current stream of each device in use, since a copy runs on its target's."""
         cuda = self._torch_cuda()
         started = cuda and cuda.is_initialized()
         devices = self.devices_in_use()
@@ -168,12 +168,13 @@ class Gpu(AcceleratorHooks):
         return self._driver.list_processes(self._chosen(index))
 
     def current_device(self) -> int:
-        """The device to make driver calls on: normally the thread's current one.
+        """Return the device to make driver calls on: normally the thread's current one.
 
         Every new thread and every rank starts on device 0. If that device is not in use we avoid
         it, because touching it would create a context on another rank's GPU.
         """
-        in_use, cuda = self.devices_in_use(), self._torch_cuda()
+        in_use = self.devices_in_use()
+        cuda = self._torch_cuda()
         started = cuda and cuda.is_initialized()
         device: int = cuda.current_device() if started else self._driver.thread_device()
         if device or device in in_use:
@@ -188,9 +189,10 @@ class Gpu(AcceleratorHooks):
         return self.current_device() if index is None else index
 
     def devices_in_use(self) -> frozenset[int]:
-        """The devices on which this process has a context."""
+        """Return the devices on which this process has a context."""
         self._refuse_fork()
-        driver, known = self._driver, self._in_use
+        driver = self._driver
+        known = self._in_use
         found = [d for d in range(driver.device_count) if d not in known and driver.is_active(d)]
         self._in_use = known = known.union(found)
         return known
@@ -212,7 +214,8 @@ class Gpu(AcceleratorHooks):
     @contextmanager
     def _pinning(self, nbytes: int, *, existing: bool = False) -> Iterator[None]:
         """Wrap a driver call that pins memory, and turn its refusal into OutOfPinnedMemoryError."""
-        device, has_context = self.current_device(), False
+        device = self.current_device()
+        has_context = False
         try:
             with self._on(device):
                 if cuda := self._torch_cuda():

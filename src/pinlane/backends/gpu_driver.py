@@ -49,7 +49,7 @@ class Driver(Protocol):
         """Whether this process has a context on the device."""
 
     def thread_device(self) -> int:
-        """The calling thread's current device."""
+        """Return the calling thread's current device."""
 
     def foreign_context(self) -> Any:
         """Return the thread's current context unless it is a primary one; otherwise None."""

@@ -47,7 +47,8 @@ class GpuProbe(HoldingProbe):
 
     def new_gate(self) -> tuple[Callable[[], None], Callable[[], None]]:
         # An allocation may wait for the device, so none may come after the stream is held.
-        stream, _ = self._stream, self._memory
+        stream = self._stream
+        _ = self._memory
         self._gates += 1  # an interrupted trial's stream may not have reached the last one yet
         gate = self._host + 2 * PAGE_BYTES + self._gates * GATE_BYTES % PAGE_BYTES
         wait_on, release = self._driver.make_gate(gate)

@@ -44,7 +44,7 @@ class HostFacts:
 
 @cache
 def _processor() -> tuple[str | None, bool | None]:
-    """The processor's name, and whether it has bfloat16 instructions."""
+    """Return the processor's name, and whether it has bfloat16 instructions."""
     if platform.system() == "Darwin":
         return sysctl_text("machdep.cpu.brand_string"), any(
             _sysctl("hw.optional.arm.FEAT_BF16") or b""
@@ -58,12 +58,13 @@ def _processor() -> tuple[str | None, bool | None]:
 
 
 def sysctl_text(name: str) -> str | None:
-    """A macOS kernel setting as text, or None."""
+    """Return a macOS kernel setting as text, or None."""
     return (_sysctl(name) or b"").rstrip(b"\0").decode(errors="replace") or None
 
 
 def _sysctl(name: str) -> bytes | None:
-    """A macOS kernel setting; None where this machine has none of that name."""
-    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    """Return a macOS kernel setting; None where this machine has none of that name."""
+    value = ctypes.create_string_buffer(256)
+    size = ctypes.c_size_t(256)
     failed = libc.sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
     return None if failed else value.raw[: size.value]

@@ -19,7 +19,8 @@ from pinlane.errors import AcceleratorUnavailableError
 from pinlane.system import limits
 
 _STREAM_DRAWS = 256  # whole turns of torch's pool of 32, so the program's next stream is the same
-_UTF8, _INT64 = 0x08000100, 4
+_UTF8 = 0x08000100
+_INT64 = 4
 _SIGNATURES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result, then the arguments
     "IOKit": {
         "IOServiceMatching": (c_void_p, c_char_p),
@@ -71,7 +72,7 @@ class Mps(LockedMemory):
         return self._torch.mps
 
     def record_fence(self) -> Fence:
-        """Before 2.15 torch has one Metal queue, so an event on it covers the device."""
+        """Record an event on torch's one Metal queue, which before 2.15 covers the device."""
         return self._record(0)
 
     def record_stream_fence(self) -> Fence:
@@ -150,13 +151,15 @@ def _framework(name: str) -> ctypes.CDLL:
     library = ctypes.CDLL(f"/System/Library/Frameworks/{name}.framework/{name}")
     for symbol, (result, *arguments) in _SIGNATURES[name].items():
         function = getattr(library, symbol)
-        function.restype, function.argtypes = result, arguments
+        function.restype = result
+        function.argtypes = arguments
     return library
 
 
 def _gpu_properties(*keys: str) -> list[str | int | None]:
     """Read the GPU's properties from the I/O registry. In a virtual machine they are all None."""
-    iokit, core = _framework("IOKit"), _framework("CoreFoundation")
+    iokit = _framework("IOKit")
+    core = _framework("CoreFoundation")
     # The call takes over the dictionary, so that is not ours to release.
     service = iokit.IOServiceGetMatchingService(0, iokit.IOServiceMatching(b"AGXAccelerator"))
     if not service:
@@ -175,7 +178,9 @@ def _gpu_properties(*keys: str) -> list[str | int | None]:
 
 def _unwrap(core: ctypes.CDLL, value: int) -> str | int | None:
     """Convert a Core Foundation number or string to Python's. Anything else gives None."""
-    kind, number, text = core.CFGetTypeID(value), c_int64(), ctypes.create_string_buffer(256)
+    kind = core.CFGetTypeID(value)
+    number = c_int64()
+    text = ctypes.create_string_buffer(256)
     if kind == core.CFNumberGetTypeID():
         return number.value if core.CFNumberGetValue(value, _INT64, ctypes.byref(number)) else None
     if kind == core.CFStringGetTypeID() and core.CFStringGetCString(value, text, len(text), _UTF8):

@@ -57,7 +57,8 @@ class Queue:
     """An in-order command queue as a stream."""
 
     def __init__(self, cl: Any, queue: Any, device: int) -> None:
-        self.queue, self.device = queue, device
+        self.queue = queue
+        self.device = device
         self._cl = cl
         self._lock = threading.RLock()
         self._copies: deque[Any] = deque()  # pyopencl waits for a copy whose event is dropped
@@ -99,7 +100,8 @@ class OpenCL(StreamOwner[Queue]):
 
     def __init__(self, cl: Any, devices: list[Any]) -> None:
         super().__init__()
-        self._cl, self._devices = cl, devices
+        self._cl = cl
+        self._devices = devices
         self._context = cl.Context(devices)
         # Mapping has a queue of its own, so that pinning never waits for the user's work.
         self._mapper = cl.CommandQueue(self._context, devices[0])
@@ -158,7 +160,7 @@ class OpenCL(StreamOwner[Queue]):
         return address
 
     def record_fence(self) -> Fence:
-        """OpenCL cannot list a context's queues, so this covers those that are streams."""
+        """Fence the queues that pinlane knows. OpenCL cannot list a context's others."""
         return self._record_all()
 
     def stream_of(self, queue: Any) -> Queue:

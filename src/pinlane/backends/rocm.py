@@ -110,7 +110,7 @@ class HipDriver:
         return self._get(c_int, "hipGetDevice")
 
     def foreign_context(self) -> None:
-        """HIP has only one context for each device."""
+        """Return None, since HIP has only one context for each device."""
 
     def in_context(self, context: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -173,7 +173,8 @@ class HipDriver:
         return not self._call(*asked, expected=gpu_driver.CAPTURE_IMPLICIT)
 
     def mem_get_info(self) -> tuple[int, int]:
-        free, total = c_size_t(), c_size_t()
+        free = c_size_t()
+        total = c_size_t()
         self._call("hipMemGetInfo", byref(free), byref(total))
         return free.value, total.value
 
@@ -231,7 +232,7 @@ class HipDriver:
 
 
 def _smi_processes(bus_id: str) -> ProcessList:
-    """The processes on the GPU at this PCI address, from AMD SMI."""
+    """Return the processes on the GPU at this PCI address, from AMD SMI."""
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             import amdsmi

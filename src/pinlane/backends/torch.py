@@ -104,7 +104,7 @@ class TorchPool(AcceleratorHooks):
             (owner or accelerator.current_stream()).synchronize()
 
     def devices_in_use(self) -> list[int]:
-        """The devices on which torch holds memory, since only those can have a copy under way.
+        """Return the devices where torch holds memory. Only those can have a copy under way.
 
         The current device would be no guide: every new thread starts on device 0.
         """
@@ -119,7 +119,8 @@ class TorchPool(AcceleratorHooks):
         return int(self._torch.accelerator.device_count())
 
     def device_info(self, index: int | None) -> DeviceInfo:
-        module, device = self._module, self._chosen(index)
+        module = self._module
+        device = self._chosen(index)
         found = _or_none(lambda: module.get_device_properties(device))
         architecture = _first(found, "gcnArchName") if self._torch.version.hip else None
         if self.torch_device_type == "cuda" and not self._torch.version.hip:
@@ -178,5 +179,5 @@ def _or_none(ask: Callable[[], Any]) -> Any:
 
 
 def _first(record: Any, *names: str) -> Any:
-    """The first of these attributes that `record` has, or None."""
+    """Return the first of these attributes that `record` has, or None."""
     return next((getattr(record, name) for name in names if hasattr(record, name)), None)

@@ -71,7 +71,9 @@ class UsmArray:
     """An array in SYCL's device memory. dpctl has no array type; dpnp's can wrap this one."""
 
     def __init__(self, view: DeviceView, queue: Any) -> None:
-        self.shape, self.dtype, self.sycl_queue = view.shape, view.dtype, queue
+        self.shape = view.shape
+        self.dtype = view.dtype
+        self.sycl_queue = queue
         self._memory = view.memory
         self.__sycl_usm_array_interface__ = {
             "data": (view.memory.ptr, False),
@@ -104,7 +106,8 @@ class XpuQueue:
     """A SYCL queue as a stream. dpctl's own queues are out of order, so barriers give the order."""
 
     def __init__(self, sycl: "Sycl", queue: Any, device: int) -> None:
-        self.queue, self.device = queue, device
+        self.queue = queue
+        self.device = device
         self._sycl = sycl
 
     def allocate(self, nbytes: int) -> _Usm:
@@ -147,7 +150,8 @@ class Sycl(StreamOwner[XpuQueue]):
 
     def __init__(self, dpctl: Any, devices: list[Any]) -> None:
         super().__init__()
-        self.dpctl, self._devices = dpctl, devices
+        self.dpctl = dpctl
+        self._devices = devices
         self.only_by_name = not devices[0].is_gpu
         self._context: Any = None
         self._blocks: dict[int, Any] = {}
@@ -158,7 +162,7 @@ class Sycl(StreamOwner[XpuQueue]):
 
     @property
     def torch_device_type(self) -> str | None:  # type: ignore[override]
-        """torch may be imported later. It uses the same context, so our memory is pinned for it."""
+        """torch's name for the device, once torch is imported. It shares our SYCL context."""
         return "xpu" if not self.only_by_name and _torch_xpu() is not None else None
 
     @property
@@ -196,7 +200,7 @@ class Sycl(StreamOwner[XpuQueue]):
         return EventFence(stream.record_event(), torch_index=stream.device_index)
 
     def synchronize(self, index: int | None = None) -> None:
-        """SYCL cannot list a device's queues, so this covers our streams and torch's."""
+        """Wait for our streams and torch's. SYCL cannot list a device's other queues."""
         super().synchronize(index)
         if self.torch_device_type and (xpu := _torch_xpu()).is_initialized():
             for device in range(xpu.device_count()) if index is None else [index]:
@@ -225,13 +229,14 @@ class Sycl(StreamOwner[XpuQueue]):
         return self._context
 
     def _make_stream(self, index: int, *, default: bool) -> XpuQueue:
-        context, device = self._start(), self._devices[index]
+        context = self._start()
+        device = self._devices[index]
         if default:  # the queue that dpnp uses too: it refuses to mix arrays of different queues
             return XpuQueue(self, self.dpctl.get_device_cached_queue(device), index)
         return XpuQueue(self, self.dpctl.SyclQueue(context, device, property="in_order"), index)
 
     def memory_of(self, owner: Any) -> _Usm:
-        """The one `_Usm` for this object's address, so that views of the same memory share it."""
+        """Return the one `_Usm` for this object's address, which all its views share."""
         ptr = owner.__sycl_usm_array_interface__["data"][0]
         return self._memories.setdefault(ptr, _Usm(ptr, owner))
 
@@ -241,7 +246,8 @@ class Sycl(StreamOwner[XpuQueue]):
     def view_of(self, obj: Any) -> tuple[DeviceView, XpuQueue] | None:
         if not isinstance(found := getattr(obj, "__sycl_usm_array_interface__", None), dict):
             return None
-        dtype, shape = np.dtype(found["typestr"]), tuple(found["shape"])
+        dtype = np.dtype(found["typestr"])
+        shape = tuple(found["shape"])
         items = found.get("strides") or [np.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         strides = tuple(int(stride) * dtype.itemsize for stride in items)
         offset = found.get("offset", 0) * dtype.itemsize

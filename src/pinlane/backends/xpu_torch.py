@@ -63,10 +63,10 @@ class RegisteringXpu(CapturingTorchPool):
             raise PostponedError(str(error)) from error
 
     def foreign_context(self) -> None:
-        """torch uses one SYCL context for all devices."""
+        """Return None, since torch uses one SYCL context for all devices."""
 
     def current_streams(self) -> "CurrentXpuStreams":
-        """Each device has a current stream of its own, and a copy runs on its target's."""
+        """Return the current stream of each device in use, since a copy runs on its target's."""
         devices = self.devices_in_use() if self.runtime.is_initialized() else []
         self.proofs.add_devices(devices)
         return CurrentXpuStreams(
@@ -77,7 +77,7 @@ class RegisteringXpu(CapturingTorchPool):
         return self.record_on({})
 
     def record_on(self, streams: dict[int, Any]) -> Fence:
-        """A fence behind these streams, and the current one of any other device in use."""
+        """Return a fence behind these streams, and the current one of any other device in use."""
         streams = self.current_streams().streams | streams
         return AllOf([self._record(device, stream) for device, stream in streams.items()])
 

@@ -58,8 +58,9 @@ def unpin(obj: object) -> None:
 
 
 def _claims(obj: Any, function: str) -> list[tuple[Owner, Range]]:
-    """The bytes of each array in `obj`, and the owner of the memory that they lie in."""
-    claims, nest = [], Nest(dlpack.whole(obj), _open)
+    """Return the bytes of each array in `obj`, and the owner of the memory that they lie in."""
+    claims = []
+    nest = Nest(dlpack.whole(obj), _open)
     nest.refuse_iterators(function)
     for leaf in nest.leaves:
         if isinstance(leaf, SharedMemory):

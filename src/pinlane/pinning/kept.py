@@ -29,14 +29,15 @@ class KeptBuffers:
         _all.add(self)
 
     def place(self, hooks: AcceleratorHooks, requests: Sequence[Contents]) -> list[Placed]:
-        """As `placing.place`, with one storage for each request."""
+        """Give each request a pinned storage of its own, reusing an idle one of the same size."""
         sizes = [request.nbytes or ALIGNMENT_BYTES for request in requests]
         by_size = defaultdict(list)
         for key in reversed(list(self._storages)):
             by_size[key[:2]].append(key)
         storages = []
         for nbytes in sizes:
-            keys, storage = by_size[hooks, nbytes], None
+            keys = by_size[hooks, nbytes]
+            storage = None
             while keys and storage is None:
                 storage = self._take_if_idle(keys.pop())
             storages.append(storage)

@@ -12,7 +12,7 @@ Check = Callable[[Subject], None]
 
 
 def capabilities(subject: Subject) -> None:
-    """Capabilities are found by their methods, so half of one would be ignored in silence."""
+    """No capability is half implemented, which would be ignored in silence."""
     for capability in _CHECKS:
         if capability is not AcceleratorHooks:
             methods = [name for name in vars(capability) if not name.startswith("_")]

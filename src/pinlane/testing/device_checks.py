@@ -61,7 +61,8 @@ def _race(subject: Subject, wait: Callable[[], None], event: str, side_stream: b
     """Do as the allocator does: once the wait is over, write into the source of a copy."""
     if (start_copy := subject.start_copy or _own_copies(subject)) is None:
         return
-    source, values = subject.block(MIB), pattern(MIB)
+    source = subject.block(MIB)
+    values = pattern(MIB)
     source[:] = values
     subject.keep.append(received := start_copy(source, side_stream))
     wait()
@@ -124,7 +125,8 @@ def copies(subject: Subject) -> None:
 
 def stream_order(subject: Subject) -> None:
     """`wait_for` orders one stream behind another."""
-    first, second = subject.hooks.new_stream(), subject.hooks.current_stream()
+    first = subject.hooks.new_stream()
+    second = subject.hooks.current_stream()
     memory = _upload(subject, first, source := subject.block(MIB))
     second.wait_for(first.record())
     require(
@@ -135,7 +137,8 @@ def stream_order(subject: Subject) -> None:
 
 def arrays(subject: Subject) -> None:
     """`view_of` undoes `array_of`."""
-    hooks, stream = subject.hooks, subject.hooks.current_stream()
+    hooks = subject.hooks
+    stream = subject.hooks.current_stream()
     source = subject.block(4096)
     view = DeviceView(_upload(subject, stream, source), 64, np.dtype(np.float32), (3, 5), (4, 32))
     array = hooks.array_of(view, stream)

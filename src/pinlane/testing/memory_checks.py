@@ -29,7 +29,9 @@ def pinned_pointers(subject: Subject) -> None:
 
 def ordinary_pointers(subject: Subject) -> None:
     """Memory next to a block is not reported as pinned."""
-    before, _, after = Mapping(MIB), subject.allocate(MIB), Mapping(MIB)
+    before = Mapping(MIB)
+    _ = subject.allocate(MIB)
+    after = Mapping(MIB)
     for ptr in (before.address, after.address + MIB - 1):
         require(
             not subject.hooks.is_pinned_ptr(ptr),
@@ -39,7 +41,8 @@ def ordinary_pointers(subject: Subject) -> None:
 
 def freeing(subject: Subject) -> None:
     """Freeing unpins that block and no other."""
-    freed, kept = subject.allocate(MIB), subject.allocate(MIB)
+    freed = subject.allocate(MIB)
+    kept = subject.allocate(MIB)
     subject.free(freed)
     # A pool below the backend, such as torch's, may keep the block, and then it is still pinned.
     require(
@@ -82,9 +85,11 @@ def registering(subject: Subject) -> None:
     subject.callback(os.close, descriptor)
     grow_file(descriptor, MIB)
     parent, worker = (np.asarray(Mapping(MIB, descriptor)) for _ in range(2))
-    hooks, values = subject.hooks, pattern(MIB)
+    hooks = subject.hooks
+    values = pattern(MIB)
     for memory in (parent, parent, np.asarray(Mapping(MIB))[192:-320]):
-        ptr, nbytes = address_of(memory), memory.nbytes
+        ptr = address_of(memory)
+        nbytes = memory.nbytes
         memory[:] = values[:nbytes]
         hooks.register(ptr, nbytes)
         try:

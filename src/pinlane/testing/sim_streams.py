@@ -87,7 +87,7 @@ class SimStream:
         self._add(_Work(lambda: ctypes.memmove(ptr, source.ctypes.data, nbytes), ptr, nbytes))
 
     def _checked(self, memory: Memory, offset: int, ptr: int, nbytes: int) -> Memory:
-        """The device's side of a copy, if a driver would accept both sides."""
+        """Return the device's side of a copy, if a driver would accept both sides."""
         self._sim.check_copy(ptr, nbytes)
         if not 0 <= offset <= memory.nbytes - nbytes:
             raise PinlaneError(f"sim: {nbytes} bytes at offset {offset} lie outside their memory")
@@ -123,14 +123,16 @@ class SimArray:
     """An array on the simulated device. As on a real one, the host cannot read it directly."""
 
     def __init__(self, sim: SimState, view: DeviceView) -> None:
-        self.sim, self.view = sim, view
-        self.shape, self.dtype = view.shape, view.dtype
+        self.sim = sim
+        self.view = view
+        self.shape = view.shape
+        self.dtype = view.dtype
 
     def __len__(self) -> int:
         return len(self._values())
 
     def numpy(self) -> NDArray[Any]:
-        """A blocking copy on the current stream, as `Tensor.cpu()` is."""
+        """Copy to the host on the current stream and wait, as `Tensor.cpu()` does."""
         self.sim.current_stream().record().wait()
         return self._values().copy()
 

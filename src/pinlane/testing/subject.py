@@ -19,13 +19,13 @@ _abandoned: list[object] = []  # checks whose memory a device that hangs may sti
 
 
 def require(condition: object, problem: str) -> None:
-    """Unlike `assert`, this still checks under `python -O`."""
+    """Fail the check unless the condition holds. Unlike `assert`, it works under `python -O`."""
     if not condition:
         raise AssertionError(problem)
 
 
 def pattern(nbytes: int) -> Bytes:
-    """No byte is zero. Unseeded, or what an earlier check left behind could pass for a copy."""
+    """Return random non-zero bytes. Unseeded, so that old data cannot pass for a copy."""
     return np.random.default_rng().integers(1, 256, nbytes, np.uint8)
 
 
@@ -72,7 +72,7 @@ class Subject(ExitStack):
             raise errors[0]
 
     def allocate(self, nbytes: int) -> int:
-        """The address of a new pinned block, which must overlap no other."""
+        """Return the address of a new pinned block, which must overlap no other."""
         ptr: int = self._raw.allocate(nbytes)
         require(
             isinstance(ptr, int) and ptr > 0,
@@ -87,7 +87,7 @@ class Subject(ExitStack):
         return ptr
 
     def block(self, nbytes: int) -> Bytes:
-        """Pinned zeros. The kernel writes them, so a bad address is an error and not a crash."""
+        """Return pinned zeros. The kernel writes them, so a bad address raises, not crashes."""
         block = bytes_at(self.allocate(nbytes), nbytes)
         with tempfile.TemporaryFile(buffering=0) as zeros:
             zeros.truncate(nbytes)

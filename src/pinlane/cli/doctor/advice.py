@@ -12,7 +12,7 @@ ROOMY_BYTES = GIB  # a few workers' slots of image batches
 
 
 def advice(report: Report) -> list[str]:
-    """One sentence for each thing that the user should change."""
+    """Return one sentence for each thing that the user should change."""
     found = [*_on_backends(report), *_on_limits(report)]
     if report.torch_error:
         found.append(f"For the DataLoader, install torch ({report.torch_error}).")
@@ -27,9 +27,10 @@ def advice(report: Report) -> list[str]:
 
 
 def _on_backends(report: Report) -> Iterator[str]:
-    """Only of the vendors whose hardware seems to be here."""
+    """Yield advice on the vendors whose hardware seems to be present."""
     for backend in report.backends:
-        name, path = backend.name, DEVICE_FILES.get(backend.name)
+        name = backend.name
+        path = DEVICE_FILES.get(backend.name)
         if path is None:
             continue
         if not backend.usable and os.path.exists(path):

@@ -81,7 +81,8 @@ def examine() -> Report:
     name = loader = limit = None
     outcomes: list[Outcome] = []
     try:
-        limit, hooks = budget.limit, pinlane.current_accelerator()
+        limit = budget.limit
+        hooks = pinlane.current_accelerator()
     except (pinlane.PinlaneError, ValueError) as error:  # a variable names something wrong
         trial = SelfTest(False, error=str(error))
     else:
@@ -97,7 +98,7 @@ def examine() -> Report:
 
 
 def _load_torch() -> str | None:
-    """Detection follows torch, which a training script will have loaded."""
+    """Import torch, as a training script would before detection. Return the error, if any."""
     try:
         importlib.import_module("torch")
     except Exception as error:
@@ -115,7 +116,7 @@ def _backend(name: str) -> Backend:
 
 
 def _routes(hooks: AcceleratorHooks) -> LoaderRoutes:
-    """How the loader would deliver batches on this accelerator."""
+    """Return how the loader would deliver batches on this accelerator."""
     refusal = refusal_to_register(hooks) if isinstance(hooks, SupportsRegister) else None
 
     def route(**options: bool) -> str:

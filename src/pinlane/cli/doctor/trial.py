@@ -32,7 +32,7 @@ class SelfTest:
 
 
 def self_test(hooks: AcceleratorHooks) -> SelfTest:
-    """Of the current accelerator. Whatever goes wrong is the result, not an exception."""
+    """Pin, copy and verify a buffer. An error becomes the result, and is not raised."""
     copies = can_copy(hooks)
     nbytes = DEVICE_BYTES if copies else HOST_BYTES
     # Unseeded, or what an earlier run left in memory could pass for a copy.
@@ -58,7 +58,7 @@ def can_copy(hooks: AcceleratorHooks) -> bool:
 
 
 def _gb_per_s(stream: Stream, source: Bytes) -> float:
-    """Straight on the stream, since `to_device` would pin a pageable source first."""
+    """Time uploads on the stream itself, since `to_device` would pin a pageable source first."""
     seconds = []
     for _ in range(ROUNDS):
         start = time.perf_counter()
@@ -70,7 +70,7 @@ def _gb_per_s(stream: Stream, source: Bytes) -> float:
 
 
 def refusal_to_register(hooks: SupportsRegister) -> str | None:
-    """Why the driver will not pin a loader's slot, if it will not."""
+    """Return the driver's reason for refusing to pin a loader's slot, or None."""
     descriptor = shared_file()
     try:
         grow_file(descriptor, PAGE_BYTES)
@@ -91,6 +91,6 @@ def refusal_to_register(hooks: SupportsRegister) -> str | None:
 
 
 def describe(error: Exception) -> str:
-    """An error in one line."""
+    """Describe an error in one line."""
     ours = isinstance(error, pinlane.PinlaneError)
     return (str(error) if ours else f"{type(error).__name__}: {error}").partition("\n")[0]

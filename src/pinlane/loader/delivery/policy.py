@@ -40,7 +40,8 @@ class LendingPolicy:
         """Whether the latest batch could not have been lent, whatever its size."""
         self.device_is_behind = False
         """Set while fences pile up, and batches can go to torch's pool instead."""
-        self._hooks, self._uploads = hooks, uploads
+        self._hooks = hooks
+        self._uploads = uploads
         self._device_wide = waits if self.fenced and not self.fences_one_stream else None
         self._can_register = not pin or isinstance(hooks, SupportsRegister)
         self._has_decided = False
@@ -62,7 +63,7 @@ class LendingPolicy:
         return self._obstacle() is None
 
     def explain(self) -> str:
-        """A sentence on the latest batch that begins with "lent" or "copied", and says why."""
+        """Return a sentence that says whether the latest batch was "lent" or "copied", and why."""
         if not self.has_workers:
             return "copied: without workers, samples are collated straight into the batch's memory."
         reason = self._latest if self._has_decided else self._obstacle()
@@ -79,11 +80,12 @@ class LendingPolicy:
             reason = "the batches are too small to be worth a slot each"
         elif len(mappings.live) >= MAX_MAPPINGS:
             reason = f"the program keeps {MAX_MAPPINGS} batches, and each lent one is a mapping"
-        self._has_decided, self._latest = True, reason
+        self._has_decided = True
+        self._latest = reason
         return reason is None
 
     def note_refusal(self, error: Exception) -> None:
-        """The driver would not register a slot: copy for a while, and then try again."""
+        """Note that the driver refused a slot. Batches are copied for a while before a new try."""
         self._refusal = self._latest = f"the driver refused to register shared memory ({error})"
         self._retry_in = RETRY_BATCHES
 
