@@ -6,7 +6,6 @@ search stops at the others, so it never goes through a dataset that a sample ref
 """
 
 import gc
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -17,8 +16,7 @@ import torch
 from pinlane.arrays import leaves, tensors
 from pinlane.arrays.nests import ATOMS
 from pinlane.system import torch_private
-
-_OWN_REFERENCES = 2  # the table of what was found, and the argument of `getrefcount`
+from pinlane.system.references import references_outside
 
 
 class Ownership(NamedTuple):
@@ -68,7 +66,7 @@ def _count_parts(objects: list[Any], found: dict[int, Any], references: Counter[
 
 
 def _extra_references(found: dict[int, Any], key: int) -> int:
-    count = sys.getrefcount(found[key]) - _OWN_REFERENCES
+    count = references_outside(found, key)
     if issubclass(type(found[key]), torch.Tensor):
         # torch holds one for all the views of a tensor. Those are counted with the storage.
         count -= torch_private.tensor_use_count(found[key]) > 1
