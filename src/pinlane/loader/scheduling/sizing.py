@@ -12,7 +12,7 @@ from pinlane.system import cores
 
 LOOK_SECONDS = 0.01  # how often a waiting trainer looks whether the window is too small
 INTERVAL_SECONDS = 0.15
-_FIRST_WAIT_SECONDS = 1.0  # before any batch has come, a shorter wait says nothing
+_LONG_WAIT_SECONDS = 1.0  # after this, idle workers get more to do even on a busy host
 _ROUND_TRIP_SECONDS = 2e-4
 
 
@@ -78,16 +78,16 @@ class Sizing:
         window = self.window
         if self._executor.batch_bytes > window.batch_bytes:
             window.note_bytes(self._executor.batch_bytes)
-        if not window.batch_bytes and seconds > _FIRST_WAIT_SECONDS:
-            is_late = True
+        usual = self._batch_seconds / self._concurrency
+        if seconds > max(_LONG_WAIT_SECONDS, 4 * usual):
+            helps = True
         else:
             # Even samples arrive a little out of order too, which a deeper window would not mend.
-            usual = self._batch_seconds / self._concurrency
-            is_late = bool(window.batch_bytes) and seconds > max(usual / 4, LOOK_SECONDS)
-        if is_late and self._executor.is_settled():
+            is_late = bool(window.batch_bytes) and seconds > usual / 4
             sleeps = self._batch_cpu <= 0.2 * self._batch_seconds
-            if sleeps or self._spare_cores() > 0.3:
-                window.grow(self._executor.vacancies(window.each))
+            helps = is_late and (sleeps or self._spare_cores() > 0.3)
+        if helps and self._executor.is_settled():
+            window.grow(self._executor.vacancies(window.each))
 
     def _spare_cores(self) -> float:
         return self._spare.read() if self._is_local else self._executor.cores()
