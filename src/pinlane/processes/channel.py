@@ -33,7 +33,8 @@ def _peer_has_closed(error: OSError) -> bool:
 
 def _split(buffer: bytearray) -> list[bytearray]:
     """Remove the whole messages from the front. Half a message is never passed on."""
-    messages, at = [], 0
+    messages = []
+    at = 0
     while len(buffer) - at >= _HEADER.size:
         end = at + _HEADER.size + _HEADER.unpack_from(buffer, at)[0]
         if end > len(buffer):
@@ -58,11 +59,21 @@ class ParentEnd:
         self.outbox: deque[tuple[bytes | memoryview, int | None]] = deque()
         self._inbox = bytearray()
 
-    def send(self, message: bytes, descriptor: int | None = None) -> None:
-        """Queue a message, and send as much as the socket takes now."""
-        self.outbox.append((_HEADER.pack(len(message)) + message, descriptor))
+    def send(self, message: bytes, descriptor: int | None = None) -> bool:
+        """Send as much as the socket takes now. Returns False if some is left for `flush`."""
+        data = _HEADER.pack(len(message)) + message
+        if descriptor is None and not self.outbox:  # a short cut for nearly all messages
+            try:
+                sent = self.socket.send(data, _NO_SIGPIPE)
+            except OSError:
+                sent = 0  # `flush` tries again, and knows what the errors mean
+            if sent == len(data):
+                return True
+            data = data[sent:]
+        self.outbox.append((data, descriptor))
         if len(self.outbox) == 1:
             self.flush()
+        return not self.outbox
 
     def flush(self) -> None:
         """Send as much of the outbox as the socket takes now."""

@@ -12,6 +12,8 @@ class ThreadSafeWeakSet(Generic[T]):
 
     def __init__(self) -> None:
         self._members: set[weakref.ref[T]] = set()
+        self.count = self._members.__len__
+        """The same as `len()`, without a Python call."""
 
     def add(self, member: T) -> None:
         self._members.add(weakref.ref(member, self._members.discard))

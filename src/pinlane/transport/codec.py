@@ -3,7 +3,7 @@
 import copyreg
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -18,6 +18,7 @@ class Encoder(pickle.Pickler):
     """Pickles a batch, and leaves a gap for each array.
 
     A gap is an out-of-band buffer, which is pickle's own way to let the reader fill something in.
+    So `pickle.loads(payload, buffers=arrays)` gives the batch.
     """
 
     def __init__(self, classify: Callable[[Any], Any]) -> None:
@@ -62,11 +63,6 @@ class Encoder(pickle.Pickler):
         if (gap := self._gaps.get(id(buffer))) is not None:
             self._met.append(gap[1])
         return gap is None
-
-
-def decode(payload: bytes, arrays: Sequence[Any]) -> Any:
-    """The batch of `Encoder.encode`, with `arrays` in its gaps."""
-    return pickle.loads(payload, buffers=arrays)
 
 
 def _same(array: Any) -> Any:

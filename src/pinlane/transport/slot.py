@@ -56,3 +56,5 @@ class Grant(Finalizer):
 
     __slots__ = ("slot",)
     slot: Slot
+
+    __init__ = object.__init__  # the pool sets `__del__` itself, which is faster

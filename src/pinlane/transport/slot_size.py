@@ -15,6 +15,8 @@ class SlotSize:
 
     def __init__(self) -> None:
         self.nbytes = 0
+        self.settled = -1
+        """A size of batch that `observe` need not be told of again, if it comes next."""
         self._window = self._left = FIRST_WINDOW
         self._largest = 0  # in this window
 
@@ -23,12 +25,17 @@ class SlotSize:
         if used > self.nbytes:
             self.nbytes = round_up(used + used // 4 if self.nbytes else used, PAGE_BYTES)
         if not is_oversized(self.nbytes, used):
-            self._left, self._largest = self._window, 0
+            self._left = self._window
+            self._largest = 0
+            self.settled = used
             return False
-        self._left, self._largest = self._left - 1, max(self._largest, used)
+        self.settled = -1
+        self._left -= 1
+        self._largest = max(self._largest, used)
         if self._left:
             return False
-        self.nbytes, self._largest = round_up(self._largest, PAGE_BYTES), 0
+        self.nbytes = round_up(self._largest, PAGE_BYTES)
+        self._largest = 0
         self._window = self._left = 8 * self._window  # or a rare large batch would make it swing
         return True
 

@@ -91,7 +91,8 @@ class SlotPool:
         if not self._free:
             self._add_slot()
         taken: list[Slot] = []
-        grant = Grant(self._returned.extend, taken)
+        grant = Grant()
+        grant.__del__ = partial(self._returned.extend, taken)
         with _lock:
             while not self._free:  # another thread took it
                 self._add_slot()
@@ -105,7 +106,7 @@ class SlotPool:
         """Make the first `used` bytes addressable. Returns whether the batch outgrew the slot."""
         slot.used = used
         self._batches += 1
-        if self._size.observe(used):
+        if used != self._size.settled and self._size.observe(used):
             slots = list(self._slots.values())
             self._retire_all([s for s in slots if is_oversized(s.nbytes, self._size.nbytes)])
         if used <= slot.nbytes:
@@ -143,10 +144,11 @@ class SlotPool:
         """In `next()`: fence dropped batches. Returns whether the device is behind."""
         if (quarantine := self._quarantine) is None:
             return False
-        if self._streams is None:
-            self._poll()
-        else:
+        if self._streams is not None:
             self._streams.in_next(self._poll)
+        elif quarantine.released or quarantine.fenced or quarantine.passed:
+            quarantine.poll()
+            self._recycle(quarantine.passed)
         groups = quarantine.fenced[: MAX_FENCED + 1]
         return bool(groups) and sum([len(group.items) for group in groups]) > MAX_FENCED
 

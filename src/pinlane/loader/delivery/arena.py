@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pinlane.memory.lease import Bytes, address_of
-from pinlane.system.sizes import ALIGNMENT_BYTES, KIB, round_up
+from pinlane.system.sizes import ALIGNMENT_BYTES, KIB
 
 _BLOCK_BYTES = 16 * KIB
 _LEAVES_PER_BLOCK = 16
@@ -22,7 +22,7 @@ class Arena:
 
     def reserve(self, nbytes: int) -> tuple[Bytes, int, int]:
         """A buffer, and the offset and address of `nbytes` in it."""
-        size = round_up(nbytes or 1, ALIGNMENT_BYTES)
+        size = ((nbytes or 1) + ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES
         if size * _LEAVES_PER_BLOCK > _MAX_BLOCK_BYTES:
             buffer = self._allocate(size)
             return buffer, 0, address_of(buffer)

@@ -1,6 +1,9 @@
 """How a batch gets from its slot to the user: lent as it lies, or copied once."""
 
-from concurrent.futures import Executor, Future
+import functools
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +22,7 @@ from pinlane.memory.budget import Account, budget
 from pinlane.pinning import placing
 from pinlane.system.sizes import format_size
 from pinlane.system.warn import warn
-from pinlane.transport import codec, slots
+from pinlane.transport import slots
 from pinlane.transport.pinned_slots import PinnedSlots
 from pinlane.transport.slot import Grant, Slot
 
@@ -35,17 +38,6 @@ class DeliveryOptions:
     uploads: bool
     current_stream: bool
     account: Account
-
-
-@dataclass(slots=True)
-class Unpacked:
-    """A batch whose arrays exist, but which is not yet put together."""
-
-    payload: bytes
-    arrays: list[Any]
-    pins_itself: bool
-    refused: bool
-    copying: Future[None] | None
 
 
 class Delivery:
@@ -98,10 +90,11 @@ class Delivery:
         """With `device=`: wait until the stream that uses the batches is only a few behind."""
         self._waits.run(self._pacer.step, stream)
 
-    def grant(self) -> Grant:
-        """A slot for a worker to fill. Never waits."""
+    def granter(self) -> Callable[[], Grant]:
+        """Return the function that gives a slot for a worker to fill. That never waits."""
         self._policy.has_workers = True
-        return self._waits.run(self.pool.grant) if self._waits.own_streams else self.pool.grant()
+        grant = self.pool.grant
+        return functools.partial(self._waits.run, grant) if self._waits.own_streams else grant
 
     def before_fork(self) -> None:
         """Called before workers are forked."""
@@ -128,41 +121,48 @@ class Delivery:
         self.host_buffers.release()
         self._waits.run(self.pool.close)
 
-    def unpack(self, slot_batch: SlotBatch, busy: int, copier: Executor | None = None) -> Unpacked:
-        """Make the batch's arrays. With a `copier`, they are filled in the background."""
-        slot, layout, host_buffers = slot_batch.grant.slot, slot_batch.layout, self.host_buffers
-        self._recorder.spills += self.pool.map(slot, slot_batch.used)
+    def unpack(self, batch: SlotBatch, busy: int, copier: Executor | None = None) -> None:
+        """Make the batch's arrays. With a `copier`, they are filled in the background.
+
+        `busy` is how many slots the workers need.
+        """
+        grant, batch.grant = batch.grant, None  # one step, for Ctrl-C
+        assert grant is not None
+        slot = grant.slot
+        layout = batch.layout
+        self._recorder.spills += self.pool.map(slot, batch.used)
         self._recorder.bytes += layout.nbytes
-        host_buffers.next_batch()
-        payload, copying = slot_batch.payload(), None
+        self.host_buffers.next_batch()
+        if type(batch.body) is tuple:
+            batch.body = unpacking.read_pickle(grant, *batch.body)
         arrays: list[Any] = [None] * layout.arrays
-        if self._policy.lends(layout.nbytes, bool(layout.large)) and self._pin(slot):
+        if self._policy.lends(layout.nbytes, bool(layout.large)) and (
+            slot.registration is not None or self._pin(slot)
+        ):
             lent = layout.regions if self.options.uploads else layout.large
             if layout.small and not self.options.uploads:
-                unpacking.copy_out(slot_batch.grant, self._place(layout.small, arrays))
-            buffer = self.pool.lend(slot_batch.grant, busy)
-            for region in lent:
-                region.view(buffer, region.offset, arrays)
+                unpacking.copy_out(grant, self._place(layout.small, arrays))
+            unpacking.view_in_slot(lent, self.pool.lend(grant, busy), arrays)
         elif copier is None:
-            unpacking.copy_out(slot_batch.grant, self._place(layout.regions, arrays))
+            unpacking.copy_out(grant, self._place(layout.regions, arrays))
         else:
             copies = self._place(layout.regions, arrays)
             try:
-                copying = copier.submit(
-                    unpacking.copy_out_on_thread, slot_batch.grant, copies, arrays
-                )
+                batch.copying = copier.submit(unpacking.copy_out_on_thread, grant, copies, arrays)
             except RuntimeError as error:
                 if "cannot schedule" not in str(error):  # as it says once the main thread has ended
                     raise
-                unpacking.copy_out(slot_batch.grant, copies)
+                unpacking.copy_out(grant, copies)
         self.copies = self._policy.is_blocked
-        return Unpacked(payload, arrays, slot_batch.pins_itself, host_buffers.refused, copying)
+        batch.arrays = arrays
+        batch.refused = self.host_buffers.refused
 
-    def batch(self, unpacked: Unpacked) -> Any:
+    def assemble(self, unpacked: SlotBatch) -> Any:
         """Put the batch together, after waiting for a copy in the background."""
         if unpacked.copying is not None:
             unpacked.copying.result()
-        batch = codec.decode(unpacked.payload, unpacked.arrays)
+        assert isinstance(unpacked.body, bytes)
+        batch = pickle.loads(unpacked.body, buffers=unpacked.arrays)  # see `codec.Encoder`
         if unpacked.refused:
             self._recorder.unpinned += 1
         elif unpacked.pins_itself:
@@ -170,8 +170,8 @@ class Delivery:
         return batch
 
     def _pin(self, slot: Slot) -> bool:
-        """Register the slot if it needs it. Returns False if the batch should be copied instead."""
-        if (pinned := self.pool.pinned) is None or slot.registration is not None:
+        """Register the slot if need be. Returns False if the batch should be copied instead."""
+        if (pinned := self.pool.pinned) is None:
             return True
         refusal = self.host_buffers.attempt(_register, pinned, slot)
         if refusal is None:  # pinned; or there is no pinned memory at all, so a copy gains nothing

@@ -57,9 +57,10 @@ class HostBuffers:
         """Call before each batch."""
         self.refused = False
         self._retry_in -= 1
-        self.has_arena = self.hooks is None or not (
-            self._waits.prefers_torch_pool or placing.uses_torch_pool(self.hooks)
-        )
+        if self.hooks is not None and self.hooks.torch_device_type is not None:
+            self.has_arena = not (
+                self._waits.prefers_torch_pool or placing.uses_torch_pool(self.hooks)
+            )
 
     def release(self) -> None:
         """Let go of the blocks that are being filled."""

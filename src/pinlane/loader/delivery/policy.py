@@ -35,7 +35,7 @@ class LendingPolicy:
         self.has_torch_pool = kind not in (None, "mps")  # most versions of torch cannot pin for MPS
         """Whether torch's pinned pool can take over while the device is behind."""
         self.has_workers = False
-        """Set once a worker has been given a slot."""
+        """Set once there are workers to give slots to."""
         self.is_blocked = False
         """Whether the latest batch could not have been lent, whatever its size."""
         self.device_is_behind = False
@@ -78,7 +78,7 @@ class LendingPolicy:
         # An upload gives the slot back by itself, so there a tiny batch is worth one too.
         elif not (has_large_arrays or (self._uploads and nbytes)):
             reason = "the batches are too small to be worth a slot each"
-        elif len(mappings.live) >= MAX_MAPPINGS:
+        elif mappings.live.count() >= MAX_MAPPINGS:
             reason = f"the program keeps {MAX_MAPPINGS} batches, and each lent one is a mapping"
         self._has_decided = True
         self._latest = reason
@@ -99,7 +99,7 @@ class LendingPolicy:
         if (waits := self._device_wide) is not None:
             if not waits.has_device_fence:
                 return f"{self._hooks} cannot fence the whole device{_WAYS_OUT}"
-            if not waits.thread_may_wait():
+            if waits.has_capture and not waits.thread_may_wait():
                 return f"a device-wide fence on this thread could break a graph capture{_WAYS_OUT}"
         if (proofs := self._proofs) is None:
             return None

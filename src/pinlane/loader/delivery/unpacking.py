@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +25,12 @@ _SMALL_LEAF_BYTES = 64 * KIB
 class SlotRegion:
     """One region of a slot, ready to be viewed in batch after batch."""
 
-    __slots__ = ("_members", "_plain", "nbytes", "offset", "places")
+    __slots__ = ("_members", "nbytes", "offset", "places", "plain")
 
     def __init__(self, packed: PackedRegion) -> None:
         self.offset, self.nbytes, self._members, self.places = packed
         (at, form), *others = self._members
-        self._plain = None if at or others else tensors.as_numpy_arguments(form)
+        self.plain = None if at or others else tensors.as_numpy_arguments(form)
 
     def contents(self) -> Contents:
         """Its size and its arrays, in the form that `placing.place` takes."""
@@ -37,10 +38,10 @@ class SlotRegion:
 
     def view(self, buffer: Bytes, offset: int, arrays: list[Any]) -> None:
         """Make its arrays over the bytes at `offset`, and `put` them in `arrays`."""
-        if self._plain is None:
+        if self.plain is None:
             self.put(leaves.views(buffer, offset, *self.contents()), arrays)
         else:
-            shape, dtype, strides = self._plain
+            shape, dtype, strides = self.plain
             arrays[self.places[0]] = from_numpy(ndarray(shape, dtype, buffer, offset, strides))
 
     def put(self, views: list[Any], arrays: list[Any]) -> None:
@@ -74,23 +75,40 @@ class Layout:
 
 @dataclass(slots=True)
 class SlotBatch:
-    """A batch that is still in its slot."""
+    """A batch that a worker has written to a slot. `Delivery.unpack` fills in the later fields."""
 
-    grant: Grant
+    grant: Grant | None
+    """None once the slot has been lent, or the copy out of it has begun."""
     used: int
     body: bytes | tuple[int, int]
     layout: Layout
     pins_itself: bool
+    arrays: list[Any] | None = None
+    refused: bool = False
+    """Whether some of it could not be pinned."""
+    copying: Future[None] | None = None
+    """The copy that is filling `arrays` in the background."""
 
-    def payload(self) -> bytes:
-        """The batch's pickle."""
-        if isinstance(self.body, bytes):
-            return self.body
-        (offset, nbytes), chunks = self.body, []
-        while nbytes and (chunk := os.pread(self.grant.slot.descriptor, nbytes, offset)):
-            chunks.append(chunk)
-            offset, nbytes = offset + len(chunk), nbytes - len(chunk)
-        return b"".join(chunks)
+
+def read_pickle(grant: Grant, offset: int, nbytes: int) -> bytes:
+    """Return a batch's pickle that was too large for the reply, and so lies in its slot."""
+    chunks = []
+    while nbytes and (chunk := os.pread(grant.slot.descriptor, nbytes, offset)):
+        chunks.append(chunk)
+        offset += len(chunk)
+        nbytes -= len(chunk)
+    return b"".join(chunks)
+
+
+def view_in_slot(regions: list[SlotRegion], buffer: Bytes, arrays: list[Any]) -> None:
+    """`SlotRegion.view` of each region where it lies, without a call for the plain tensors."""
+    for region in regions:
+        if region.plain is None:
+            region.view(buffer, region.offset, arrays)
+        else:
+            shape, dtype, strides = region.plain
+            view = ndarray(shape, dtype, buffer, region.offset, strides)
+            arrays[region.places[0]] = from_numpy(view)
 
 
 def copy_out(grant: Grant, copies: list[tuple[int, SlotRegion]]) -> None:

@@ -122,9 +122,22 @@ class WorkerPool(Executor):
             if self._takes_turns or not (worker.epoch == epoch or worker.is_leaving):
                 self._tell_epoch(worker, epoch)
 
-    def submit(self, task: Task) -> None:
-        self._backlog.append(task)
-        self._dispatch()
+    def submit(self, *tasks: Task) -> None:
+        """Send the waiting tasks and then these, for as long as there is a worker and memory."""
+        backlog = self._backlog
+        backlog += tasks
+        while backlog and len(self._with_memory) < self.most_tasks and not self.lost:
+            task = backlog[0]
+            worker = self._free_worker() if task.worker is None else self.workers[task.worker]
+            if worker is None:
+                break
+            if task.worker is None and task.epoch is not None and worker.epoch != task.epoch:
+                self._tell_epoch(worker, task.epoch)
+            serial = next(self._serials)
+            self._with_memory.add(task)
+            worker.tasks[serial] = backlog.popleft()
+            self._send_task(worker, serial, task)
+        self.has_backlog = bool(backlog)
 
     def cancel(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
@@ -136,7 +149,7 @@ class WorkerPool(Executor):
         for worker in self.workers:
             if not worker.heard_at and any(task.cancelled for task in worker.tasks.values()):
                 worker.heard_at = monotonic()
-        self._dispatch()
+        self.submit()
 
     def blame(self, task: Task | None) -> Suspect:
         holders = [worker for worker in self.workers if task in worker.tasks.values()]
@@ -179,7 +192,7 @@ class WorkerPool(Executor):
             worker.epoch = self._epoch
             worker.start = WorkerStart(worker.id, position, self._epoch)
             self._start([worker])
-        self._dispatch()
+        self.submit()
 
     def vacancies(self, each: int) -> int:
         return sum(max(each - len(worker.tasks), 0) for worker in self.workers)
@@ -223,22 +236,6 @@ class WorkerPool(Executor):
         worker.epoch = epoch
         worker.is_entering = self._takes_turns
         self._send_epoch(worker, epoch)
-
-    def _dispatch(self) -> None:
-        """Send the waiting tasks, oldest first, for as long as there is a worker and memory."""
-        backlog = self._backlog
-        while backlog and len(self._with_memory) < self.most_tasks and not self.lost:
-            task = backlog[0]
-            worker = self._free_worker() if task.worker is None else self.workers[task.worker]
-            if worker is None:
-                break
-            if task.worker is None and task.epoch is not None and worker.epoch != task.epoch:
-                self._tell_epoch(worker, task.epoch)
-            serial = next(self._serials)
-            self._with_memory.add(task)
-            worker.tasks[serial] = backlog.popleft()
-            self._send_task(worker, serial, task)
-        self.has_backlog = bool(backlog)
 
     def _free_worker(self) -> Worker | None:
         """Of those with the fewest tasks, the one whose oldest task has been out for longest."""

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from pinlane.loader.delivery.deliver import Delivery, Unpacked
+from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.delivery.unpacking import Layout, SlotBatch
 from pinlane.loader.executors.base import Task
 from pinlane.loader.executors.pool import Worker, WorkerPool
@@ -25,6 +25,7 @@ from pinlane.system import cores, descriptors, forks, limits
 from pinlane.system.sizes import KIB
 
 _BACKGROUND_BYTES = 256 * KIB  # a smaller copy takes less time than handing it to a thread
+_READABLE_OR_WRITABLE = select.POLLIN | select.POLLOUT
 
 
 class ProcessExecutor(WorkerPool):
@@ -39,6 +40,7 @@ class ProcessExecutor(WorkerPool):
             # Each slot costs a descriptor, and most of those are left to the program.
             self.most_tasks = max(descriptors.spare() // 3, options.num_workers)
         self._generation = forks.generation
+        self._grant = delivery.granter()
         self._poll = select.poll()
         self._by_descriptor: dict[int, Worker] = {}
         self._known_slots: dict[Worker, set[int]] = {}  # those whose descriptors each has
@@ -62,7 +64,7 @@ class ProcessExecutor(WorkerPool):
             if channel.closed_by_peer:
                 self._bury(worker)
         if self._backlog:
-            self._dispatch()
+            self.submit()
         return done
 
     def check(self) -> list[Task]:
@@ -76,31 +78,30 @@ class ProcessExecutor(WorkerPool):
         return done
 
     def take(self, task: Task) -> Any:
-        made = task.made
+        batch: SlotBatch = task.made
         task.made = None
         self._with_memory.discard(task)
-        if type(made) is SlotBatch:
-            made = self._delivery.unpack(made, len(self._with_memory) + 1)
-        return self._delivery.batch(made)
+        if batch.arrays is None:
+            self._delivery.unpack(batch, len(self._with_memory) + 1)
+        return self._delivery.assemble(batch)
 
     def prepare(self, tasks: Iterable[Task]) -> None:
         """On the one-copy route, copy batches out of their slots while the trainer computes."""
         for task in tasks:
-            if type(in_slot := task.made) is SlotBatch:
-                is_large = in_slot.used >= _BACKGROUND_BYTES
+            if (batch := task.made) is not None and batch.arrays is None:
+                is_large = batch.used >= _BACKGROUND_BYTES
                 if is_large and self._copier is None:
                     self._copier = ThreadPoolExecutor(1, "pinlane-copy")
-                task.made = None
                 try:
                     copier = self._copier if is_large else None
-                    task.made = self._delivery.unpack(in_slot, len(self._with_memory), copier)
+                    self._delivery.unpack(batch, len(self._with_memory), copier)
                 except Exception as error:
                     task.error = error
+                    task.made = None
                     self._with_memory.discard(task)
 
     def is_at_hand(self, task: Task) -> bool:
-        made = task.made
-        return type(made) is not Unpacked or made.copying is None or made.copying.done()
+        return task.made.copying is None or bool(task.made.copying.done())
 
     def room_for_workers(self) -> int:
         """How many more workers half of this rank's share of the free memory holds."""
@@ -147,12 +148,13 @@ class ProcessExecutor(WorkerPool):
             raise
 
     def _send_epoch(self, worker: Worker, epoch: WorkerEpoch) -> None:
-        self._send(worker, epoch, None)
+        if not worker.process.channel.send(pickle.dumps(epoch, 5)):
+            self._poll.modify(worker.process.channel.socket, _READABLE_OR_WRITABLE)
 
     def _send_task(self, worker: Worker, serial: int, task: Task) -> None:
         if task.grant is None:
             try:
-                task.grant = self._delivery.grant()
+                task.grant = self._grant()
             except OSError as error:
                 if error.errno == errno.EMFILE:
                     error.add_note(
@@ -171,14 +173,10 @@ class ProcessExecutor(WorkerPool):
         is_new = slot.id not in known
         indices = pack_indices(task.batch.indices)
         request = (serial, indices, task.batch.seeds, slot.id, slot.nbytes, is_new, live)
-        self._send(worker, request, slot.descriptor if is_new else None)
-        known.add(slot.id)
-
-    def _send(self, worker: Worker, request: object, descriptor: int | None) -> None:
         channel = worker.process.channel
-        channel.send(pickle.dumps(request, 5), descriptor)
-        if channel.outbox:
-            self._poll.modify(channel.socket, select.POLLIN | select.POLLOUT)
+        if not channel.send(pickle.dumps(request, 5), slot.descriptor if is_new else None):
+            self._poll.modify(channel.socket, _READABLE_OR_WRITABLE)
+        known.add(slot.id)
 
     def _receive_batch(self, worker: Worker, task: Task, batch: Any) -> None:
         grant = task.grant

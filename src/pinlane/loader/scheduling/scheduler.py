@@ -6,6 +6,7 @@ from time import monotonic, perf_counter
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import BatchSampler
 
 from pinlane.errors import PinlaneError, WorkerError
 from pinlane.loader.delivery.deliver import Delivery
@@ -59,6 +60,7 @@ class Scheduler:
         If a `next()` finds it set, Ctrl-C came in between, and the rest of the epoch is refused.
         """
         self._has_workers = options.num_workers > 0
+        self._has_fresh_indices = type(options.index_sampler) is BatchSampler
         self._in_order = options.in_order or not self._has_workers
         self._arrived: deque[Task] = deque()  # without `in_order`: the done tasks, as they came
         self._sizing = None
@@ -120,9 +122,9 @@ class Scheduler:
             self._take_in(executor.poll(0), checks=True)
         while self.pending:
             if profiling:
-                task = in_span("pinlane.wait", self._wait_until, self._ready)
+                task = in_span("pinlane.wait", self._wait_until, self._ready, self._ready())
             else:
-                task = self._ready() or self._wait_until(self._ready)
+                task = self._ready() or self._wait_until(self._ready, None)
             self.handing_out = True
             try:
                 result = self._hand_out(task, profiling)
@@ -164,13 +166,13 @@ class Scheduler:
             self._next_epoch = None
             if self._issued_early is not None:
                 self._issued_early.settle(executor, self._epoch)
-            self._wait_until(executor.is_drained)
+            self._wait_until(executor.is_drained, executor.is_drained())
         executor.begin(self.epochs, self.progress)
         if self._sizing is not None:
             self._sizing.begin_epoch()
         else:
             if not is_first:
-                self._wait_until(executor.is_drained)
+                self._wait_until(executor.is_drained, executor.is_drained())
                 self.progress.workers_began(executor.positions())
             delivered = self.progress.delivered
             ended = [worker.ended for worker in delivered.workers]
@@ -210,15 +212,19 @@ class Scheduler:
         turns = self._turns
         worker = None
         while len(self.pending) < self.window.size:
-            if turns is not None and (worker := turns.whose()) is None:
-                return
+            if turns is not None:
+                worker = turns.next % len(turns.ended) if turns.is_plain else turns.whose()
+                if worker is None:
+                    return
             if (batch := self.epochs.order.pull()) is None:
                 if self.options.extra.prefetch_next_epoch:
                     self._issue_early()
                 return
             if self._issued_early is not None and self._take_over_early(batch):
                 continue
-            task = Task(with_own_indices(batch), worker, self._epoch)
+            if not self._has_fresh_indices:
+                batch = with_own_indices(batch)
+            task = Task(batch, worker, self._epoch)
             self.pending[task] = None
             if turns is not None and worker is not None:
                 turns.load[worker] += 1
@@ -264,24 +270,26 @@ class Scheduler:
             self._arrived.popleft()
         batch = None
         if task.error is None and not task.ended:
-            if profiling:
-                batch = in_span("pinlane.deliver", self._finish, task)
-            else:
-                batch = self._finish(task)
+            finish = self.executor.take if self._uploader is None else self._upload
+            try:
+                batch = in_span("pinlane.deliver", finish, task) if profiling else finish(task)
+            except Exception as error:
+                task.error = error
         if self._turns is not None and task.worker is not None:
             self._turns.load[task.worker] -= 1
-            # torch issues nothing in place of the tasks that were queued behind a stream's end.
-            self.window.size -= self._turns.ended[task.worker]
-            self._turns.ended[task.worker] = task.ended
+            if task.ended:
+                # torch issues nothing in place of the tasks that were queued behind a stream's end.
+                self.window.size -= self._turns.ended[task.worker]
+                self._turns.end(task.worker)
         elif self._sizing is not None:
             self._sizing.after_batch()
         if self.executor.fetches_ahead:
             self._top_up()
             if self._uploader is not None or self.executor.has_backlog or self.delivery.copies:
                 self._work_ahead()
-        error = task.error and never_stop_iteration(task.error)
+        failure = None if task.error is None else never_stop_iteration(task.error)
         task.error = None
-        is_batch = error is None and not task.ended
+        is_batch = failure is None and not task.ended
         delivered = self.progress.delivered.after(
             task.batch, task.worker or 0, task.position, is_batch
         )
@@ -290,19 +298,14 @@ class Scheduler:
             if task.skipped:
                 allowed = self.options.extra.max_skipped_samples
                 return count_skipped(batch, delivered, task, allowed, self.recorder)
-        return batch, error, delivered
+        return batch, failure, delivered
 
-    def _finish(self, task: Task) -> Any:
-        """Return the batch for the user; None if a step has set `task.error`."""
-        try:
-            if self._uploader is None:
-                return self.executor.take(task)
-            upload = task.upload or self._uploader.start(self.executor.take(task))
-            task.upload = None
-            return upload.finish()
-        except Exception as error:
-            task.error = error
-            return None
+    def _upload(self, task: Task) -> Any:
+        """Return the task's batch on the device."""
+        assert self._uploader is not None
+        upload = task.upload or self._uploader.start(self.executor.take(task))
+        task.upload = None
+        return upload.finish()
 
     def _work_ahead(self) -> None:
         """Start what can run while the trainer computes: waiting tasks, copies and an upload."""
@@ -312,26 +315,28 @@ class Scheduler:
             executor.prepare(self.pending)
         if self._uploader is None or (task := self._ready()) is None:
             return
-        if not (task.error or task.ended or task.upload) and executor.is_at_hand(task):
+        if task.error is None and not (task.ended or task.upload) and executor.is_at_hand(task):
             try:
                 task.upload = self._uploader.start(executor.take(task))
             except Exception as error:
                 task.error = error
 
-    def _wait_until(self, done: Callable[[], T | None]) -> T:
-        """Take in news until `done()` gives something true, and return that."""
+    def _wait_until(self, done: Callable[[], T | None], found: T | None) -> T:
+        """Take in news until `done()` gives something true. `found` is what it gives now."""
         sizing = self._sizing
         patience = self._recovery.patience
         began = now = quiet_since = monotonic()
-        while not (found := done()):
+        while not found:
             may_grow = sizing is not None and self.window.size < sizing.window.most
             news = self.executor.poll(min(patience, LOOK_SECONDS if may_grow else _CHECK_SECONDS))
             now = monotonic()
             is_stalled = now - quiet_since > patience
             if self._take_in(news, now > self._next_check, is_stalled) or is_stalled:
                 quiet_since = monotonic()
-            if may_grow and now - began > LOOK_SECONDS and not done():
+            found = done()
+            if may_grow and now - began > LOOK_SECONDS and not found:
                 self._grow(now - began)
+                found = done()  # a task that was issued early may be done already
         if sizing is not None:
             sizing.blocked += now - began
         return found

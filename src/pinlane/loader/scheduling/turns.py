@@ -11,8 +11,15 @@ class Turns:
         self.load = [0] * len(ended)
         """For each worker, how many of its batches have not been handed out."""
         self.next = first
+        self.is_plain = in_order and not any(ended)
+        """Whether it is simply the turn of `next`, modulo the number of workers."""
         self._depth = depth
         self._in_order = in_order
+
+    def end(self, worker: int) -> None:
+        """Note that a worker's iterable dataset has run out."""
+        self.ended[worker] = True
+        self.is_plain = False
 
     def whose(self) -> int | None:
         """Return the worker whose turn it is, or None if none may have another batch."""
