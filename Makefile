@@ -21,9 +21,11 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not full and not gpu and not vision"
 
 # Everything that runs without a GPU. Needs gcc, g++ and Chromium, and about 6 GB of packages.
+# ALL_TESTS=full leaves out what `make test` runs.
+ALL_TESTS ?= full or not full
 test-all: $(VENV)/.all
 	$(PIP) ./examples/plugin
-	$(PYTEST) -m "not gpu and not vision" --no-skips
+	$(PYTEST) -m "not gpu and not vision and ($(ALL_TESTS))" --no-skips
 
 # The tests that need torchvision or timm, which are in tests/vision. About 6 GB of packages.
 # The kernel is also tested on two older Pillows, which order their passes differently: the oldest

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-PARTS = ("pipelines", "images", "waiting", "options", "loader", "memory")
+PARTS = ("pipelines", "images", "waiting", "options", "loader", "overhead", "memory")
 ON_REQUEST = ("scale", "advice")
 
 

@@ -13,7 +13,8 @@ from benchmarks.report import Row
 from benchmarks.workloads import EDGES, MAIN, SHAPES, WORKLOADS
 
 OVER_STOCK = {"images": 8, "tokens": 10, "features": 12, "audio": 4, "jpegs": 1.5}
-OVER_PEERS = {"images": 6, "tokens": 1.3, "features": 1.3, "audio": 1.3}
+OVER_PEERS = {"images": 6, "tokens": 2, "features": 2, "audio": 1.3}
+CUSTOM_COLLATE = ("audio", "cutmix", "detection", "graphs")  # both sides copy each batch once
 OF_LIMIT = {"jpegs": 0.92}
 ENTRANTS = (*CONTENDERS, "limit")
 UNITS = {
@@ -62,7 +63,8 @@ def _grain(readings: Readings, name: str) -> Iterator[Row]:
 
 def _no_workers(readings: Readings, name: str) -> Iterator[Row]:
     sides = ("pinlane-0", "stock-0")
-    yield _row(readings, name, "batches_per_s", *sides, at_least=1, note="both without workers")
+    least = 0.95 if name in CUSTOM_COLLATE else 1
+    yield _row(readings, name, "batches_per_s", *sides, at_least=least, note="both without workers")
 
 
 def _start(readings: Readings, name: str) -> Iterator[Row]:

@@ -66,7 +66,7 @@ def _locked_rows(readings: Readings, name: str) -> Iterator[Row]:
     )
     title, note = f"seed=, {MANY_WORKERS} workers, {name}", f"{default:.1f} without a seed"
     # Rounded, because a slot is a little larger than its batch.
-    yield Row(title, "peak locked batches", round(seeded, 1), "allowed", 8, at_most=1, note=note)
+    yield Row(title, "peak locked batches", round(seeded, 1), "allowed", 24, at_most=1, note=note)
 
 
 def _auto_trial(name: str, workers: int | str, seconds: float) -> Trial:

@@ -43,7 +43,7 @@ class Mode:
 
     options: dict[str, Any]
     sleep: float = 0.0
-    """Seconds per sample. Workers share a batch only if its samples are slow enough."""
+    """Seconds per sample."""
     awaits: bool = False
 
     @property
@@ -68,8 +68,8 @@ MODES = {
     "default": Mode({"num_workers": 2}),
     "skipping": Mode({"num_workers": 2, **_SKIP}),
     "seed": Mode({"num_workers": 2, "seed": SEED}),
-    "shared": Mode({"num_workers": 5, "seed": SEED}, sleep=0.002),
-    "shared-skipping": Mode(
+    "next-epoch": Mode({"num_workers": 5, "seed": SEED, "prefetch_next_epoch": True}, sleep=0.002),
+    "seed-skipping": Mode(
         {"num_workers": 5, "seed": SEED, "collate_fn": _collate_by_hand, **_SKIP}, sleep=0.002
     ),
     "threads": Mode({"num_workers": 2, "concurrency": 8, **_SKIP}, sleep=0.001),
@@ -130,6 +130,8 @@ def make_loader(mode: Mode, sampler: Blocks, persistent: bool) -> pinlane.DataLo
     options = dict(mode.options)
     if options["num_workers"]:
         options |= {"persistent_workers": persistent, "max_worker_restarts": 1 << 30}
+    if not persistent:
+        options.pop("prefetch_next_epoch", None)
     dataset = (AsyncSamples if mode.awaits else Samples)(mode)
     return pinlane.DataLoader(dataset, batch_sampler=sampler, pin_memory=True, **options)
 

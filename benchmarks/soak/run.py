@@ -36,7 +36,7 @@ MAX_KEPT = 40
 CHECKPOINTS = 5  # of each mode
 WARM_UP = 2  # checkpoints
 SETTLING_EPOCHS = 30
-MOST_IN_FLIGHT = 28  # with concurrency=8: the prefetched batches, this one and the last
+MOST_IN_FLIGHT = 32  # the deepest window of five workers, this batch and the last
 MOST_PINNED = 2 * (MAX_KEPT + MOST_IN_FLIGHT) * 6 * MIB  # two loaders' slots of the largest size
 
 
@@ -130,9 +130,6 @@ class Soak:
         options, slack = MODES[self.mode].options, dict(SLACK)
         if not options["num_workers"]:  # the trainer does the workers' job
             slack["trainer's heap"] = SLACK["workers' heaps"]
-        elif "seed" in options or "concurrency" in options:
-            # Every process keeps a file for each batch of the largest window so far.
-            slack["descriptors"] += 3 * MOST_IN_FLIGHT
         return slack
 
     def close(self) -> None:

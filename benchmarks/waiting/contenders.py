@@ -35,7 +35,7 @@ class _Indices:
 
     def __init__(self, workload: Workload) -> None:
         self._epoch = workload.epoch_samples
-        self._length = LENGTH if workload.peers_read_ahead else self._epoch
+        self._length = LENGTH if workload.reads_ahead else self._epoch
 
     def __len__(self) -> int:
         return self._length

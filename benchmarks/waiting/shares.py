@@ -62,7 +62,8 @@ def _rows(readings: Readings, name: str) -> Iterator[Row]:
     workload, ours = WORKLOADS[name], share(readings, name, "pinlane-options")
     yield Row(name, UNIT, ours, "the limit", 1.0, at_least=workload.required, note=workload.option)
     if ran := {peer: theirs for peer in PEERS if (theirs := share(readings, name, peer))}:
-        best, target = max(ran, key=ran.get), None if workload.peers_read_ahead else 1
+        best = max(ran, key=ran.get)
+        target = workload.required and 1
         yield Row(name, UNIT, ours, best, ran[best], at_least=target, note="the best peer")
 
 

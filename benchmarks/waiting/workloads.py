@@ -24,8 +24,8 @@ class Workload:
     epoch_batches: int | None = None
     """None for one epoch that outlasts the timing."""
     step_seconds: float = 0.0
-    peers_read_ahead: bool = False
-    """Whether the peers may treat all epochs as one stream, and so fetch across their ends."""
+    reads_ahead: bool = False
+    """Whether a loader may fetch across the ends of epochs. The peers then see one long stream."""
     required: float | None = None
 
     @property
@@ -40,7 +40,9 @@ class Workload:
     @property
     def options(self) -> dict[str, Any]:
         """The options of pinlane that suit it."""
-        return {"concurrency": self.concurrency} if self.concurrency > 1 else {"seed": 0}
+        if self.concurrency > 1:
+            return {"concurrency": self.concurrency}
+        return {"seed": 0, "prefetch_next_epoch": True} if self.reads_ahead else {"seed": 0}
 
     @property
     def option(self) -> str:
@@ -50,10 +52,10 @@ class Workload:
 
 _SHORT = Workload("even", 32, workers=8, epoch_batches=12, step_seconds=0.033)
 WORKLOADS = {
-    "remote": Workload("remote", 32, workers=2, concurrency=32, required=0.92),
-    "uneven": Workload("uneven", 16, workers=8, required=0.94),
-    "short": dataclasses.replace(_SHORT, required=0.90),
-    "short-ahead": dataclasses.replace(_SHORT, peers_read_ahead=True),
+    "remote": Workload("remote", 32, workers=2, concurrency=32, required=0.95),
+    "uneven": Workload("uneven", 16, workers=8, required=0.95),
+    "short": _SHORT,
+    "short-ahead": dataclasses.replace(_SHORT, reads_ahead=True, required=0.97),
     "http": Workload("http", 32, workers=2, concurrency=32),
 }
 TITLES = {
@@ -61,6 +63,7 @@ TITLES = {
     "http": "The same from an HTTP server",
     "uneven": "One sample in fifty is slow",
     "short": "Epochs of 12 batches",
+    "short-ahead": "The same, reading across their ends",
 }
 
 

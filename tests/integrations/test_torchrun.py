@@ -57,4 +57,6 @@ def test_two_ranks_resume_as_another_number(saved_by_two, size):
             assert after[:left] == rest[:left]
     for rank in ranks:
         assert f"world size was 2 and is now {size}" in rank["stream"]["from_json"]
-        assert isinstance(rank["stream"]["from_dcp"], str)  # an error, from torch or from us
+        # A third rank has no key in the checkpoint, which torch notices before we are asked.
+        cause = "Missing key in checkpoint" if size == 3 else "world size was 2 and is now 1"
+        assert cause in rank["stream"]["from_dcp"]

@@ -91,7 +91,7 @@ class SlotPool:
         if not self._free:
             self._add_slot()
         taken: list[Slot] = []
-        grant = Grant()
+        grant: Grant = Grant()
         grant.__del__ = partial(self._returned.extend, taken)
         with _lock:
             while not self._free:  # another thread took it

@@ -33,6 +33,7 @@ class Worker:
         """The executor's handle on the process."""
         self.tasks: dict[int, Task] = {}
         """The tasks that it has not answered, oldest first, by serial number."""
+        self.last_serial = -1
         self.epoch = start.epoch
         """The epoch that it was last told of."""
         self.is_starting = True
@@ -133,7 +134,7 @@ class WorkerPool(Executor):
                 break
             if task.worker is None and task.epoch is not None and worker.epoch != task.epoch:
                 self._tell_epoch(worker, task.epoch)
-            serial = next(self._serials)
+            serial = worker.last_serial = next(self._serials)
             self._with_memory.add(task)
             worker.tasks[serial] = backlog.popleft()
             self._send_task(worker, serial, task)
@@ -238,13 +239,13 @@ class WorkerPool(Executor):
         self._send_epoch(worker, epoch)
 
     def _free_worker(self) -> Worker | None:
-        """Of those with the fewest tasks, the one whose oldest task has been out for longest."""
+        """Of those with the fewest tasks, return the one that was given a task longest ago."""
         best = None
-        least = (self.queue_depth, -1)
+        least = (self.queue_depth, -2)
         for worker in self.workers:
             # One that is still on a cancelled task may be stuck in it for good.
             if not (worker.is_leaving or worker.is_optional or worker.heard_at):
-                load = (len(worker.tasks), next(iter(worker.tasks), 0))
+                load = (len(worker.tasks), worker.last_serial)
                 if load < least:
                     best = worker
                     least = load
