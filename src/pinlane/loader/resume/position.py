@@ -193,7 +193,7 @@ class Progress:
     def worker_start(self, number: int) -> WorkerPosition:
         """Return the position that a new worker with this number begins from."""
         workers = self.delivered.workers
-        return workers[min(number, len(workers) - 1)]  # workers that share batches have one
+        return workers[min(number, len(workers) - 1)]  # workers that take any batch share one
 
     def workers_began(self, positions: list[WorkerPosition]) -> None:
         """Note where persistent workers that take turns stand at the start of this epoch."""
