@@ -4,7 +4,7 @@ import ctypes
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 import numpy as np
@@ -55,24 +55,16 @@ def pin_memory(obj: T, device: object = None) -> T:
     if device is not None:
         _warn_of_device(device, "pin_memory")
     if leaves.is_plain(obj) and not forks.is_worker:  # the commonest call needs no nest
-        return pin_plain(current_accelerator(), obj)  # type: ignore[no-any-return]
+        hooks = current_accelerator()
+        tensor: Any = obj
+        if placing.covers(hooks, tensor.data_ptr(), tensor.nbytes):
+            return obj
+        target = empty_tensor(hooks, tensor.shape, tensor.dtype)
+        return leaves.adapter().copy_plain(target, tensor)  # type: ignore[no-any-return]
     nest = leaves.take_apart(dlpack.whole(obj), dlpack.open_any)
     nest.refuse_iterators("pin_memory")
     copy: T = nest.replace(pinned_leaves(None, nest.leaves))
     return copy
-
-
-def pin_plain(
-    hooks: AcceleratorHooks | None, tensor: Any, allocate: Callable[..., Any] | None = None
-) -> Any:
-    """Return a plain tensor if it is pinned, and else a copy in `allocate(shape, dtype)`."""
-    if hooks is not None and placing.covers(hooks, tensor.data_ptr(), tensor.nbytes):
-        return tensor
-    if allocate is None:
-        target = empty_tensor(hooks, tensor.shape, tensor.dtype)
-    else:
-        target = allocate(tensor.shape, tensor.dtype)
-    return leaves.adapter().copy_plain(target, tensor)
 
 
 def empty_like(hooks: AcceleratorHooks | None, tensor: Any) -> Any:

@@ -7,10 +7,9 @@ import torch
 
 from pinlane.accelerator.fences import BoundedWaits
 from pinlane.accelerator.hooks import AcceleratorHooks
-from pinlane.arrays import leaves, tensors
-from pinlane.arrays.nests import Nest
+from pinlane.arrays import tensors
 from pinlane.errors import OutOfPinnedMemoryError
-from pinlane.loader.collate.default import on_heap
+from pinlane.loader.collate.default import LARGE_BYTES, on_heap
 from pinlane.loader.delivery.arena import Arena, from_heap
 from pinlane.loader.delivery.policy import RETRY_BATCHES
 from pinlane.loader.delivery.separating import pins_itself
@@ -110,24 +109,15 @@ class HostBuffers:
         tensor = self.attempt(pin.empty_tensor, self.hooks, shape, dtype) if self.hooks else None
         return on_heap(shape, dtype) if tensor is None else tensor
 
-    def pin_tensor(self, tensor: torch.Tensor) -> Any:
-        """Without workers: copy a tensor into memory of its own, unless it is pinned already."""
-        if not tensors.is_plain(tensor):
-            if leaves.locate(tensor) is not leaves.HOST:
-                return tensor
-            nest = Nest(tensor, leaves.open_leaf)
-            return nest.replace(self.pin_arrays(nest.leaves))
-        self._recorder.bytes += tensor.nbytes
-        allocate = self._in_arena if self.has_arena else self.allocate
-        return pin.pin_plain(self.hooks, tensor, allocate)
-
-    def _in_arena(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        buffer, offset, _ = self.reserve(shape.numel() * dtype.itemsize)
-        return tensors.contiguous(buffer, offset, shape, dtype)
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Without workers: an uninitialised contiguous tensor, pinned if that is possible."""
+        if (nbytes := tensor.nbytes) >= LARGE_BYTES or not self.has_arena:
+            return self.allocate(tensor.shape, tensor.dtype)
+        buffer, offset, _ = self.reserve(nbytes)
+        return tensors.contiguous(buffer, offset, tensor.shape, tensor.dtype)
 
     def pin_arrays(self, arrays: list[Any]) -> list[Any]:
         """Without workers: copy the host arrays that are not pinned, and keep their ties."""
-        self._recorder.bytes += sum([array.nbytes for array in arrays])
         if self.hooks is None or not arrays:
             return pin.pinned_copies(None, list(arrays))
         pinned = self.attempt(pin.pinned_leaves, self.hooks, arrays)

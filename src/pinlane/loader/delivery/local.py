@@ -1,6 +1,7 @@
 """Pinning the batches that are made in the trainer's own process."""
 
 from collections import Counter
+from collections.abc import Collection
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from pinlane.arrays import layout, leaves, ndarrays, nests
+from pinlane.arrays import layout, leaves, ndarrays, nests, tensors
 from pinlane.arrays.nests import CLOSED, Nest, Reduction
 from pinlane.arrays.ownership import find_ownership
 from pinlane.loader.collate.default import Collator
@@ -20,9 +21,11 @@ from pinlane.loader.stats import Recorder
 from pinlane.pinning import dlpack
 from pinlane.system import torch_private
 from pinlane.system.ranges import Ranges
+from pinlane.system.references import references_outside
 from pinlane.transfers.upload import PartialBatch
 
 _ARRAYS = (torch.Tensor, np.ndarray)
+_FLAT = nests.ATOMS - {range} | {torch.Tensor}
 
 
 class LocalBatches:
@@ -44,6 +47,7 @@ class LocalBatches:
         self.collator = Collator(self._buffers.allocate, self._buffers.sink if self._pins else None)
         self._bytes_before = 0
         self._has_objects = False
+        self._unfilled: list[tuple[torch.Tensor, torch.Tensor]] = []  # copies, and their sources
 
     def begin(self) -> None:
         """Call before each batch is collated."""
@@ -78,21 +82,53 @@ class LocalBatches:
         self._recorder.bytes = self._bytes_before  # what collation pinned is counted again
         self._has_objects = False
         separator = Separator()
-        box[0] = map_like_torch(box[0], self._buffers.pin_tensor, partial(self._meet, separator))
-        if not self._has_objects:
-            return box.pop()
-        held = find_ownership(box).held
-        nest = Nest(box.pop(), partial(self._open, separator), closed=held)
-        return nest.replace(self._pin_leaves(nest.leaves, separator.marked))
+        meet = partial(self._meet, separator)
+        try:
+            if not self._buffers.torch_can_pin and _is_flat_and_pins_itself(box):
+                attributes = vars(box[0])  # nothing else can see them change
+                attributes.update(map_like_torch(attributes, self._pin_tensor, meet))
+                return box.pop()
+            box[0] = map_like_torch(box[0], self._pin_tensor, meet, self._fill)
+            if not self._has_objects:
+                return box.pop()
+            self._fill()
+            held = find_ownership(box).held
+            nest = Nest(box.pop(), partial(self._open, separator), closed=held)
+            return nest.replace(self._pin_leaves(nest.leaves, separator.marked))
+        finally:
+            self._fill()
+
+    def _pin_tensor(self, tensor: torch.Tensor) -> Any:
+        """Give a tensor pinned memory of its own, unless it is pinned. `_fill` completes it."""
+        if not tensors.is_plain(tensor):
+            if leaves.locate(tensor) is not leaves.HOST:
+                return tensor
+            nest = Nest(tensor, leaves.open_leaf)
+            self._recorder.bytes += sum([leaf.nbytes for leaf in nest.leaves])
+            return nest.replace(self._buffers.pin_arrays(nest.leaves))
+        nbytes = tensor.nbytes
+        self._recorder.bytes += nbytes
+        if self._buffers.is_pinned(tensor.data_ptr(), nbytes):
+            return tensor
+        copy = self._buffers.empty_like(tensor)
+        self._unfilled.append((copy, tensor))
+        return copy
+
+    def _fill(self) -> None:
+        """Make the copies together, since each pushes the interpreter's data out of the cache."""
+        pairs = self._unfilled
+        self._unfilled = []
+        for copy, source in pairs:
+            tensors.copy_plain(copy, source)
 
     def _pin_leaves(self, found: list[Any], marked: dict[int, Any]) -> list[Any]:
         """Pin each marked tensor by itself, and the others together, so that they keep ties."""
         tied = [leaf for leaf in found if id(leaf) not in marked and self._may_copy(leaf)]
+        self._recorder.bytes += sum([leaf.nbytes for leaf in tied])
         copies = dict(zip(map(id, tied), self._buffers.pin_arrays(tied), strict=True))
-        return [
-            self._buffers.pin_tensor(leaf) if id(leaf) in marked else copies.get(id(leaf), leaf)
-            for leaf in found
-        ]
+        copies.update({id(leaf): self._pin_tensor(leaf) for leaf in found if id(leaf) in marked})
+        self._fill()
+        return [copies.get(id(leaf), leaf) for leaf in found]
 
     def _may_copy(self, leaf: Any) -> bool:
         """False if it is pinned, or is `torch.from_numpy` of one of the dataset's arrays."""
@@ -128,10 +164,11 @@ class LocalBatches:
 
     def _meet(self, separator: Separator, obj: Any) -> Any:
         """Handle an object that torch does not look into."""
-        if not isinstance(obj, np.number):
-            self._has_objects = True
-        if self._buffers.torch_can_pin:
-            return self._buffers.let_pin_itself(obj)
+        if self._buffers.torch_can_pin and pins_itself(obj):
+            self._has_objects |= self._uploads  # without, the method's result is final
+            self._fill()
+            return obj.pin_memory()
+        self._has_objects |= not isinstance(obj, np.number)
         return separator.meet(obj)
 
     def _open(self, separator: Separator, obj: Any) -> Reduction | None:
@@ -142,6 +179,14 @@ class LocalBatches:
             reduction = nests.reduce(obj)
             return reduction and separator.mark_inside(reduction)
         return leaves.open_leaf(obj)
+
+
+def _is_flat_and_pins_itself(box: list[Any]) -> bool:
+    """Whether the batch is a new object with `pin_memory()`, and only tensors and plain values."""
+    if not pins_itself(box[0]) or references_outside(box) or isinstance(box[0], Collection):
+        return False
+    kinds = set(map(type, getattr(box[0], "__dict__", {}).values()))
+    return torch.Tensor in kinds and kinds <= _FLAT and not hasattr(box[0], "__slots__")
 
 
 def _objects_that_stay(box: list[Any]) -> set[int]:

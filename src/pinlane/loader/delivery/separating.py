@@ -24,11 +24,14 @@ _COLLECTIONS = (dict, list, tuple, deque, UserDict, UserList)
 _STATE_DEPTH = 8  # an object's attributes may form a cycle
 
 
-def map_like_torch(data: Any, on_tensor: Convert, on_other: Convert) -> Any:
+def map_like_torch(
+    data: Any, on_tensor: Convert, on_other: Convert, flush: Callable[[], None] | None = None
+) -> Any:
     """Go through a batch as torch's pinning does, which makes every container anew.
 
     `on_other` gets the objects that torch does not look into. That includes any object with a
-    `pin_memory` method, even if it is a container.
+    `pin_memory` method, even if it is a container. `flush` is called before the code of a
+    container's class sees the new tensors.
     """
     kind = type(data)
     if kind is torch.Tensor:
@@ -38,11 +41,13 @@ def map_like_torch(data: Any, on_tensor: Convert, on_other: Convert) -> Any:
     if kind is dict:
         if _UNCHANGED.issuperset(map(type, data.values())):
             return data.copy()
-        return {key: map_like_torch(value, on_tensor, on_other) for key, value in data.items()}
+        return {
+            key: map_like_torch(value, on_tensor, on_other, flush) for key, value in data.items()
+        }
     if kind is list or kind is tuple:
         if _UNCHANGED.issuperset(map(type, data)):
             return kind(data)
-        return kind([map_like_torch(item, on_tensor, on_other) for item in data])
+        return kind([map_like_torch(item, on_tensor, on_other, flush) for item in data])
     if isinstance(data, torch.Tensor):
         return on_tensor(data)
     if isinstance(data, str | bytes):
@@ -50,7 +55,9 @@ def map_like_torch(data: Any, on_tensor: Convert, on_other: Convert) -> Any:
     if pins_itself(data) or not isinstance(data, Mapping | Sequence):
         return on_other(data)
     plain = dict(data.items()) if isinstance(data, Mapping) else list(data)
-    plain = map_like_torch(plain, on_tensor, on_other)
+    plain = map_like_torch(plain, on_tensor, on_other, flush)
+    if flush is not None:
+        flush()
     return _container_like(data, plain)
 
 
