@@ -12,7 +12,7 @@ _GAP_BYTES = 4096  # views of one storage that lie this close keep sharing a sto
 
 
 class AddressRange(NamedTuple):
-    """Bytes that follow each other."""
+    """A contiguous range of addresses."""
 
     start: int
     nbytes: int
@@ -23,11 +23,11 @@ class AddressRange(NamedTuple):
 
 
 class Form(NamedTuple):
-    """All of a dense array but its bytes."""
+    """The type and layout of a dense array, without its address."""
 
     is_tensor: bool
     dtype: Any
-    """torch's for a tensor, and NumPy's for an array."""
+    """A `torch.dtype` or `np.dtype`."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """In the framework's unit: items for a tensor, bytes for an array."""
@@ -41,7 +41,7 @@ class Form(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of its items, without any gaps between them."""
+        """The size of all its items, without any gaps between them."""
         return int(math.prod(self.shape) * self.dtype.itemsize)
 
     def has_strides(self, byte_strides: tuple[int, ...]) -> bool:
@@ -51,7 +51,7 @@ class Form(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """Where a dense array lies."""
+    """The addresses that a dense array spans, with its form and the array itself."""
 
     start: int
     """Its lowest address."""
@@ -80,7 +80,7 @@ class Region(NamedTuple):
     lead: int
     """Unused bytes to leave in front, so that every array in it is aligned."""
     indices: list[int]
-    """Its arrays, as positions in the list of extents."""
+    """The positions of its arrays in the list of extents."""
     misaligned: bool = False
     """Whether its arrays become aligned only by a copy, as those of a memory-mapped file may."""
 
@@ -89,7 +89,7 @@ class Member(NamedTuple):
     """An array in the storage that a region becomes."""
 
     offset: int
-    """Of its first item, in bytes."""
+    """The offset of its first item in that storage, in bytes."""
     form: Form
 
 
@@ -115,7 +115,7 @@ def extent_at(origin: int, form: Form, array: Any) -> Extent:
 
 
 def offsets(sizes: Iterable[int]) -> list[int]:
-    """Bump allocation: where each size begins, and then the total. Empty ones get room too."""
+    """Return the aligned offset of each size, and then the total. A size of 0 gets room too."""
     return [0, *itertools.accumulate([round_up(size or 1, ALIGNMENT_BYTES) for size in sizes])]
 
 
@@ -125,7 +125,8 @@ def batches(sizes: Sequence[int], most_bytes: int) -> Iterator[range]:
     for index, size in enumerate(sizes):
         if index > first and total + size > most_bytes:
             yield range(first, index)
-            first, total = index, 0
+            first = index
+            total = 0
         total += size
     if sizes:
         yield range(first, len(sizes))
@@ -150,7 +151,8 @@ def regions(
         if extent.origin % extent.alignment:
             misaligned.add(index)
     if misaligned:
-        clusters, order = _merge(extents, order), []
+        clusters = _merge(extents, order)
+        order = []
         for cluster in clusters:
             if misaligned.isdisjoint(cluster.indices):
                 order += cluster.indices
@@ -160,7 +162,7 @@ def regions(
 
 
 def contents(region: Region, extents: Sequence[Extent]) -> Contents:
-    """What a copy of the region will hold."""
+    """Return the size of a copy of the region, and where each array lies in it."""
     base = region.start - region.lead
     members = [Member(extents[i].origin - base, extents[i].form) for i in region.indices]
     return Contents(region.lead + region.nbytes, members)
@@ -191,7 +193,9 @@ def _merge(
             indices.append(index)
             found[-1] = Region(first, end - first, first % WIDEST_ITEM_BYTES, indices)
         else:
-            first, end, indices = start, start + nbytes, [index]
+            first = start
+            end = start + nbytes
+            indices = [index]
             found.append(Region(start, nbytes, 0, indices))
     return found
 
@@ -200,7 +204,8 @@ def _realigned(extents: Sequence[Extent], indices: list[int]) -> list[Region]:
     """Split overlapping arrays into groups, each of which one shift brings into alignment."""
     by_shift: dict[int, list[int]] = {}
     for index in sorted(indices, key=lambda index: -extents[index].alignment):
-        origin, alignment = extents[index].origin, extents[index].alignment
+        origin = extents[index].origin
+        alignment = extents[index].alignment
         fitting = [shift for shift in by_shift if (origin - shift) % alignment == 0]
         by_shift.setdefault(fitting[0] if fitting else origin % alignment, []).append(index)
     return [

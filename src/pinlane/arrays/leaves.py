@@ -52,7 +52,7 @@ def is_tensor(obj: Any) -> bool:
 
 
 def is_plain(obj: Any) -> bool:
-    """`tensors.is_plain`, without importing torch."""
+    """Whether it is a contiguous host tensor that is only its bytes. Does not import torch."""
     return sys.modules.get("torch") is not None and adapter().is_plain(obj)
 
 
@@ -72,7 +72,7 @@ def is_fake(tensor: "torch.Tensor") -> bool:
 
 
 def open_leaf(obj: Any) -> Reduction | None:
-    """The opener of nests whose leaves are dense host arrays, or tensors that lie elsewhere."""
+    """Tell a `Nest` that its leaves are dense host arrays, and whole device or fake tensors."""
     if isinstance(obj, np.ndarray):
         return ndarrays.open_array(obj)
     if (torch := sys.modules.get("torch")) is None:
@@ -96,12 +96,13 @@ def open_compiled(obj: Any) -> Reduction | None:
 
 
 def take_apart(obj: Any, opener: Opener) -> Nest:
-    """A nest that is about to be copied. Modules and Optimizers in it get special care."""
+    """Return a nest that is about to be copied: a `ModelNest` if it has a Module or Optimizer."""
     if (torch := sys.modules.get("torch")) is None:
         return Nest(obj, opener)
     found = [obj]
     if not isinstance(obj, torch.nn.Module):
-        nest, kinds = Nest(obj, opener), (torch.nn.Module, torch.optim.Optimizer)
+        nest = Nest(obj, opener)
+        kinds = (torch.nn.Module, torch.optim.Optimizer)
         if not (found := [other for other in nest.objects if isinstance(other, kinds)]):
             return nest
     from pinlane.arrays.models import ModelNest
@@ -116,7 +117,7 @@ def extent(leaf: Any) -> Extent:
 
 
 def regions(extents: Sequence[Extent], most_bytes: float = math.inf) -> list[Region]:
-    """`layout.regions` of host arrays."""
+    """Group host arrays that overlap, or that are neighbours in one storage."""
     return layout.regions(extents, _storage_of, most_bytes)
 
 
@@ -135,19 +136,20 @@ def has_tensor(members: Sequence[Member]) -> bool:
 
 
 def views(buffer: Bytes, offset: int, nbytes: int, members: Sequence[Member]) -> list[Any]:
-    """The arrays of a region that lies at `offset`. Its tensors share one storage."""
+    """Make the arrays of a region that lies at `offset`. Its tensors share one storage."""
     at, form = members[0]
     if len(members) == 1 and form.is_tensor:
         return [adapter().view(buffer, offset + at, form)]
     if len(members) > 1 and has_tensor(members):
         return views_of_storage(adapter().storage(buffer[offset : offset + nbytes]), members)
     if nbytes and nbytes < buffer.nbytes:
-        buffer, offset = np.asarray(SubBlock(buffer, offset, nbytes)), 0
+        buffer = np.asarray(SubBlock(buffer, offset, nbytes))
+        offset = 0
     return [ndarrays.view(buffer, offset + at, form) for at, form in members]
 
 
 def views_of_storage(storage: "torch.UntypedStorage", members: Sequence[Member]) -> list[Any]:
-    """The arrays of a region that is this whole storage."""
+    """Make the arrays of a region that fills this whole storage."""
     tensors = adapter()
     return [
         tensors.view_of_storage(storage, at, form)

@@ -13,7 +13,7 @@ from pinlane.system.mappings import bytes_at
 
 
 def is_numpys_own(dtype: np.dtype[Any]) -> bool:
-    """Whether it is one of the kinds of number that NumPy itself has."""
+    """Whether it is a numeric dtype that is built into NumPy."""
     return dtype.kind in "biufc" and dtype.type.__module__ == "numpy"
 
 
@@ -60,10 +60,11 @@ def _as_subclass(array: NDArray[Any], kind: Any, attributes: dict[str, Any]) -> 
 
 
 def extent(array: NDArray[Any]) -> Extent:
-    """Where it lies. NumPy can view bytes at any offset, so it asks for no alignment."""
+    """Return where an array lies. NumPy can view bytes at any offset, so it needs no alignment."""
     origin = address_of(array)
     if array.flags.c_contiguous:
-        start, end = origin, origin + array.nbytes
+        start = origin
+        end = origin + array.nbytes
     else:
         start, end = byte_bounds(array)
     form = Form(False, array.dtype, array.shape, array.strides)

@@ -22,7 +22,8 @@ Reduction = tuple[Any, ...]
 LEAF: Reduction = ("leaf",)
 CLOSED: Reduction = ("closed",)
 Opener = Callable[[Any], Reduction | None]
-"""Gives LEAF, CLOSED (leave it be), a reduction of its own, or None for the usual protocol."""
+"""Tells a `Nest` how to treat an object: as a LEAF, as CLOSED (left alone), by a reduction that it
+returns, or with None, by the object's own reduction."""
 
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
@@ -38,11 +39,11 @@ _HARMLESS_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), io.IOBa
 
 
 class Keys(NamedTuple):
-    """Objects that stay as they are inside one container, wherever it stores them. Both by id."""
+    """The keys of one mapping, which are never replaced wherever it stores them. Both by id."""
 
     kept: dict[int, Any]
     values: dict[int, Any]
-    """Inside these, the same objects are ordinary data again."""
+    """The mapping's values. Inside those, an object that is also a key can be replaced."""
 
 
 class _Opened(NamedTuple):
@@ -92,7 +93,8 @@ class Nest:
         """
         if not (self.objects and any(map(_is_iterator, self.objects))):
             return
-        pending, seen = [self.root], {}
+        pending = [self.root]
+        seen = {}
         while pending:
             if _is_iterator(obj := pending.pop()):
                 raise TypeError(
@@ -136,7 +138,8 @@ class Nest:
                 keys = _keys_of(obj) or keys
         fields: Reduction = (*reduction, None, None, None, None)
         create, arguments, state, items, pairs, set_state = fields[:6]
-        names, values = [], []
+        names = []
+        values = []
         for name, value in pairs or ():
             names.append(name)
             values.append(value)
@@ -150,7 +153,8 @@ class Nest:
             return obj
         if key in made:
             return made[key]
-        kind, keys = type(obj), self._keys_inside.get(key)
+        kind = type(obj)
+        keys = self._keys_inside.get(key)
 
         def each(parts: Iterable[Any]) -> list[Any]:
             return [
@@ -206,7 +210,7 @@ def step_to(container: Any, key: Any) -> str:
 
 
 def reduce(obj: Any) -> Reduction | None:
-    """The object's own reduction; None for what has no parts, such as a class or a lock."""
+    """Return the object's own reduction, or None if it has no parts, like a class or a lock."""
     kind: Any = type(obj)
     if isinstance(obj, _opaque_types()):
         return None
@@ -248,7 +252,7 @@ def _opaque_types_with(*modules: Any) -> tuple[type, ...]:
 
 
 def _keys_of(mapping: Mapping[Any, Any]) -> Keys | None:
-    """A mapping may store its keys anywhere, such as in a list. None if all are plain values."""
+    """Return the keys to protect, which may be stored in a list too. None if all are plain."""
     try:
         if ATOMS.issuperset(map(type, mapping.keys())):
             return None

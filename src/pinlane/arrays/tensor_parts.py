@@ -14,7 +14,7 @@ _COMPRESSED_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
 
 def open_tensor(tensor: torch.Tensor) -> Reduction:
-    """For use within one process: gradients flow to the original, and attributes are kept."""
+    """Take a tensor apart for a copy in this process, which keeps gradients and attributes."""
     if tensor.requires_grad:
         flowing = _Opaque(tensor) if torch.is_grad_enabled() else None
         return _attach, (tensor.detach(), flowing, _Opaque(type(tensor)), dict(vars(tensor)))
@@ -42,7 +42,7 @@ def parts(tensor: torch.Tensor) -> Reduction:
 
 
 def open_storage(storage: Any) -> Reduction:
-    """A storage, typed or not, is a tensor of bytes."""
+    """Return a reduction that rebuilds a storage, typed or not, from a tensor of bytes."""
     if isinstance(storage, torch.UntypedStorage):
         return _storage, (tensors.as_bytes(storage), None)
     return _storage, (tensors.as_bytes(torch_private.untyped(storage)), storage.dtype)

@@ -1,4 +1,4 @@
-"""Dense CPU tensors as leaves. With tensor_parts.py, the torch adapter."""
+"""Inspecting, copying and viewing dense CPU tensors. tensor_parts.py handles all others."""
 
 import ctypes
 from typing import Any
@@ -14,7 +14,9 @@ from pinlane.memory.lease import Bytes
 from pinlane.system import torch_private
 from pinlane.system.sizes import KIB, format_size
 
-CONJUGATE, NEGATIVE, REQUIRES_GRAD = 1, 2, 4
+CONJUGATE = 1
+NEGATIVE = 2
+REQUIRES_GRAD = 4
 
 _MEMMOVE_BYTES = 32 * KIB  # for less, calling memmove from Python costs more than it saves
 _CPU = torch.device("cpu")
@@ -56,7 +58,7 @@ def is_dense(tensor: Any) -> bool:
 
 
 def is_plain(obj: Any) -> bool:
-    """Whether it is a tensor on the host of which `is_only_bytes` holds."""
+    """Whether it is a host tensor of no subclass that is nothing but contiguous bytes."""
     return type(obj) is torch.Tensor and obj.is_cpu and is_only_bytes(obj)
 
 
@@ -103,7 +105,9 @@ def assign(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def extent(tensor: torch.Tensor, start: int | None = None) -> Extent:
     """Where a strided tensor lies. `start` replaces its address, which a device may not have."""
-    shape, strides, itemsize = tuple(tensor.shape), tensor.stride(), tensor.itemsize
+    shape = tuple(tensor.shape)
+    strides = tensor.stride()
+    itemsize = tensor.itemsize
     nbytes = tensor.nbytes
     if start is None:
         start = tensor.data_ptr() if nbytes else tensor.untyped_storage().data_ptr()
@@ -140,7 +144,7 @@ def as_numpy_arguments(form: Form) -> tuple[Any, ...] | None:
 
 
 def contiguous(buffer: Bytes, offset: int, shape: Any, dtype: torch.dtype) -> torch.Tensor:
-    """`view` for the common case."""
+    """Return a contiguous tensor over the bytes of `buffer` at `offset`."""
     if 0 in shape:
         return view(buffer, offset, contiguous_form(shape, dtype))
     tensor = torch.from_numpy(np.ndarray(shape, _CARRIERS[dtype], buffer, offset))
@@ -148,7 +152,8 @@ def contiguous(buffer: Bytes, offset: int, shape: Any, dtype: torch.dtype) -> to
 
 
 def contiguous_form(shape: tuple[int, ...], dtype: torch.dtype) -> Form:
-    strides, step = [], 1
+    strides = []
+    step = 1
     for size in reversed(shape):
         strides.append(step)
         step *= size or 1
@@ -176,7 +181,7 @@ def _flagged(tensor: torch.Tensor, flags: int) -> torch.Tensor:
 
 
 def from_torch_pool(hooks: AcceleratorHooks, nbytes: int) -> torch.UntypedStorage:
-    """Pinned bytes whose copies torch tracks, as long as views are made of this very storage."""
+    """Allocate in torch's pinned pool. torch tracks the copies of this very storage's views."""
     return empty_in_torch_pool(hooks, (nbytes,), torch.uint8, nbytes).untyped_storage()
 
 

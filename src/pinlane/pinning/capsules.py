@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 VERSION = (1, 1)
 CPU = (1, 0)
 HOST_DEVICE_TYPES = (1, 3, 11)  # kDLCPU, kDLCUDAHost, kDLROCMHost
-READ_ONLY, IS_COPIED = 1, 2
+READ_ONLY = 1
+IS_COPIED = 2
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 OPAQUE_TYPES = {"bfloat16": (4, 16), "complex32": (5, 32)} | {

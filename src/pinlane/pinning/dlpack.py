@@ -16,7 +16,7 @@ from pinlane.pinning import capsules, placing
 from pinlane.pinning.capsules import CPU, HOST_DEVICE_TYPES, Imported
 
 read_hooks: list[Callable[[Sequence[AddressRange]], None]] = []
-"""Told before host memory is read or exported. Transfers wait there for their downloads."""
+"""Called before host memory is read or exported, so that transfers can wait for downloads."""
 
 
 class PinnedArray:
@@ -38,7 +38,7 @@ class PinnedArray:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes."""
+        """The strides, in bytes."""
         return self._array.strides
 
     @property
@@ -79,7 +79,8 @@ class PinnedArray:
                 f"A PinnedArray exports only to the host, {CPU}, not to {dl_device}. "
                 "Use pinlane.to_device() to copy it to a device."
             )
-        array, versioned = self._array, max_version is not None and max_version[0] >= 1
+        array = self._array
+        versioned = max_version is not None and max_version[0] >= 1
         obstacle = _obstacle(array, versioned)
         if obstacle and copy is False:
             raise BufferError(f"Cannot export with copy=False: {obstacle}.")
@@ -109,7 +110,8 @@ def _obstacle(array: NDArray[Any], versioned: bool) -> str | None:
 
 def _wrap(array: NDArray[Any], opaque_type: str | None) -> PinnedArray:
     result = object.__new__(PinnedArray)
-    result._array, result._opaque_type = array, opaque_type
+    result._array = array
+    result._opaque_type = opaque_type
     return result
 
 
@@ -126,7 +128,7 @@ def _pinned(array: NDArray[Any], opaque_type: str | None, copy: bool | None = No
 
 
 def _pinned_copy(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Writable and in C order, whatever the source."""
+    """Return a pinned copy that is writable and in C order, whatever the source."""
     _wait_until_filled(array)
     result = np.ndarray(array.shape, dtype, placing.allocate(current_accelerator(), array.nbytes))
     result[...] = array
@@ -180,13 +182,16 @@ def is_producer(obj: Any) -> bool:
 def as_array(x: Any) -> Any:
     """The memory of a DLPack object as a NumPy array, or as a tensor if only torch has its type."""
     if ours := type(x) is PinnedArray:
-        array, name = x._array, x._opaque_type
+        array = x._array
+        name = x._opaque_type
     else:
         imported = _import(x, None)
-        array, name = np.asarray(imported), imported.opaque_type
+        array = np.asarray(imported)
+        name = imported.opaque_type
     if name is None:
         return array.view()
-    torch, kind = sys.modules.get("torch"), getattr(sys.modules.get("ml_dtypes"), name, None)
+    torch = sys.modules.get("torch")
+    kind = getattr(sys.modules.get("ml_dtypes"), name, None)
     if hasattr(torch, name) and (ours or kind is None):
         return sys.modules["torch"].from_dlpack(_wrap(array, name))
     return array.view(kind or ndarrays.opaque_number(name, array.itemsize))
@@ -228,7 +233,7 @@ class UnpinnableError(ValueError):
 
 
 def whole(obj: Any) -> Any:
-    """`bytes` are a buffer when given alone, and a plain value inside a nest."""
+    """Treat `bytes` that are given alone as a buffer. Inside a nest they are a plain value."""
     return memoryview(obj) if type(obj) is bytes else obj
 
 
@@ -252,7 +257,7 @@ _LEFT_ALONE = (bytes, str, np.generic, np.ndarray, PinnedArray)
 
 
 def _buffer(obj: Any) -> NDArray[Any] | None:
-    """None for what has no buffer, or only one of a single number or of Python objects."""
+    """View an object's buffer. None if it has none, or holds one number or Python objects."""
     try:
         view = memoryview(obj)
     except TypeError:

@@ -74,7 +74,8 @@ def storage_use_count(array: Any) -> int:
     while obj is not None and not leaves.is_tensor(obj):
         if type(_behind(obj)) in (Lease, SubBlock):
             # Only views refer to the array over a lease, since the user never gets it.
-            box, obj = [obj], None
+            box = [obj]
+            obj = None
             return references_outside(box)
         obj = _behind(obj)
     if obj is None:
@@ -113,7 +114,7 @@ class Owner:
         return references_outside([self._root]) > 1 + exported  # one is `_root` itself
 
     def guard(self) -> None:
-        """Nothing can move these bytes while they are held."""
+        """Stop the bytes from moving. Only those of a torch storage can."""
 
     def let_go(self) -> None:
         self._export = None  # first: the `__del__` of a SharedMemory closes it
@@ -121,10 +122,11 @@ class Owner:
 
 
 class StorageOwner(Owner):
-    """torch can also move the bytes of a live storage, which would free them under the pin."""
+    """Holds a torch storage, whose bytes torch could move, and so free under the pin."""
 
     def __init__(self, root: Any) -> None:
-        self._root, self._export = root, None
+        self._root = root
+        self._export = None
         self.start = root.data_ptr()
         self.end = self.start + root.nbytes()
 
@@ -154,7 +156,7 @@ _lock = threading.RLock()
 
 
 def owner_of(root: Any) -> Owner:
-    """The one Owner of a root."""
+    """Return the one Owner of a root, made on first use."""
     is_storage = hasattr(root, "data_ptr")
     with _lock:
         owner = known() if (known := _owners.get(id(root))) else None
@@ -182,6 +184,6 @@ def _abandon() -> None:
 
 @atexit.register
 def _allow_closing() -> None:
-    """Or a SharedMemory that is still pinned would complain as the interpreter ends."""
+    """Release the buffers at exit, or a SharedMemory that is still pinned could not close."""
     for owner in _live_owners():
         owner._export = None

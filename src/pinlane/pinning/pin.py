@@ -68,7 +68,7 @@ def pin_memory(obj: T, device: object = None) -> T:
 
 
 def empty_like(hooks: AcceleratorHooks | None, tensor: Any) -> Any:
-    """`empty_tensor` for a contiguous tensor, whose axes of size 1 may have any stride."""
+    """Allocate a pinned tensor like a contiguous one, down to the strides of axes of size 1."""
     pinned = empty_tensor(hooks, shape := tensor.shape, tensor.dtype)
     return pinned.as_strided_(shape, tensor.stride()) if 1 in shape or 0 in shape else pinned
 
@@ -233,8 +233,9 @@ def empty(shape: int | Sequence[int], dtype: Any) -> Any:
 
 
 def empty_tensor(hooks: AcceleratorHooks | None, shape: tuple[int, ...], dtype: Any) -> Any:
-    """`empty` of a torch dtype, for a given accelerator or, with None, in a worker."""
-    tensors, nbytes = leaves.adapter(), math.prod(shape) * dtype.itemsize
+    """Allocate a tensor pinned for an accelerator or, with None, lies in a worker's slot."""
+    tensors = leaves.adapter()
+    nbytes = math.prod(shape) * dtype.itemsize
     if hooks is not None and hooks.torch_device_type and placing.uses_torch_pool(hooks):
         if nbytes:
             return tensors.empty_in_torch_pool(hooks, shape, dtype, nbytes)

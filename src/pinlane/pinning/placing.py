@@ -26,7 +26,7 @@ class Placed(NamedTuple):
 
     address: int
     arrays: list[Any]
-    """Not yet filled."""
+    """Uninitialised views of that memory."""
 
 
 Place = Callable[[Any, Sequence[Contents]], list[Placed]]
@@ -39,7 +39,7 @@ def pinning_accelerator() -> AcceleratorHooks | None:
 
 
 def uses_torch_pool(hooks: AcceleratorHooks) -> bool:
-    """Without a cheap fence of our own, only torch knows when its copies of a tensor end."""
+    """Whether to allocate in torch's pool, as we cannot cheaply tell when a copy has ended."""
     if hooks.torch_device_type is None:
         return False
     waits = fencing(hooks)

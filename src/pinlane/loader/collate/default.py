@@ -62,7 +62,7 @@ class Collator:
     def __init__(
         self, allocate: Allocate | None, sink: Sink | None, in_worker: bool = False
     ) -> None:
-        """Large leaves are stacked in what `allocate` gives, and any leaf in the `sink`."""
+        """Leaves go to the `sink` if there is one. Else large ones go to what `allocate` gives."""
         self.allocate = allocate
         self._sink = sink
         self.all_sunk = False
@@ -91,7 +91,7 @@ class Collator:
         )
 
     def collate(self, samples: Any) -> Any:
-        """The batch of these samples."""
+        """Return the batch of these samples."""
         for _, _, finish in self.stacked.values():
             if finish is not None:
                 finish()
@@ -114,7 +114,7 @@ class Collator:
 
     @property
     def _ours(self) -> dict[Any, Any]:
-        """Not stored: that would be a cycle, which keeps the sink's memory after a `break`."""
+        """Our entries for torch's table. Storing them would make a cycle that keeps memory."""
         return {torch.Tensor: self._stack_tensors, np.ndarray: self._stack_arrays}
 
     @property
@@ -192,12 +192,13 @@ class Collator:
         ]
 
     def _sink_tensors(self, samples: Any, sink: Sink) -> Any:
-        """Stack tensors in the sink. None leaves them to torch."""
+        """Stack tensors in the sink. Returns None to leave them to torch."""
         first = samples[0]
         if first.layout is not torch.strided or first.is_nested:
             return None
         if (nbytes := first.nbytes * len(samples)) >= LARGE_BYTES:
-            shape, dtype = (len(samples), *first.shape), first.dtype
+            shape = (len(samples), *first.shape)
+            dtype = first.dtype
             if not (
                 self.fits(first) and all_alike(samples) and (room := sink(shape, dtype, nbytes))
             ):
@@ -230,8 +231,9 @@ class Collator:
         return cast if is_inexact or torch.equal(cast.to(batch.dtype), batch) else batch
 
     def _sink_arrays(self, samples: Any, sink: Sink) -> Any:
-        """Stack NumPy arrays in the sink. None leaves them to torch."""
-        first, count = samples[0], len(samples)
+        """Stack NumPy arrays in the sink. Returns None to leave them to torch."""
+        first = samples[0]
+        count = len(samples)
         if not (first.size and self._arrays_alike(samples)):
             return None
         dtype = first.dtype
@@ -247,7 +249,8 @@ class Collator:
         first = samples[0]
         if not (first.ndim and self.fits(first) and ARRAY_TYPES.issuperset(map(type, samples))):
             return False
-        dtype, shape = first.dtype, first.shape
+        dtype = first.dtype
+        shape = first.shape
         return all([sample.dtype is dtype and sample.shape == shape for sample in samples])  # noqa: C419
 
     def _stack_tensors(self, samples: Any, collate_fn_map: Any = None) -> Any:
@@ -271,7 +274,8 @@ class Collator:
     def _stack_arrays(self, samples: Any, collate_fn_map: Any = None) -> Any:
         if self.stacked and (batch := self._stacked(samples)) is not None:
             return batch
-        first, count = samples[0], len(samples)
+        first = samples[0]
+        count = len(samples)
         if collate_fn_map != self._usual_map or not self._arrays_alike(samples) or _on_device():
             return _torch_collate.collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
         allocate = self.allocate if first.nbytes * count >= LARGE_BYTES else None

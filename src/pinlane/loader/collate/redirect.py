@@ -81,8 +81,9 @@ def _pad(
     value: float = 0.0,
     side: str = "right",
 ) -> torch.Tensor | None:
-    """What torch's does, except that only the gaps are filled."""
-    first, longest = parts[0], max(map(len, parts))
+    """Pad as `pad_sequence` does, but write the padding value only where it remains."""
+    first = parts[0]
+    longest = max(map(len, parts))
     if not batch_first or side not in ("left", "right"):
         return None
     if any(part.shape[1:] != first.shape[1:] for part in parts):
@@ -92,7 +93,8 @@ def _pad(
     batch = allocate((len(parts), longest, *first.shape[1:]), first.dtype)
     if batch is not None:
         for at, part in enumerate(parts):
-            row, length = batch[at], len(part)
+            row = batch[at]
+            length = len(part)
             data, gap = (0, length) if side == "right" else (longest - length, 0)
             row.narrow(0, data, length).copy_(part)
             row.narrow(0, gap, longest - length).fill_(value)

@@ -26,11 +26,12 @@ class Arena:
         if size * _LEAVES_PER_BLOCK > _MAX_BLOCK_BYTES:
             buffer = self._allocate(size)
             return buffer, 0, address_of(buffer)
-        # Taken, so that no other thread cuts the same bytes.
-        (buffer, offset, address), self._open = self._open, _FULL
+        # Take the block, so that no other thread cuts the same bytes.
+        (buffer, offset, address), self._open = self._open, _FULL  # one step, for threads
         if offset + size > len(buffer):
             buffer = self._allocate(max(size * _LEAVES_PER_BLOCK, _BLOCK_BYTES))
-            offset, address = 0, address_of(buffer)
+            offset = 0
+            address = address_of(buffer)
         self._open = buffer, offset + size, address + size
         return buffer, offset, address
 

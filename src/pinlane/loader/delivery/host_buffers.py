@@ -32,8 +32,10 @@ class HostBuffers:
         waits: BoundedWaits,
         late_reader: AcceleratorHooks | None = None,
     ) -> None:
-        """Without hooks, all memory is ordinary memory. But the heap reuses it at once, so copies
-        out of a slot are still fenced for a `late_reader` of pageable memory.
+        """Without `hooks`, nothing is pinned.
+
+        A `late_reader` is an accelerator that copies from unpinned memory asynchronously. The
+        heap would reuse memory under such a copy, so that accelerator's allocator is used instead.
         """
         self.hooks = hooks
         # On MPS, most versions of torch raise or return a tensor on the device.
@@ -42,7 +44,7 @@ class HostBuffers:
         self.refused = False
         """Whether some of the batch in hand could not be pinned."""
         self.has_arena = True
-        """False while only torch's pool is safe, whose blocks cannot be shared."""
+        """Whether leaves may share a block. They may not while torch's pool has to be used."""
         self._waits = waits
         self._recorder = recorder
         self._retry_in = 0
@@ -82,7 +84,8 @@ class HostBuffers:
 
     def note_refusal(self, reason: object) -> None:
         """Go on unpinned for a while, with one warning."""
-        self._retry_in, self.refused = RETRY_BATCHES, True
+        self._retry_in = RETRY_BATCHES
+        self.refused = True
         if not self._warned:
             self._warned = True
             warn(

@@ -198,7 +198,8 @@ def _objects_that_stay(box: list[Any]) -> set[int]:
     kept = {key: type(obj) for key, obj in held.items() if _is_object(obj)}
     if any(isinstance(obj, _ARRAYS) for obj in (*private.values(), *held.values())):
         # A generator still refers to the last sample that it gave. That goes with the others.
-        new, old = Counter(map(type, private.values())), Counter(kept.values())
+        new = Counter(map(type, private.values()))
+        old = Counter(kept.values())
         moving = {key for key, kind in kept.items() if new[kind] >= old[kind]}
     else:
         moving = {key for key in kept if not isinstance(held[key], torch.utils.data.Dataset)}

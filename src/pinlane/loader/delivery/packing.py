@@ -34,7 +34,7 @@ class Packer:
     def __init__(self, writer: SlotWriter, pinned: bool) -> None:
         """If batches will be `pinned`, each tensor that torch would pin gets bytes of its own."""
         self.copied_bytes = self.placed_bytes = 0
-        """Of the last batch: bytes that had to be copied, and those that were in the slot."""
+        """How many bytes of the last batch had to be copied, and how many were in the slot."""
         self._writer = writer
         self._pinned = pinned
         self._separator = Separator()
@@ -46,7 +46,7 @@ class Packer:
         self._pins_itself = self._has_arrays = False
 
     def sink(self, shape: Any, dtype: torch.dtype, nbytes: int) -> tuple[Any, Bytes, int, int]:
-        """A collator's `Sink`: room in the slot, and a gap that stands for the leaf."""
+        """Reserve room in the slot for a collator, with a placeholder that stands for the leaf."""
         buffer, offset, address = self._writer.reserve(nbytes)
         return self._encoder.gap((offset, nbytes, shape, dtype)), buffer, offset, address
 
@@ -66,9 +66,12 @@ class Packer:
         # Most batches have the last one's layout, which then need not be worked out or sent.
         changed = None
         if self._has_arrays or items != self._sunk:
-            layout, self._sunk = self._place(items), None if self._has_arrays else items
-            changed, self._layout = (None if layout == self._layout else layout), layout
-        used, large = self._writer.used, len(payload) > _INLINE_BYTES
+            layout = self._place(items)
+            self._sunk = None if self._has_arrays else items
+            changed = None if layout == self._layout else layout
+            self._layout = layout
+        used = self._writer.used
+        large = len(payload) > _INLINE_BYTES
         body = (self._writer.append(payload), len(payload)) if large else payload
         return PackedBatch(used, body, changed, self._pins_itself)
 
@@ -80,7 +83,7 @@ class Packer:
             self._layout = self._sunk = None
 
     def _classify(self, obj: Any) -> Any:
-        """How the encoder should send an object."""
+        """Return DIVERT for an array, else a reduction, or NotImplemented for the usual one."""
         kind: Any = type(obj)
         if isinstance(obj, torch.Tensor):
             if tensors.is_dense(obj):
@@ -124,7 +127,8 @@ class Packer:
             else:
                 group = apart if id(array) in self._separator.marked else tied
                 group[place] = tensors.extent(array)
-        places, extents = list(tied), list(tied.values())
+        places = list(tied)
+        extents = list(tied.values())
         for region in _regions(extents):
             if _is_mostly_gaps(region, extents):
                 apart.update({places[index]: extents[index] for index in region.indices})
@@ -163,7 +167,8 @@ class Packer:
         if _PICKLE_SWAPS_BYTES and not array.dtype.isnative and array.dtype.names is None:
             return self._place_array(array.astype(array.dtype.newbyteorder("=")), place)
         if array.flags.c_contiguous or array.flags.f_contiguous:
-            offset, strides = self._place_bytes(address_of(array), array.nbytes, 0), array.strides
+            offset = self._place_bytes(address_of(array), array.nbytes, 0)
+            strides = array.strides
         else:
             buffer, offset, _ = self._writer.reserve(array.nbytes)
             compact = np.ndarray(array.shape, array.dtype, buffer, offset)
