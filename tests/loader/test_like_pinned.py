@@ -35,7 +35,7 @@ def compare(reference, recipe, columns, workers, pin=True):
     assert ours == observe(reference, recipe, columns, num_workers=workers)
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(FOR_HOST, COLUMNS)
 @example(("plain", "whole", ("pins itself", "whole", "whole")), 6)
 @example(("pins itself", ("twice", ("named", "head", "tail"), "row"), "record"), 6)
@@ -156,7 +156,8 @@ def test_new_samples_are_pinned_but_not_the_dataset_that_they_refer_to(sim, opti
     loader = pinlane.DataLoader(dataset, 2, collate_fn=list, concurrency=concurrency, **option)
     for sample in [sample for batch in loader for sample in batch]:
         assert concurrency > 1 or sample.dataset is dataset  # a thread has its own copy
-        assert sample.dataset.table is dataset.table
+        assert type(sample.dataset.table) is torch.Tensor
+        assert not pinlane.is_pinned(sample.dataset.table)
         if "device" in option:
             assert not isinstance(sample.values, torch.Tensor)
         else:

@@ -95,6 +95,17 @@ def test_samplers(options, workers):
     assert compare(lambda: Table(10), num_workers=workers, **options)
 
 
+def test_a_new_pin_memory_does_not_reseed_persistent_workers():
+    def epochs(kind):
+        seed_all(0)
+        loader = kind(Table(2), num_workers=1, persistent_workers=True)
+        first = list(loader)
+        loader.pin_memory = True
+        return first, list(loader), noise()
+
+    assert_same(epochs(pinlane.DataLoader), epochs(stock.DataLoader))
+
+
 def test_tensors_of_indices():
     data = stock.TensorDataset(torch.arange(100.0))
     assert compare(

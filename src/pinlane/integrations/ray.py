@@ -51,7 +51,7 @@ def prepare_data_loader(
     if add_dist_sampler and size > 1 and _needs_sharding(data_loader):
         shuffle = _shuffles(data_loader)
         changes["sampler"] = DistributedSampler(data_loader.dataset, size, rank, shuffle)
-    if move_to_device and data_loader.device is None:
+    if move_to_device and extra_arguments(data_loader)["device"] is None:
         device = ray.train.torch.get_device()
         if device.type != "cpu":
             changes["device"] = device

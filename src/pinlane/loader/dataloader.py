@@ -68,6 +68,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         [[0, 1, 2, 3], [4, 5, 6, 7]]
     """
 
+    device: torch.device | str | int | None  # as every extra option, it can be assigned later
+
     def __init__(
         self,
         dataset: Dataset[T_co],

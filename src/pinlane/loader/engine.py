@@ -130,6 +130,8 @@ class Engine:
             prepare(loader)
         options = self.options(loader)
         options.check()
+        if scheduler is not None and scheduler.can_begin_again():
+            options = _pinning_as(scheduler.options, options)
         # Before any worker starts, so that all share it. Holding it keeps the entries.
         self._cache = options.fetch.cache and options.fetch.cache.open()
         delivery, uploader = self._prepare_delivery(options)
@@ -194,9 +196,16 @@ def _executor_class(options: Options) -> Callable[[Options, Delivery, Recorder],
     return ThreadExecutor if options.fetch.concurrency > 1 else InlineExecutor
 
 
-def _for_workers(options: Options) -> ExtraOptions:
-    """The extra options that persistent workers were started with."""
-    return dataclasses.replace(options.extra, device=None)
+def _pinning_as(started: Options, options: Options) -> Options:
+    """Ignore a new `pin_memory` for persistent workers, as torch does. New ones would reseed."""
+    pinned = started.pin_memory or options.extra.device is not None
+    fetch = dataclasses.replace(options.fetch, pinned=pinned)
+    return dataclasses.replace(options, fetch=fetch, pin_memory=started.pin_memory)
+
+
+def _for_workers(options: Options) -> tuple[ExtraOptions, bool]:
+    """The options that persistent workers were started with, and cannot change."""
+    return dataclasses.replace(options.extra, device=None), options.fetch.pinned
 
 
 def _accelerator(options: Options) -> AcceleratorHooks | None:

@@ -105,9 +105,9 @@ class Packer:
         if id(obj) in self._separator.self_pinning:
             self._pins_itself = True
             reducer = self._encoder.dispatch_table.get(kind)
-            reduction = reducer(obj) if reducer else obj.__reduce_ex__(5)
-            if not isinstance(reduction, str):
-                return self._separator.mark_inside(reduction)
+            own = reducer(obj) if reducer else obj.__reduce_ex__(5)
+            if not isinstance(own, str):
+                return self._separator.mark_inside(own)
         return NotImplemented
 
     def _place(self, arrays: list[Any]) -> list[PackedRegion]:
