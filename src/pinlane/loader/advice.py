@@ -158,8 +158,7 @@ def _for_short_epochs(known: Circumstances) -> str:
     options = known.options
     if known.epochs == 1:
         return "measure a longer run"
-    is_on = getattr(options.extra, "prefetch_next_epoch", True)
-    if is_on or not can_share(options.fetch.dataset):
+    if options.extra.prefetch_next_epoch or not can_share(options.fetch.dataset):
         return "only longer epochs would help"
     settings = ["prefetch_next_epoch=True"]
     if not options.persistent_workers:

@@ -231,8 +231,19 @@ class Tasks(Drawing):
         return self.rng0.random()
 
 
+def test_each_task_has_generators_of_its_own_that_follow_the_seed():
+    alone = two_epochs(Tasks(random.Random(0)))
+    assert torch.equal(two_epochs(Tasks(random.Random(0)), concurrency=3), alone)
+
+
 def test_a_generator_that_concurrent_fetches_share_is_named_and_repeats_nothing():
-    with pytest.warns(UserWarning, match="Concurrent fetches share the generator dataset.rng0"):
+    class Tasks(Drawing):
+        rng = random.Random(0)  # a class's attribute is not copied for each task
+
+        async def __getitem__(self, index):
+            return self.rng.random()
+
+    with pytest.warns(UserWarning, match=r"Concurrent fetches share the generator .*Tasks.rng"):
         two_epochs(Tasks(random.Random(0)), concurrency=2)
     with warnings.catch_warnings(action="ignore"):
         assert_all_differ(two_epochs(Tasks(random.Random(0)), concurrency=2, num_workers=2))

@@ -20,9 +20,6 @@ class AsyncTable(Table):
 
 @pytest.mark.parametrize("kind", [Table, AsyncTable])
 def test_a_new_worker_inherits_no_lock_that_a_fetch_holds(kind, monkeypatch):
-    monkeypatch.setattr(threads, "_GRACE_SECONDS", 30)
-    monkeypatch.setattr(threads, "_QUIET_SECONDS", 30)
-    monkeypatch.setattr(threads, "_working", {})  # without what earlier tests left stuck
     lock, held = threading.Lock(), threading.Event()
 
     def hold(index):
@@ -36,6 +33,7 @@ def test_a_new_worker_inherits_no_lock_that_a_fetch_holds(kind, monkeypatch):
     first = threading.Thread(target=next, args=(batches,))
     first.start()
     assert held.wait(60)
+    monkeypatch.setattr(threads, "_QUIET_SECONDS", 20)  # however slow the machine is
     assert list(DataLoader(Table(1, lambda _: lock.locked()), None, num_workers=1)) == [False]
     first.join()
     assert next(batches).tolist() == [2, 3]
@@ -54,11 +52,12 @@ def test_a_fetch_that_never_returns_does_not_prevent_a_fork(monkeypatch):
 
 def test_a_program_ends_cleanly_while_fetches_compute_or_hang():
     result = run_python("""
-        import threading, torch, pinlane
+        import threading, time, torch, pinlane
         from pinlane.loader.fetch import threads
 
         threads._GRACE_SECONDS = 0.1
-        threads._QUIET_SECONDS = 1
+        threads._QUIET_SECONDS = 1.5
+        torch.set_num_threads(1)
         never = threading.Event()
 
         def fetch(index):
@@ -66,6 +65,7 @@ def test_a_program_ends_cleanly_while_fetches_compute_or_hang():
                 never.wait()
             while index:
                 torch.rand(200, 200).exp()
+                time.sleep(0.0005)
             return index
 
         class Threads:

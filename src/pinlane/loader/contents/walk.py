@@ -169,7 +169,7 @@ def walk(
 
 def is_library_class(find: Find) -> bool:
     """Whether this is the class of an object, and comes from an installed package."""
-    return find.link is Link.CLASS and _is_installed(_package(find.value))
+    return find.link is Link.CLASS and is_installed(_package(find.value))
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -310,7 +310,7 @@ def _parts_of_function(find: Find) -> Iterator[Find]:
                     scopes.append((its_name, inner, all_names))
                 continue
             is_code = type(held) is types.FunctionType or issubclass(type(held), type)
-            if is_code and _is_installed(_package(held)) and not _is_followed(held, find, package):
+            if is_code and is_installed(_package(held)) and not _is_followed(held, find, package):
                 continue
             yield Find(held, find, Link.GLOBAL, f"{_module_name(module)}.{name}")
 
@@ -342,7 +342,7 @@ def _package(code: Any) -> str:
 
 
 @functools.lru_cache(1024)
-def _is_installed(package: str) -> bool:
+def is_installed(package: str) -> bool:
     file = str(attributes(sys.modules.get(package)).get("__file__"))
     return package in _UNREAD or "site-packages" in file or "dist-packages" in file
 

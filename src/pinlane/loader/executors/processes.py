@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from pinlane.loader.contents import open_files
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.delivery.unpacking import Layout, SlotBatch
 from pinlane.loader.executors.base import Task
@@ -123,11 +124,16 @@ class ProcessExecutor(WorkerPool):
 
     def _launch(self, workers: list[Worker], job: WorkerJob) -> None:
         context = self._options.context
+        run = functools.partial(serve, job)
         if process.forks(context):
             self._delivery.before_fork()
+            if not job.fetch.iterable:  # a stream's workers may share an offset on purpose
+                run = functools.partial(
+                    _serve_with_own_offsets, open_files.read_only_offsets(), job
+                )
         try:
             starts = [worker.start for worker in workers]
-            started = process.start(context, functools.partial(serve, job), starts)
+            started = process.start(context, run, starts)
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             error.add_note(
                 "With the spawn and forkserver start methods the dataset, collate_fn and "
@@ -204,7 +210,9 @@ class ProcessExecutor(WorkerPool):
 
     def _stack(self, worker: Worker) -> str:
         worker.process.stuck = bool(self._options.timeout)  # so that ending it need not wait
-        return str(worker.process.stack())
+        stack = worker.process.stack()
+        hint = open_files.spawn_hint(stack) if process.forks(self._options.context) else ""
+        return f"{stack}\n{hint}".rstrip()
 
     def _bury(self, worker: Worker) -> None:
         self._unwatch(worker)
@@ -215,3 +223,8 @@ class ProcessExecutor(WorkerPool):
         if self._by_descriptor.pop(descriptor, None) is not None:
             self._poll.unregister(descriptor)
             del self._known_slots[worker], self._known_version[worker]
+
+
+def _serve_with_own_offsets(offsets: dict[int, int], job: WorkerJob, *arguments: Any) -> None:
+    open_files.separate_offsets(offsets)
+    serve(job, *arguments)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,6 +20,7 @@ from pinlane.errors import PinlaneError
 from pinlane.loader.collate.errors import short
 from pinlane.loader.fetch import event_loop, threads
 from pinlane.loader.fetch.fusion import fusion_scope
+from pinlane.loader.fetch.lanes import Lane, Lanes
 from pinlane.loader.fetch.samples import Fetched, SampleReader
 from pinlane.loader.sampling.seeds import Seeds, current_seed
 from pinlane.system.warn import warn
@@ -36,10 +37,14 @@ class Reading:
         self.left = len(calls)
         self.cancelled = False
         """Set this to drop the calls that have not begun."""
+        self.lanes: Lanes | None = None
 
     def result(self) -> Fetched:
         """Take the samples, once none is left. Raises the error of the first that failed."""
-        parts, self.parts = self.parts, []
+        parts = self.parts
+        self.parts = []
+        if self.lanes is not None:
+            self.lanes.copies.check()  # first, since what it finds may have caused an error
         for part in parts:
             if isinstance(part, BaseException):
                 raise part
@@ -51,7 +56,12 @@ class ConcurrentReader:
 
     def __init__(self, reader: SampleReader, limit: int, wake: Callable[[], object]) -> None:
         """`wake` is called, on any thread, when a reading is done or there is room for more."""
-        self._reader, self._limit, self._wake = reader, limit, wake
+        self._reader = reader
+        self._limit = limit
+        self._wake = wake
+        self._awaits = reader.is_async and not reader.whole_batches
+        self._lanes: Lanes | None = None
+        self._key = 0
         self._enough = limit + max(limit // 2, 1)  # spare calls, so that no thread waits for one
         self._unfinished = 0
         self._lock = threading.Lock()
@@ -70,7 +80,14 @@ class ConcurrentReader:
         """Queue these indices behind all earlier ones."""
         whole = self._reader.whole_batches
         reading = Reading([indices] if whole else [[index] for index in indices], seeds)
-        if self._reader.is_async and not whole:
+        try:
+            reading.lanes = self._lanes_for(seeds)
+        except ValueError as refusal:
+            reading.parts = [refusal]
+            reading.left = 0
+            self._wake()
+            return reading
+        if self._awaits:
             self._loop = self._loop or event_loop.current()
         else:
             self._start_threads(self._unfinished + reading.left)
@@ -82,6 +99,13 @@ class ConcurrentReader:
             for call in range(len(reading.calls)):
                 self._calls.put((reading, call))
         return reading
+
+    def _lanes_for(self, seeds: Seeds) -> Lanes:
+        """A persistent worker calls `set_epoch` on its dataset, so the copies must be made anew."""
+        if self._lanes is None or (seeds.key != self._key and self._lanes.copies.has_epochs):
+            self._lanes = Lanes(self._reader, self._awaits)
+            self._key = seeds.key
+        return self._lanes
 
     def _start_threads(self, wanted: int) -> None:
         while self._threads < min(self._limit, wanted):
@@ -130,21 +154,37 @@ class ConcurrentReader:
 
     def _serve(self, grad_enabled: bool) -> None:
         torch.set_grad_enabled(grad_enabled)
+        own: dict[Lanes, Lane] = {}
         while (queued := self._calls.get()) is not None and self._limit:
             threads.begin_work()
-            self._run(*queued)
+            self._run(*queued, own)
             threads.end_work()
         self._calls.put(None)  # for the next thread
 
-    def _run(self, reading: Reading, call: int) -> None:
+    def _run(self, reading: Reading, call: int, own: dict[Lanes, Lane]) -> None:
         if not reading.cancelled:
             self._running[reading, call] = threading.get_ident()
             try:
-                seeds = reading.seeds.from_place(call)
-                reading.parts[call] = self._reader.read(reading.calls[call], seeds)
+                reading.parts[call] = self._read(reading, call, own)
             except BaseException as error:
                 reading.parts[call] = error
         self._finish(reading, call)
+
+    def _read(self, reading: Reading, call: int, own: dict[Lanes, Lane]) -> Fetched:
+        """`own` holds this thread's lane: some connections work only on their own thread."""
+        lanes = cast(Lanes, reading.lanes)
+        seeds = reading.seeds.from_place(call)
+        if (lane := own.get(lanes)) is not None:
+            return lane.finish(lane.reader.read(reading.calls[call], seeds), len(reading.calls))
+        own.clear()
+        lane = lanes.new(seeds)
+        fetched = None
+        try:
+            fetched = lane.reader.read(reading.calls[call], seeds)
+            return lane.finish(fetched, len(reading.calls))
+        finally:
+            if lanes.is_kept(lane, succeeded=fetched is not None and not fetched.failures):
+                own[lanes] = lane
 
     async def _run_tasks(self, reading: Reading) -> None:
         await asyncio.gather(*(self._run_task(reading, call) for call in range(reading.left)))
@@ -152,28 +192,35 @@ class ConcurrentReader:
     async def _run_task(self, reading: Reading, call: int) -> None:
         async with self._semaphore:
             if self._limit and not reading.cancelled:
+                lanes = cast(Lanes, reading.lanes)
                 try:
-                    reading.parts[call] = await self._await_sample(reading, call)
+                    lane = lanes.idle.pop() if lanes.idle else lanes.new(reading.seeds)
+                    fetched = await self._await_sample(lane.reader, reading, call)
+                    reading.parts[call] = lane.finish(fetched, len(reading.calls))
+                    lanes.idle.append(lane)
                 except BaseException as error:  # a SystemExit would be lost
                     reading.parts[call] = error
         self._finish(reading, call)
 
-    async def _await_sample(self, reading: Reading, call: int) -> Fetched:
-        fetched, (index,), began = Fetched(), reading.calls[call], perf_counter()
+    async def _await_sample(self, reader: SampleReader, reading: Reading, call: int) -> Fetched:
+        fetched = Fetched()
+        (index,) = reading.calls[call]
+        began = perf_counter()
         if self._loop_cpu is None:
             self._loop_cpu = thread_time()
         current_seed.set(functools.partial(reading.seeds.of, call))
         try:
-            self._reader.before_task(reading.seeds.from_place(call))
-            with serving(self._reader.cache), fusion_scope(self._reader.fused):
-                sample = self._running[reading, call] = self._reader.dataset[index]
+            reader.before_task(reading.seeds.from_place(call), index)
+            with serving(reader.cache), fusion_scope(reader.fused):
+                sample = self._running[reading, call] = reader.dataset[index]
                 fetched.samples.append(await _outcome(sample))
         except Exception as error:
-            if not self._reader.failed(error, index, 0, fetched):
+            if not reader.failed(error, index, 0, fetched):
                 raise
         fetched.seconds = fetched.slowest = perf_counter() - began
         # Tasks share a thread, so each is charged what that has used since the last one ended.
-        before, self._loop_cpu = self._loop_cpu, thread_time()
+        before = self._loop_cpu
+        self._loop_cpu = thread_time()
         fetched.cpu_seconds = self._loop_cpu - before
         return fetched
 

@@ -114,12 +114,17 @@ class OwnedSeeds:
                 generators.set_state(generator, state)
             self._saved = None
 
-    def call(self, function: Callable[[], Any], key: int, seed: int, index: Any = None) -> Any:
-        """Run `function`, which fetches `index`, in the epoch with this key."""
+    def seed_for(self, key: int, seed: int, index: Any) -> _Part:
+        """Seed the generators that a fetch of `index` may use, in the epoch with this key."""
         part = self._part(index)
         if self._shared is not None:
             self._shared.before_fetch(key, seed)
         self._seed_part(part, seed)
+        return part
+
+    def call(self, function: Callable[[], Any], key: int, seed: int, index: Any = None) -> Any:
+        """Run `function`, which fetches `index`, in the epoch with this key."""
+        part = self.seed_for(key, seed, index)
         result = function()
         part.calls += 1
         is_first = part.key != key

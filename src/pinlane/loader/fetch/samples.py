@@ -129,10 +129,10 @@ class SampleReader:
         reader._of_thread = SimpleNamespace()
         return reader
 
-    def before_task(self, seeds: Seeds) -> None:
-        """Call this before a concurrent task fetches the first of these samples."""
-        if self._seeds_owned and self._shared is not None and seeds.reach_owned_generators():
-            self._shared.before_fetch(seeds.key, seeds.of(0))
+    def before_task(self, seeds: Seeds, index: Any) -> None:
+        """Call this before a task fetches this index, from a copy that no other task is using."""
+        if self._seeds_owned and (owned := self._owned_seeds(seeds)) is not None:
+            owned.seed_for(seeds.key, seeds.of(0), index)
 
     def read(
         self, indices: Any, seeds: Seeds, store: Callable[[Any], Any] | None = None

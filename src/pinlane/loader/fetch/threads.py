@@ -85,6 +85,17 @@ def end_work() -> None:
     _working.pop(threading.current_thread(), None)
 
 
+def wait_for(remaining: Callable[[], list[threading.Thread]]) -> None:
+    """Return once no thread remains, or those that do have long been blocked in one fetch."""
+
+    def latest_start() -> float:
+        return max((_working.get(thread, -math.inf) for thread in remaining()), default=-math.inf)
+
+    while monotonic() < latest_start() + _GRACE_SECONDS:
+        sleep(0.001)
+    _wait_while_computing(remaining)
+
+
 def _run(run: Callable[[], object]) -> None:
     try:
         run()
@@ -108,9 +119,7 @@ def _pause() -> None:
     for controls in list(_threads.values()):
         if controls.nudge is not None:
             controls.nudge()
-    while monotonic() < max(list(_working.values()), default=-math.inf) + _GRACE_SECONDS:
-        sleep(0.001)
-    _wait_while_computing(lambda: list(_working))
+    wait_for(lambda: list(_working))
 
 
 def _resume() -> None:
@@ -136,13 +145,19 @@ def _end_all() -> None:
     deadline = monotonic() + _GRACE_SECONDS
     for thread in alive():
         thread.join(max(deadline - monotonic(), 0))
-    for thread in alive():  # it gets the exception as soon as it is back in Python code
-        ident = ctypes.c_ulong(thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
-    _wait_while_computing(alive)
+    _wait_while_computing(alive, each_round=_interrupt)
 
 
-def _wait_while_computing(remaining: Callable[[], list[threading.Thread]]) -> None:
+def _interrupt(thread: threading.Thread) -> None:
+    """Raise SystemExit in a thread, as soon as that is back in Python code."""
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+
+
+def _wait_while_computing(
+    remaining: Callable[[], list[threading.Thread]],
+    each_round: Callable[[threading.Thread], object] = id,
+) -> None:
     """Return once no thread remains, or none of those that do is using a core."""
     deadline = monotonic() + _MOST_SECONDS
     before = None
@@ -152,6 +167,8 @@ def _wait_while_computing(remaining: Callable[[], list[threading.Thread]]) -> No
         if used == before:
             return
         before = used
+        for thread in remaining():
+            each_round(thread)
         until = monotonic() + _QUIET_SECONDS
         while remaining() and monotonic() < until:
             sleep(0.001)

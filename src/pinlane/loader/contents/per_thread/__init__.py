@@ -1,0 +1,1 @@
+"""A copy of the dataset for each concurrent fetch. `copies.py` is the way in."""
