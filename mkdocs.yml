@@ -14,6 +14,7 @@ nav:
       - Load data:
           - Use the DataLoader: loader.md
           - Stop the GPU waiting for data: waiting.md
+          - Repeat random augmentation: seeds.md
           - Load images faster: images.md
           - Get batches to the device: loading-to-device.md
           - Resume and restart: resuming.md
