@@ -27,9 +27,10 @@ def is_choice(find: Find) -> bool:
 def watch(find: Find, on_pick: Callable[[object], None]) -> Callable[[], None]:
     """Have `on_pick` called with each item that is taken by key. Returns what undoes this."""
     original = _get(find)
-    if type(original) not in (list, tuple, dict):
+    kind: Any = type(original)
+    if kind not in (list, tuple, dict):
         return lambda: None
-    watched = _watching(type(original))(original)
+    watched = _watching(kind)(original)
     watched.on_pick = on_pick
     before = _identities(watched)
     _put(find, watched)
@@ -37,7 +38,7 @@ def watch(find: Find, on_pick: Callable[[object], None]) -> Callable[[], None]:
     def undo() -> None:
         if _identities(watched) != before:  # the dataset has changed it
             original.clear()
-            (original.extend if type(original) is list else original.update)(watched)
+            (original.extend if kind is list else original.update)(watched)
         if _get(find) is watched:
             _put(find, original)
 
@@ -82,7 +83,7 @@ def _variables(find: Find) -> tuple[Any, str] | None:
 def _get(find: Find) -> Any:
     holder, name = _variables(find) or ({}, "")
     if find.link is Link.CLOSURE:
-        return holder.cell_contents
+        return getattr(holder, name)
     if issubclass(type(holder), type):
         return vars(holder).get(name)
     return (holder if type(holder) is dict else attributes(holder)).get(name)

@@ -208,12 +208,12 @@ def _original(value: Any) -> Any:
             return np.frombuffer(base64.b64decode(text), dtype).copy()
         case {"words": text}:
             return struct.unpack("<625I", base64.b64decode(text))
-        case {"tuple": items}:
-            return tuple(_original(items))
+        case {"tuple": parts}:
+            return tuple(_original(parts))
         case {"integer": text}:
             return int(text)
-        case {**items}:
-            return {key: _original(item) for key, item in items.items()}
-        case [*items]:
-            return [_original(item) for item in items]
+        case dict():
+            return {key: _original(item) for key, item in value.items()}
+        case list():
+            return [_original(item) for item in value]
     return value

@@ -30,7 +30,15 @@ _PLAIN = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, *np.sctypeDict.values()}
 )
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
-_ITERATORS = (map, filter, zip, enumerate, type(iter([])), type(iter(())), type(iter(int, 0)))
+_ITERATORS: tuple[type, ...] = (
+    map,
+    filter,
+    zip,
+    enumerate,
+    type(iter([])),
+    type(iter(())),
+    type(iter(int, 0)),
+)
 # These lead to the whole program, or hold only numbers.
 _CLOSED = (
     types.ModuleType,

@@ -232,7 +232,7 @@ class Epochs:
             epoch=before.epoch + 1 if asked is None else asked,
             epoch_was_set=asked is not None,
             sampler_epoch=before.sampler_epoch,
-            seed=seed if draws else int(seed),
+            seed=seed if seed is None or seed == "auto" else int(seed),
             base_seed=self.base_seed,
             at_iter=at_iter,
             with_workers=self._workers > 0 or seed == "auto",

@@ -15,7 +15,7 @@ _ACCELERATE = "accelerate.data_loader"
 _LIGHTNING = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _LIGHTNING_EPOCH = tuple(name.replace("fit_loop", "training_epoch_loop") for name in _LIGHTNING)
 _seen = WeakIdentityMap[list[int]]()
-"""The epoch in which each wrapper of Accelerate's last began, or each Lightning loop last loaded."""
+"""The epoch in which an Accelerate wrapper last began, or a Lightning loop last reloaded."""
 
 
 def accelerate_wrapper(dataset: Any) -> Any:

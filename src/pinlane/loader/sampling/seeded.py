@@ -51,10 +51,18 @@ class _Redirect(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if _DRAWING.fullmatch(getattr(func, "__name__", "")):
+        if _DRAWING.fullmatch(getattr(func, "__name__", "")) and _can_redirect(args, kwargs):
             given = kwargs.get("generator") or torch.default_generator
             kwargs = kwargs | {"generator": self._instead.get(given, given)}
         return func(*args, **kwargs)
+
+
+def _can_redirect(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Not a draw from an accelerator's default generator, which no seed of ours stands in for."""
+    devices = [kwargs.get("device"), *(getattr(argument, "device", None) for argument in args)]
+    return kwargs.get("generator") is not None or all(
+        device is None or torch.device(device).type == "cpu" for device in devices
+    )
 
 
 class SamplerGenerators:
