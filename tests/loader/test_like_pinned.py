@@ -129,6 +129,23 @@ def test_aliases_come_apart_on_a_device(sim, workers):
     assert [set(array.numpy().ravel()) for array in arrays] == [{n} for n in range(6)]
 
 
+class WithoutUpdate(collections.OrderedDict):
+    def update(self, *_):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_aliases_come_apart_in_a_repeated_object_and_a_mapping_without_update(host, workers):
+    def collate(_):
+        packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
+        return packed, packed, WithoutUpdate(first=packed.data, second=packed.data)
+
+    ((first, second, mapping),) = pinned([0], collate_fn=collate, num_workers=workers)
+    assert type(mapping) is WithoutUpdate
+    parts = [first.data, second.data, *mapping.values()]
+    assert [int(part.add_(1).max()) for part in parts] == [2] * 4
+
+
 def test_a_batch_without_aliases_is_not_copied_again_in_the_worker(host):
     def collate(samples):
         return {"ids": stock.default_collate(samples)}

@@ -73,13 +73,23 @@ def _container_like(original: Any, plain: Any) -> Any:
             return kind(plain)
         clone: Any = copy.copy(original)
         if isinstance(plain, dict):
-            clone.update(plain)
+            _update(clone, plain)
         else:
             for index, item in enumerate(plain):
                 clone[index] = item
     except TypeError:  # as for a range
         return plain
     return clone
+
+
+def _update(mapping: Any, items: dict[Any, Any]) -> None:
+    try:
+        mapping.update(items)
+    except TypeError:
+        raise
+    except Exception:  # a ModelOutput of Transformers forbids it, and torch fails there
+        for key, value in items.items():
+            mapping[key] = value
 
 
 def pins_itself(obj: Any) -> bool:
@@ -102,8 +112,10 @@ class Separator:
         self._taken: Ranges | None = None
 
     def meet(self, obj: Any) -> Any:
-        """Note an object that is no tensor, and return it."""
+        """Return what takes the place of an object that torch does not look into."""
         if pins_itself(obj):
+            if id(obj) in self.self_pinning:  # torch would call its method a second time
+                obj = copy.copy(obj)
             self.self_pinning.add(id(obj))
         return obj
 
@@ -138,8 +150,11 @@ class Separator:
         """Mark the tensors in an object's state. A container without any stays the same object."""
         if isinstance(value, torch.Tensor):
             return self.mark(value)
-        if not depth or pins_itself(value) or not isinstance(value, _COLLECTIONS):
-            return self.meet(value)
+        if pins_itself(value):
+            self.self_pinning.add(id(value))
+            return value
+        if not depth or not isinstance(value, _COLLECTIONS):
+            return value
         old = list(value.values() if isinstance(value, Mapping) else value)
         if ATOMS.issuperset(map(type, old)):
             return value
