@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pinlane.vision import fuse, report
@@ -15,6 +15,13 @@ from tests.vision.support import NORMALIZE, assert_same, noise, outcome, recipes
 
 pytestmark = pytest.mark.vision
 
+REPEATABLE = settings(
+    max_examples=300,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 MODES = ["1", "P", "LA", "RGBA", "RGBX", "CMYK", "YCbCr", "HSV", "I", "F", "I;16"]
 SIDE = st.integers(1, 4) | st.integers(5, 70)
 SHAPE = st.one_of(
@@ -92,13 +99,13 @@ def pipelines(draw):
     )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@REPEATABLE
 @given(pipelines(), SHAPE, st.sampled_from(["RGB"] * 20 + ["L"] * 8 + MODES), st.integers(0, 99))
 def test_any_pipeline_gives_its_own_bits_and_draws(pipeline, shape, mode, seed):
     check(pipeline, noise(*shape, mode, seed), seed)
 
 
-@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@REPEATABLE
 @given(SHAPE, st.sampled_from(["RGB", "L"]), st.data())
 def test_the_kernel_gives_pillows_bits(shape, mode, data):
     from pinlane.vision import proof

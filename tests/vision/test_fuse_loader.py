@@ -209,6 +209,17 @@ def test_other_options_give_the_same_batches(folder, name, wrap, options):
     assert fused.startswith("Fused: ")
 
 
+def test_images_from_the_cache(folder):
+    dataset = folder(recipes(64)["v1"])
+    theirs, _ = epochs(torch.utils.data.DataLoader, dataset, count=2, num_workers=1)
+    seed_all(0)
+    options = {"num_workers": 1, "fuse_transforms": True, "cache": "64MiB"}
+    with pinlane.DataLoader(dataset, 5, **options) as loader:
+        assert_same([copy.deepcopy(batch) for _ in range(2) for batch in loader], theirs)
+        assert loader.stats().cache_hits >= len(dataset)
+        assert "as written" not in loader.stats().fused
+
+
 def test_adopt_takes_the_option(folder):
     loader = torch.utils.data.DataLoader(folder(recipes(64)["validation"]), batch_size=8)
     theirs = list(loader)

@@ -132,8 +132,8 @@ class DeferredImage(Image.Image):
     def load(self) -> Any:
         return self.real().load()
 
-    @property
-    def im(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def im(self) -> Any:
         self.load()
         return self.real().im
 

@@ -10,6 +10,7 @@ from pinlane.vision.deferred import DeferredImage, PassOrder, why_not_deferred
 from pinlane.vision.report import FusionReport
 from pinlane.vision.steps import kind_of, name_of
 
+_UNRECORDED = "it pads, or its filter is neither bilinear nor bicubic"
 _CHECK_EVERY = 251  # a prime, so that pipelines that take turns are all checked
 _images = itertools.count()
 _tensors = itertools.count()
@@ -38,10 +39,12 @@ class Run:
                 if count:
                     at += count
                     continue
-            value = step(_real(value) if reason else value)
-            if not reason and type(value) is not DeferredImage:
-                reason = "it pads, or its filter is neither bilinear nor bicubic"
-            self._notes.add(name_of(step), reason)
+            if reason:
+                self._notes.add(name_of(step), reason)
+                value = step(_real(value))
+            else:
+                value = step(value)
+                self._notes.add(name_of(step), "" if type(value) is DeferredImage else _UNRECORDED)
             at += 1
         return _real(value)
 

@@ -53,7 +53,7 @@ def pass_order() -> PassOrder | None:
     if pixels.layout() is not None:
         noise = np.random.default_rng(0).integers(256, size=(903, 903, 3), dtype=np.uint8)
         for order in _ORDERS:
-            if all(_agrees(order, noise, *shape) for shape in _SHAPES):
+            if all(_agrees(order, noise, shape) for shape in _SHAPES):
                 return order
     return None
 
@@ -65,12 +65,13 @@ def prove() -> PassOrder | None:
     return None if report.why_off() else order
 
 
-def _agrees(order: PassOrder, noise: np.ndarray, width: int, height: int, *size: int) -> bool:
+def _agrees(order: PassOrder, noise: np.ndarray, shape: tuple[int, int, int, int]) -> bool:
+    width, height = shape[:2]
     colour = Image.fromarray(noise[: height + 2, : width + 2])
     filters = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
     for source, resample in itertools.product((colour, colour.getchannel(0)), filters):
         image = DeferredImage(source, order, DeferredImage.by_kernel)
-        result = image.crop((1, 1, width + 1, height + 1)).resize(size, resample)
+        result = image.crop((1, 1, width + 1, height + 1)).resize(shape[2:], resample)
         assert isinstance(result, DeferredImage)
         if result.by_kernel().tobytes() != result.by_pillow().tobytes():
             return False

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
@@ -133,8 +134,7 @@ def _has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=256)
-def _kind_of_class(cls: type) -> Kind:
+def _classify(cls: type) -> Kind:
     name = cls.__module__, cls.__qualname__
     if name in _GEOMETRY:
         return Kind("geometry")
@@ -146,3 +146,6 @@ def _kind_of_class(cls: type) -> Kind:
         if _kind_of_class(base).role != "other":
             return Kind("other", reason=f"it is a subclass of {base.__name__}")
     return Kind("other", reason="the kernel has no such step")
+
+
+_kind_of_class: Callable[[type], Kind] = functools.lru_cache(maxsize=256)(_classify)

@@ -65,14 +65,16 @@ def _spread(builder: Any, value: Any) -> Any:
     return _shuffle(builder, vector, vector, [0] * LANES)
 
 
-@intrinsic
-def pointer(context: Any, address: Any, kind: Any) -> Any:
+def _pointer(context: Any, address: Any, kind: Any) -> Any:
     """An address as a pointer to elements of a NumPy type."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(kind.dtype)(types.int64, kind), generate
+
+
+pointer: Any = intrinsic(_pointer)
 
 
 @_instruction(1)
