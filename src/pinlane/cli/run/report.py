@@ -80,8 +80,6 @@ class Row:
             remarks.append(f"It had {self.cache_hits} cache hits and {self.cache_misses} misses.")
         if self.busiest is not None and self.busiest.fused:
             remarks.append(self.busiest.fused)
-        if self.busiest is not None and self.busiest.fused:
-            remarks.append(self.busiest.fused)
         if self.busiest is not None and (
             self.busiest.batches >= FEWEST_BATCHES or self.busiest.unpinned_batches
         ):
