@@ -38,7 +38,7 @@ class Photos:
             pixels = np.random.default_rng(number).integers(256, size=shape, dtype=np.uint8)
             Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
             self.files.append(file.getvalue())
-        self._expected = torch.stack([self[number]["image"] for number in range(PHOTOS)])
+        self._expected = np.stack([self[number]["image"].numpy() for number in range(PHOTOS)])
 
     def __getitem__(self, index: int) -> dict:
         image = Image.open(io.BytesIO(self.files[index % PHOTOS])).convert("RGB")
@@ -49,9 +49,10 @@ class Photos:
 
     def match(self, batch: dict) -> bool:
         """Whether the batch holds what these samples are outside any loader."""
-        numbers = batch["index"][:, None] + 1 + torch.arange(TOKENS)
-        images = self._expected[batch["index"] % PHOTOS]
-        return torch.equal(batch["image"], images) and torch.equal(batch["tokens"].long(), numbers)
+        indices = batch["index"].numpy()
+        numbers = indices[:, None] + 1 + np.arange(TOKENS)
+        same_images = np.array_equal(batch["image"].numpy(), self._expected[indices % PHOTOS])
+        return same_images and np.array_equal(batch["tokens"].numpy(), numbers)
 
 
 photos = functools.cache(Photos)

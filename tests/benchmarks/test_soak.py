@@ -22,6 +22,18 @@ def test_a_batch_of_another_epoch_place_or_block_is_refused(host):
             dataclasses.replace(right, **change).check(batch)
 
 
+def test_a_wrong_image_or_cached_result_is_refused(host):
+    sampler = Blocks()
+    sampler.order = [25]
+    with make_loader(MODES["cache"], sampler, persistent=False) as loader:
+        (batch,) = loader
+    right = Expected("cache", epoch=0, position=0, block=25)
+    right.check(batch)
+    for name in ("image", "tokens"):
+        with pytest.raises(click.ClickException, match="wrong content"):
+            right.check(batch | {name: batch[name].flip(0)})
+
+
 def test_only_growth_after_the_warm_up_counts():
     threads, processes = [3, 9, 20, 20, 9], [3, 3, 3, 3, 4]
     readings = [{"threads": t, "processes": p} for t, p in zip(threads, processes, strict=True)]

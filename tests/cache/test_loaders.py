@@ -80,8 +80,8 @@ class Stream(torch.utils.data.IterableDataset):
     ("kind", "options"),
     [
         (Photos, {"concurrency": 3}),
-        (Photos, {"concurrency": 3, "num_workers": 1}),
-        (Photos, {"seed": 1, "num_workers": 1}),
+        (Photos, {"concurrency": 3, "num_workers": 2}),
+        (Photos, {"seed": 1, "num_workers": 2}),
         (AsyncPhotos, {"concurrency": 3}),
         (AsyncPhotos, {"num_workers": 1}),
         (PooledPhotos, {"num_workers": 1}),
