@@ -19,6 +19,7 @@ from pinlane.cache.scope import serving
 from tests.support import assert_same
 
 SCALE = 2
+RNG = np.random.default_rng(0)
 Pair = collections.namedtuple("Pair", "first second")
 
 
@@ -184,6 +185,7 @@ def test_functions_that_may_depend_on_more_are_refused():
         "closure over offset": lambda x: x + offset,
         "directly above": torch.no_grad()(generator),
         "Return a list": generator,
+        "differs in every epoch": lambda: pinlane.sample_seed(),
         "it is a partial": functools.partial(max, 1),
     }
     for message, function in refused.items():
@@ -208,5 +210,7 @@ def test_arguments_and_results_that_cannot_be_kept_are_refused(access, tmp_path,
                 shown(0, value)
         with pytest.raises(TypeError, match="Pass the path of the file"):
             read(tmp_path, "a")
+        with pytest.raises(TypeError, match="uses the random generator RNG"):
+            pinlane.cached(lambda: RNG.random())()
         with pytest.raises(TypeError, match="cannot be pickled"):
             unpicklable()

@@ -80,6 +80,8 @@ def _why_refused(function: Any) -> str | None:
         return f"it is a closure over {', '.join(code.co_freevars)}. {pass_in} those values."
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         return "a generator cannot be kept. Return a list."
+    if "sample_seed" in code.co_names:
+        return "sample_seed() differs in every epoch. Move the random steps out of it."
     return None
 
 
@@ -94,6 +96,12 @@ def _is_constant(value: Any) -> bool:
     if type(value) is tuple:
         return len(value) <= 16 and all(map(_is_constant, value))
     return value is None or type(value) in (bool, int, float, str)
+
+
+def _is_generator(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    return issubclass(type(value), kinds) or (torch is not None and type(value) is torch.Generator)
 
 
 class _Keeper:
@@ -154,6 +162,11 @@ class _Keeper:
         # A setting such as SIZE = 224 may be changed between two loaders, or in a notebook.
         module = self._function.__globals__
         settings = [module[n] for n in self._globals if _is_constant(module.get(n, MISSING))]
+        if drawn := [name for name in self._globals if _is_generator(module.get(name))]:
+            raise TypeError(
+                f"The cached function {self.name} uses the random generator {drawn[0]}, so its "
+                "result does not depend only on its arguments. Move the random steps out of it."
+            )
         text = repr((described, settings)).encode()
         return digest(self._identity, text), arguments.changed_ns
 
