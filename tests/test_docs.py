@@ -18,7 +18,7 @@ from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"(<!-- not run: [^\n]*-->\s*)?^```python\n(.*?)^```", re.M | re.S)
-MODULES = ["pinlane", "pinlane.hooks", "pinlane.testing"]
+MODULES = ["pinlane", "pinlane.hooks", "pinlane.testing", "pinlane.vision"]
 MODULES += [f"pinlane.compute.{name}" for name in ("fake", "precision", "sparse", "tunable")]
 INTEGRATIONS = [f"pinlane.integrations.{name}" for name in pinlane.integrations.__all__]
 
