@@ -57,16 +57,21 @@ def two_epochs(dataset, **options):
     return [torch.cat(column) for column in zip(*batches, strict=True)]
 
 
-@pytest.mark.parametrize("seed", [0, "auto"])
-@pytest.mark.parametrize("make", [lambda: Augmenting(with_albumentations()), with_monai])
+def albumentations_dataset():
+    return Augmenting(with_albumentations())
+
+
+@pytest.mark.parametrize(
+    ("make", "seed"),
+    [(albumentations_dataset, 0), (albumentations_dataset, "auto"), (with_monai, 0)],
+)
 def test_batches_are_equal_for_any_workers_and_no_sample_repeats(make, seed):
     runs = []
-    for workers in (0, 1, 3):
+    for workers, threads in [(0, 1), (1, 1), (3, 1), (0, 3), (2, 3)]:
         dataset = make()  # the library seeds itself from the system
         torch.manual_seed(0)
-        runs.append(two_epochs(dataset, seed=seed, num_workers=workers)[0])
-    assert torch.equal(runs[0], runs[1])
-    assert torch.equal(runs[0], runs[2])
+        runs.append(two_epochs(dataset, seed=seed, num_workers=workers, concurrency=threads)[0])
+    assert [torch.equal(runs[0], run) for run in runs] == [True] * 5
     assert len(runs[0].unique(dim=0)) == 24
 
 

@@ -213,6 +213,14 @@ def test_a_dataset_without_generators_is_asked_for_each_sample_once():
     assert asked == [*range(6)] * 2
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_threads_copy_follows_the_seed(workers):
+    def make():
+        return Drawing(random.Random(1), random.Random(1), np.random.default_rng())
+
+    assert torch.equal(two_epochs(make(), concurrency=3, num_workers=workers), two_epochs(make()))
+
+
 def test_a_generator_for_each_thread_follows_the_seed():
     class Local(Drawing):
         def __init__(self):

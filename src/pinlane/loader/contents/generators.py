@@ -119,6 +119,17 @@ def stream_mark(generator: Any) -> str:
     return repr(_plain(state.get("bits", state) if isinstance(state, dict) else state))
 
 
+def twin_mark(find: Find) -> str:
+    """Return text that is equal for generators that are to give the same numbers.
+
+    Albumentations gives one seed to every step of a pipeline, and the steps then drift apart. If
+    they got the same numbers for each sample, all would be applied together or none. So there only
+    steps of one kind stay in step.
+    """
+    kinds = (k for k in type(find.holder).__mro__ if k.__module__.startswith("albumentations."))
+    return stream_mark(find.value) + next(kinds, object).__name__
+
+
 def seeder(generator: Any) -> Callable[[int], object]:
     """Return the quickest function that seeds this generator with a 32-bit number."""
     if isinstance(generator, random.Random):

@@ -9,7 +9,6 @@ import bisect
 import collections
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,12 +18,12 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 from pinlane.errors import PinlaneError
 from pinlane.loader.contents import choices, generators
 from pinlane.loader.contents.walk import Find, Link, is_library_class
+from pinlane.loader.fetch.shared_generators import SharedGenerators
 from pinlane.loader.sampling.seeds import derive
 from pinlane.system.warn import warn
 
 _MOST_GENERATORS = 1024  # Seeding one takes up to ten microseconds, for each sample.
 _CHECK_AGAIN = 8  # Look for new generators after call 1, 8, 64 and so on.
-_OWN_GENERATOR = "a generator of the sample's own, such as np.random.default_rng(sample_seed())"
 
 
 @dataclass(eq=False)
@@ -63,7 +62,7 @@ class OwnedSeeds:
         root: object,
         name: str,
         may_repeat: bool,
-        shared: "SharedGenerators | None" = None,
+        shared: SharedGenerators | None = None,
         enter: Callable[[Find], bool] | None = None,
     ) -> None:
         """With `may_repeat`, a call that made a generator is run again with that one seeded."""
@@ -195,13 +194,13 @@ class OwnedSeeds:
             raise PinlaneError(
                 f"seed= would have to seed {len(finds)} generators for each sample, such as "
                 f"{finds[-1].path}, and the limit is {_MOST_GENERATORS}. Share one generator, or "
-                f"use {_OWN_GENERATOR}."
+                "make one for each sample: np.random.default_rng(sample_seed())."
             )
         streams: dict[str, _Twins] = {}
         alike = collections.Counter[str]()
         for find in finds:
             if id(find.value) not in self._marks:
-                self._marks[id(find.value)] = find.value, _twin_mark(find)
+                self._marks[id(find.value)] = find.value, generators.twin_mark(find)
             place = self._place(find)
             alike[place] += 1
             stream = _Twins(derive(place, alike[place]) & 0xFFFFFFFF)
@@ -245,88 +244,6 @@ class OwnedSeeds:
     def _release(self, part: _Part) -> None:
         for undo in reversed(self._watched.pop(part, [])):
             undo()
-
-
-class SharedGenerators:
-    """The generators that concurrent fetches share. Seeding them per sample would repeat draws."""
-
-    def __init__(self, dataset: object) -> None:
-        self._dataset = dataset
-        self._lock = threading.Lock()
-        self._finds: list[Find] | None = None
-        self._objects: dict[int, object] = {}  # all that the original dataset holds
-        self._reached: set[int] = set()  # those of them that a fetch can reach
-        self._key: int | None = None
-        self._unused: list[tuple[Find, str]] = []
-        self._calls = 0
-
-    def holds(self, find: Find) -> bool:
-        """Whether something in the dataset that a thread reads is the original's too."""
-        self._survey()
-        if id(find.value) in self._objects:
-            self._reached.add(id(find.value))
-        return id(find.value) in self._objects or find.is_static
-
-    def is_watching(self) -> bool:
-        """Whether there is a generator that would be worth a warning if it were used."""
-        return bool(self._unused)
-
-    def before_fetch(self, key: int, seed: int) -> None:
-        """Seed them once in each epoch and worker, and warn when one turns out to be used."""
-        self._calls += 1
-        if key == self._key and not (self._unused and self._calls.bit_count() == 1):
-            return
-        finds = self._survey()
-        with self._lock:
-            used = [f for f, mark in self._unused if generators.stream_mark(f.value) != mark]
-            if key != self._key:
-                self._begin_epoch([find for find in finds if self._is_reached(find)], seed)
-                self._key = key
-            if used:
-                self._unused = []
-                warn(
-                    f"Concurrent fetches share the generator {used[0].path}, so its draws differ "
-                    f"from run to run. To repeat them, use {_OWN_GENERATOR}."
-                )
-
-    def _survey(self) -> list[Find]:
-        with self._lock:
-            if self._finds is None:
-                self._finds = list(generators.find(self._dataset, enter=self._note))
-                self._objects |= {id(find.value): find.value for find in self._finds}
-            return self._finds
-
-    def _note(self, find: Find) -> bool:
-        self._objects[id(find.value)] = find.value
-        if issubclass(type(find.value), threading.local):  # each thread must look for itself
-            for step in find.chain():
-                self._objects.pop(id(step.value), None)
-            return False
-        return True
-
-    def _is_reached(self, find: Find) -> bool:
-        """Not if the threads use copies of it. Before any thread has looked, none has a copy."""
-        steps = (id(step.value) in self._reached for step in find.chain())
-        return not self._reached or find.is_static or any(steps)
-
-    def _begin_epoch(self, finds: list[Find], seed: int) -> None:
-        if get_worker_info() is not None:  # the trainer's own go on from where they are
-            salts: dict[str, int] = {}
-            for find in finds:
-                salt = salts.setdefault(_twin_mark(find), len(salts))
-                generators.seeder(find.value)(derive(seed, salt) & 0xFFFFFFFF)
-        self._unused = [(find, generators.stream_mark(find.value)) for find in finds]
-
-
-def _twin_mark(find: Find) -> str:
-    """Return text that is equal for generators that are to give the same numbers.
-
-    Albumentations gives one seed to every step of a pipeline, and the steps then drift apart. If
-    they got the same numbers for each sample, all would be applied together or none. So there only
-    steps of one kind stay in step.
-    """
-    kinds = (k for k in type(find.holder).__mro__ if k.__module__.startswith("albumentations."))
-    return generators.stream_mark(find.value) + next(kinds, object).__name__
 
 
 def _path_without_numbers(find: Find) -> str:

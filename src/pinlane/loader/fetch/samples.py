@@ -18,7 +18,8 @@ from pinlane.cache.scope import serving
 from pinlane.loader.collate.errors import note, short
 from pinlane.loader.fetch import event_loop
 from pinlane.loader.fetch.fusion import fusion_scope
-from pinlane.loader.fetch.owned import OwnedSeeds, SharedGenerators
+from pinlane.loader.fetch.owned import OwnedSeeds
+from pinlane.loader.fetch.shared_generators import SharedGenerators
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.sampling.seeds import Seeds, current_seed, seed_globals, seed_of_batch
 from pinlane.loader.stateful import is_stateful
