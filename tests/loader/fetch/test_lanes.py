@@ -31,8 +31,11 @@ _barrier = None
 
 
 @pytest.fixture(autouse=True)
-def _new_barrier(monkeypatch):
+def _new_barrier_and_no_file_left_open(monkeypatch):
     monkeypatch.setitem(globals(), "_barrier", threading.Barrier(2))
+    yield
+    while TO_CLOSE:
+        TO_CLOSE.pop().close()
 
 
 def meet(index):
@@ -150,7 +153,10 @@ class FilledByAHelper(Base):
 @pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
 def test_a_large_array_that_changes_unexpectedly_is_refused_before_the_first_batch(zeros):
     check(FilledByAHelper(zeros(8)))
-    refused(FilledByAHelper(zeros(LARGE)), r"dataset\.(scratch|view), which has changed")
+    for shape in (LARGE, (COUNT, LARGE // 8)):
+        dataset = FilledByAHelper(zeros(shape))
+        dataset.view = dataset.scratch.reshape(-1)[-1:]
+        refused(dataset, r"dataset\.(scratch|view), which has changed")
 
 
 @pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
@@ -376,6 +382,67 @@ def test_what_has_one_position_is_refused_unless_it_is_locked_or_unused(folder):
     check(Unused((n for n in range(9)), None))
 
 
+def test_descriptors_and_mappings_that_are_opened_late_are_each_threads_own(folder):
+    class Seeks(Base):
+        descriptor = None
+
+        def __getitem__(self, index):
+            if self.descriptor is None:
+                self.descriptor = tracked(folder / "bytes").fileno()
+            os.lseek(self.descriptor, index, 0)
+            meet(index)
+            return os.read(self.descriptor, 1)[0]
+
+    dataset = Seeks()
+    check(dataset)
+    check(
+        OpensLate(lambda: mmap.mmap(tracked(folder / "bytes").fileno(), 0, prot=1), seek_and_read)
+    )
+    dataset[0]
+    refused(dataset, r"dataset\.descriptor, which is a descriptor")
+
+
+def test_a_lock_that_ends_before_the_read_does_not_count(folder):
+    class Split(Reads):
+        lock = threading.Lock()
+
+        def __getitem__(self, index):
+            with self.lock:
+                self.file.seek(index)
+            meet(index)
+            with self.lock:
+                return self.file.read(1)[0]
+
+    check(Split(tracked(folder / "bytes"), None))
+
+
+def test_each_of_many_readers_opens_its_file_for_each_thread(folder):
+    class Reader:
+        def __init__(self):
+            self.file, self.offsets = None, np.arange(1000)
+
+        def read(self, index):
+            if self.file is None:
+                self.file = tracked(folder / "bytes")
+            return seek_and_read(self.file, index)
+
+    check(Reads([Reader() for _ in range(50)], lambda readers, index: readers[0].read(index)))
+
+
+def test_each_task_opens_a_file_for_itself(folder):
+    class Opens(Base):
+        file = None
+
+        async def __getitem__(self, index):
+            if self.file is None:
+                self.file = open(folder / "bytes", "rb")  # noqa: SIM115
+            self.file.seek(index)
+            await asyncio.sleep(0)
+            return self.file.read(1)[0]
+
+    check(Opens())
+
+
 FILE = CURRENT = None
 FILES_BY_NAME = {}
 TO_CLOSE = []
@@ -433,8 +500,6 @@ def test_a_global_that_fetches_would_fight_over_is_refused(folder, read, path):
     try:
         refused(Reads(folder / "bytes", read), path)
     finally:
-        while TO_CLOSE:
-            TO_CLOSE.pop().close()
         FILE = None
         FILES_BY_NAME.clear()
         opened.cache_clear()

@@ -45,12 +45,12 @@ class _Run(click.Command):
         return super().parse_args(ctx, [*ours, "--", *pythons, *program] if program else ours)
 
 
-class _OrAuto(click.ParamType):
+class _OrAuto(click.ParamType):  # type: ignore[type-arg]
     """A number, or the word "auto"."""
 
     name = "integer or auto"
 
-    def __init__(self, number: click.ParamType) -> None:
+    def __init__(self, number: Any) -> None:
         self._number = number
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:

@@ -25,6 +25,8 @@ class Act(enum.Flag):
     EDIT = enum.auto()  # `x[key] = value` elsewhere, `x.pop()`, `x.clear()`
     ITEM = enum.auto()  # `x[key].y = value`, `x[key][:] = value`
     WRITE = enum.auto()  # `x[:] = value`, `x["name"] = value`, `x.y = value`, `f(out=x)`
+    PASS = enum.auto()  # marks a READ that gives all of it to a function: `f(x)`
+    SEEK = enum.auto()  # marks `os.lseek(x, ...)`
     WHILE_FILLING = enum.auto()  # marks any other act in the `if` of a FILL
 
 
@@ -56,6 +58,11 @@ class Source:
         self._index = set(self.parameters[1:2] if code.co_name == "__getitem__" else ()) - assigned
         is_method = "." in code.co_qualname.rpartition("<locals>.")[2]
         self._self = set(self.parameters[:is_method])
+        assignments = (node for node in self._nodes if isinstance(node, ast.Assign))
+        self.keeps_a_file = any(
+            _called(line.value) == "open" and not isinstance(line.targets[0], ast.Name)
+            for line in assignments
+        )
         self.asks_for_its_thread = not {"get_ident", "current_thread"}.isdisjoint(code.co_names)
 
     def is_local(self, name: str) -> bool:
@@ -74,7 +81,9 @@ class Source:
     def held_at(self, node: ast.AST) -> Iterator[ast.expr]:
         """Yield what was entered by `with`, or acquired, and is still held at this node."""
         for inner, outer, earlier in self._enclosing(node):
-            if isinstance(outer, ast.With | ast.AsyncWith) and inner in outer.body:
+            is_held = isinstance(outer, ast.With | ast.AsyncWith) and inner in outer.body
+            # A lock that ends with a `seek` does not protect the `read` that follows.
+            if is_held and _called(getattr(outer.body[-1], "value", None)) != "seek":
                 yield from (item.context_expr for item in outer.items)
             acquired: list[ast.expr] = []
             for call in (c for line in earlier for c in ast.walk(line) if isinstance(c, ast.Call)):
@@ -205,7 +214,11 @@ class Source:
         is_identity = isinstance(up, ast.Compare) and isinstance(up.ops[0], ast.Is | ast.IsNot)
         if _called(up) in ("max", "min") and isinstance(line := self.above(up), ast.Assign):
             is_identity = ast.unparse(line.targets[0]) in map(ast.unparse, up.args)
-        return Act.PEEK if is_identity or _called(up) == "len" else Act.READ
+        if is_identity or _called(up) == "len":
+            return Act.PEEK
+        if node not in (up.args if isinstance(up, ast.Call) else ()):
+            return Act.READ
+        return Act.READ | (Act.SEEK if _called(up) == "lseek" else Act.PASS)
 
 
 def _called(node: Any) -> str:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import mmap
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -90,9 +91,13 @@ class DatasetCopies:
         self.has_epochs = any(hasattr(type(value), "set_epoch") for value in plan.seen.values())
 
     def _plan_for(self, dataset: object) -> Plan:
-        plan = Plan(self._code, self._awaits)
-        plan.add(dataset, "dataset")
-        return plan
+        """Code that is read late may call a method of an object that was planned early."""
+        while True:
+            known = len(self._code.named), len(self._code.written)
+            plan = Plan(self._code, self._awaits)
+            plan.add(dataset, "dataset")
+            if known == (len(self._code.named), len(self._code.written)):
+                return plan
 
     def make(self, seed_for: Callable[[str], int]) -> DatasetCopy:
         return DatasetCopy(*self._source, seed_for)
@@ -107,6 +112,9 @@ class DatasetCopies:
         try:
             plan = self._plan_for(first.dataset)
         except CannotShareError:
+            return False
+        opened = (value for key, value in plan.seen.items() if key not in before.seen)
+        if any(type(value) is mmap.mmap and value.tell() for value in opened):
             return False
         self._first = first
         self._source = plan, first.dataset

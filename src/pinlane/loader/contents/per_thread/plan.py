@@ -10,6 +10,7 @@ import functools
 import inspect
 import io
 import mmap
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -28,8 +29,9 @@ from pinlane.loader.contents.walk import attributes
 _MOST_OBJECTS = 200_000
 _MOST_WRITTEN_BYTES = 256 << 20
 _FEW_ITEMS = 16
+_MANY_RECORDS = 2000
 _OPEN_LATE = "Open it on first use in __getitem__ and keep it on self, or use it only under a lock."
-_KEEP_ON_SELF = "Keep it in an attribute of the dataset, or use it only under a lock."
+_KEEP_ON_SELF = "Give it an attribute of its own on self, or use it only under a lock."
 _WRITES = Act.WRITE | Act.ITEM | Act.EDIT | Act.REMEMBER | Act.OWN_ITEM | Act.COUNT
 
 
@@ -100,9 +102,9 @@ class Plan:
                 raise CannotShareError(path, _with_position(value), self._remedy())
         elif kind is rules.SplitCache:
             self._visit(value.maps[0], path, Act.NONE)
-            recipe = functools.partial(_split_cache, *value.maps)
+            recipe = functools.partial(recipes.split_cache, *value.maps)
         elif generators.is_generator(value):
-            recipe = functools.partial(_deep_copy, standard_copy.deepcopy(value))
+            recipe = functools.partial(recipes.deep_copy, standard_copy.deepcopy(value))
         elif issubclass(kind, np.ndarray) and value.dtype == object:
             recipe = self._object_array(value, path)
         elif issubclass(kind, buffers.KINDS):
@@ -115,7 +117,7 @@ class Plan:
             recipe = self._callable(value, path)
         elif kinds.is_loaded_image(value):
             if acts & _WRITES:
-                recipe = functools.partial(_deep_copy, value)
+                recipe = functools.partial(recipes.deep_copy, value)
         elif kinds.builtin_base(kind) in (*recipes.REBUILT, tuple, frozenset):
             recipe = self._object(value, path, acts)
         elif not issubclass(kind, tuple):  # such as torch.Size
@@ -128,7 +130,7 @@ class Plan:
 
     def _buffer(self, value: Any, path: str, acts: Act) -> None:
         if (buffer := buffers.Buffer.of(value, path)) is not None:
-            buffer.is_table = rules.is_table(value, self._lengths)
+            buffer.is_table = rules.is_table(value, self._lengths) and Act.PASS not in acts
             buffer.is_written = bool(acts & _WRITES)
             self._buffers[id(value)] = buffer
 
@@ -154,7 +156,7 @@ class Plan:
         self.has_files = True
         with contextlib.suppress(OSError):
             if not self._is_shared and type(file) is io.BytesIO:
-                return functools.partial(_bytes_file, file.getvalue(), file.tell())
+                return functools.partial(recipes.bytes_file, file.getvalue(), file.tell())
             if not self._is_shared and open_files.can_reopen(file):
                 if file.writable():
                     file.flush()
@@ -258,7 +260,7 @@ class Plan:
             if field is None and uses.all & rules.REBINDS:
                 forwarded.append(name)
             elif name in held:
-                fields[name] = field or functools.partial(_same, held[name])
+                fields[name] = field or functools.partial(recipes.same, held[name])
             if field is not None and Act.FILL in uses.all:
                 self.fills.append((value, name))
         return recipes.of_object(value, fields, forwarded)
@@ -270,9 +272,16 @@ class Plan:
 
     def _field(self, value: Any, path: str, uses: Uses, read: Callable[[], Any]) -> Recipe | None:
         """Return what makes the value of an attribute or variable, or None if it is shared."""
-        verdict = (
-            rules.verdict(uses, value, self._lengths, self._awaits) if uses.all else Verdict.COPY
-        )
+        if Act.SEEK in uses.free and value is not None:
+            raise CannotShareError(path, "is a descriptor with one position", self._remedy())
+        if self._awaits and type(value) is threading.local and Act.WRITE in uses.free:
+            raise CannotShareError(path, "is the same for all tasks", "Use a plain attribute.")
+        # Tasks do not wait for a first sample, so they share what is made on first use, such as a
+        # session. Not if that may be a file.
+        shares_fills = self._awaits and not self._code.keeps_a_file
+        verdict = Verdict.COPY
+        if uses.all:
+            verdict = rules.verdict(uses, value, self._lengths, shares_fills)
         if verdict is Verdict.SHARE:
             return None
         if verdict is Verdict.WATCH or self._is_shared:
@@ -317,7 +326,8 @@ class Plan:
 
     def _is_large_data(self, container: Any) -> bool:
         """A record that belongs to one sample may fill itself in. Any other must not change."""
-        allowed = Act.FILL | Act.COUNT if rules.is_table(container, self._lengths) else Act.NONE
+        is_by_sample = rules.is_table(container, self._lengths) and len(container) > _MANY_RECORDS
+        allowed = Act.FILL | Act.COUNT if is_by_sample else Act.NONE
 
         def is_passive(record: object) -> bool:
             uses = self._code.of_object(record).values()
@@ -344,24 +354,6 @@ def _class_has_number(kind: type, name: str) -> bool:
 
 def _attribute(value: object, name: str) -> Any:
     return attributes(value).get(name)
-
-
-def _split_cache(own: dict[Any, Any], shared: dict[Any, Any], copy: Copier) -> Any:
-    return rules.SplitCache(copy(own), shared)
-
-
-def _same(value: Any, copy: Copier) -> Any:
-    return value
-
-
-def _deep_copy(value: Any, copy: Copier) -> Any:
-    return standard_copy.deepcopy(value)
-
-
-def _bytes_file(data: bytes, position: int, copy: Copier) -> io.BytesIO:
-    file = io.BytesIO(data)  # it shares the bytes until it is written to
-    file.seek(position)
-    return file
 
 
 def _reopen(file: Any, position: int, path: str, copy: Copier) -> Any:

@@ -4,6 +4,7 @@ A recipe holds what the original held when the recipe was made.
 """
 
 import collections
+import copy as standard_copy
 import functools
 import io
 import pickle
@@ -12,7 +13,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from pinlane.loader.contents.per_thread import kinds
+from pinlane.loader.contents.per_thread import kinds, rules
 
 MOST_PICKLED_BYTES = 64 << 20
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
@@ -182,3 +183,24 @@ def of_pickle(value: object) -> Recipe:
     pickle.dump(value, file := Limited(), pickle.HIGHEST_PROTOCOL)
     data = file.getvalue()
     return lambda copy: pickle.loads(data)
+
+
+# With `functools.partial`, these are recipes too.
+
+
+def split_cache(own: dict[Any, Any], shared: dict[Any, Any], copy: Copier) -> Any:
+    return rules.SplitCache(copy(own), shared)
+
+
+def same(value: Any, copy: Copier) -> Any:
+    return value
+
+
+def deep_copy(value: Any, copy: Copier) -> Any:
+    return standard_copy.deepcopy(value)
+
+
+def bytes_file(data: bytes, position: int, copy: Copier) -> io.BytesIO:
+    file = io.BytesIO(data)  # it shares the bytes until it is written to
+    file.seek(position)
+    return file

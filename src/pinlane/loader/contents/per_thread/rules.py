@@ -32,8 +32,8 @@ class Verdict(enum.Enum):
     CACHE = "a `SplitCache` in front of the same dict"
 
 
-def verdict(uses: Uses, value: Any, lengths: Collection[int], awaits: bool) -> Verdict:
-    """`lengths` are those of the datasets. `awaits` says that fetches are tasks, not threads."""
+def verdict(uses: Uses, value: Any, lengths: Collection[int], shares_fills: bool) -> Verdict:
+    """`lengths` are the datasets'. With `shares_fills`, what is made on first use is shared."""
     free = uses.free & ~Act.WHILE_FILLING
     locked = uses.locked & ~Act.WHILE_FILLING
     both = free | locked
@@ -47,7 +47,7 @@ def verdict(uses: Uses, value: Any, lengths: Collection[int], awaits: bool) -> V
         return Verdict.SHARE
     if is_number and Act.COUNT in locked and not free & CHANGES and Act.STORE not in locked:
         return Verdict.SHARE
-    if awaits and both & CHANGES == Act.FILL:  # there is no first sample to wait for
+    if shares_fills and both & CHANGES == Act.FILL:
         return Verdict.WATCH
     if issubclass(type(value), dict):
         fills = Act.REMEMBER | Act.OWN_ITEM

@@ -71,6 +71,8 @@ class Code:
         """Attributes that are used on something other than `self`."""
         self.written: set[str] = set()
         """Those of them whose contents are written."""
+        self.keeps_a_file = False
+        """Whether some line is like `self.file = open(path)`."""
         self.variables: dict[tuple[int, str], tuple[Variable, Uses]] = {}
         self._seen: set[object] = set()
         self._classes: dict[object, dict[str, Uses]] = {}
@@ -173,6 +175,7 @@ class _Reading:
         if kinds.is_library(function) or (source := source_of(function.__code__)) is None:
             return
         this = source.parameters[0] if is_method and source.parameters else None
+        self._code.keeps_a_file |= source.keeps_a_file
         self._code.named |= source.attributes_not_of(this)
         for node in source.names:
             if node.id == this:
