@@ -4,7 +4,7 @@ import itertools
 import threading
 from typing import NamedTuple
 
-from pinlane.loader.contents.per_thread.copies import DatasetCopies, DatasetCopy
+from pinlane.loader.contents.per_thread.copies import DatasetCopies, ThreadCopy
 from pinlane.loader.fetch import threads
 from pinlane.loader.fetch.samples import Fetched, SampleReader
 from pinlane.loader.sampling.seeds import Seeds, derive
@@ -14,7 +14,7 @@ class Lane(NamedTuple):
     """What one fetch needs."""
 
     reader: SampleReader
-    copy: DatasetCopy
+    copy: ThreadCopy
 
     def finish(self, fetched: Fetched, calls: int) -> Fetched:
         """Make what was fetched for a batch of this many calls safe from the lane's next fetch.

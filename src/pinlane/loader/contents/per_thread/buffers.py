@@ -83,7 +83,7 @@ def _places(count: int) -> Any:
 
 
 @dataclass
-class Block:
+class Span:
     """Arrays that overlap. They are copied as one piece, so that the copies overlap alike."""
 
     buffers: list[Buffer]
@@ -107,15 +107,15 @@ class Block:
             yield buffer.value, _view_like(buffer.value, memory, buffer.start - self.start)
 
 
-def blocks(buffers: list[Buffer]) -> list[Block]:
+def spans(buffers: list[Buffer]) -> list[Span]:
     """Group arrays by the memory that they span."""
-    found: list[Block] = []
+    found: list[Span] = []
     for buffer in sorted(buffers, key=lambda buffer: buffer.start):
         if found and buffer.start < found[-1].end:
             found[-1].buffers.append(buffer)
             found[-1].end = max(found[-1].end, buffer.end)
         else:
-            found.append(Block([buffer], buffer.start, buffer.end))
+            found.append(Span([buffer], buffer.start, buffer.end))
     return found
 
 

@@ -25,7 +25,7 @@ _ARCHIVES = (
 _NEWEST = 64  # items of a growing container that one check looks at
 
 
-class DatasetCopy:
+class ThreadCopy:
     """One thread's dataset. Files that it has opened for reading are closed when it is dropped."""
 
     def __init__(self, plan: Plan, original: object, seed_for: Callable[[str], int]) -> None:
@@ -75,7 +75,7 @@ class DatasetCopies:
         self._code = Code()
         self._source = self._plan_for(dataset), dataset
         self._shared = Plan(self._code, awaits, is_shared=True)
-        self._first: DatasetCopy | None = None
+        self._first: ThreadCopy | None = None
         self._error: CannotShareError | None = None
         plan = self._source[0]
         done: set[object] = set()
@@ -99,10 +99,10 @@ class DatasetCopies:
             if known == (len(self._code.named), len(self._code.written)):
                 return plan
 
-    def make(self, seed_for: Callable[[str], int]) -> DatasetCopy:
-        return DatasetCopy(*self._source, seed_for)
+    def make(self, seed_for: Callable[[str], int]) -> ThreadCopy:
+        return ThreadCopy(*self._source, seed_for)
 
-    def go_on_from(self, first: DatasetCopy) -> bool:
+    def go_on_from(self, first: ThreadCopy) -> bool:
         """Make later copies from one that has fetched a sample, so that they share what it loaded.
 
         Returns whether that can be done; it must then be used no more. Otherwise it has opened

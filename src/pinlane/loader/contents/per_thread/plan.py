@@ -75,8 +75,8 @@ class Plan:
             self._visit(value, path, Act.NONE)
         except RecursionError:
             raise CannotShareError(path, "is nested too deeply to be copied", "") from None
-        for block in buffers.blocks(list(self._buffers.values())):
-            self._plan_block(block)
+        for span in buffers.spans(list(self._buffers.values())):
+            self._plan_span(span)
         self._buffers.clear()
 
     def _visit(self, value: Any, path: str, acts: Act) -> None:
@@ -134,21 +134,21 @@ class Plan:
             buffer.is_written = bool(acts & _WRITES)
             self._buffers[id(value)] = buffer
 
-    def _plan_block(self, block: buffers.Block) -> None:
-        if self._is_shared or not block.is_copied():
-            watched = (buffer for buffer in block.buffers if not buffer.is_table)
+    def _plan_span(self, span: buffers.Span) -> None:
+        if self._is_shared or not span.is_copied():
+            watched = (buffer for buffer in span.buffers if not buffer.is_table)
             self.probes += [(buffer.path, buffer.probe()) for buffer in watched]
             return
-        if block.end - block.start > _MOST_WRITTEN_BYTES:
+        if span.end - span.start > _MOST_WRITTEN_BYTES:
             reason = "they write to, and which is too large to copy for each"
-            raise CannotShareError(block.buffers[0].path, reason, "Write to a new array instead.")
-        data = block.snapshot()
+            raise CannotShareError(span.buffers[0].path, reason, "Write to a new array instead.")
+        data = span.snapshot()
 
         def make(value: Any, copy: Copier) -> Any:
-            copy.made |= {id(original): twin for original, twin in block.views_of(data)}
+            copy.made |= {id(original): twin for original, twin in span.views_of(data)}
             return copy.made[id(value)]
 
-        self.recipes |= {id(b.value): functools.partial(make, b.value) for b in block.buffers}
+        self.recipes |= {id(b.value): functools.partial(make, b.value) for b in span.buffers}
 
     def _file(self, file: Any, path: str) -> Recipe | None:
         if file.closed or not file.readable():  # workers share a log too
