@@ -6,6 +6,7 @@ import torch
 import pinlane
 from tests.integrations.launch import flat
 from tests.integrations.programs.common import SAMPLES, ids
+from tests.loader.resume.every_step import check_exact, of_dataset
 from tests.loader.resume.test_resuming import WORKERS, stored
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("host")]
@@ -116,6 +117,16 @@ def test_streaming_table_goes_back_to_the_saved_epoch(options):
     with pinlane.DataLoader(stream(), 6, pin_memory=True, **options) as loader:
         loader.load_state_dict(state)
         assert [ids(batch["id"]) for batch in loader] == rest
+
+
+@pytest.mark.parametrize("options", WORKERS)
+def test_shuffled_streaming_table_loses_nothing_from_its_buffer(options):
+    def make():
+        shuffled = stream().shuffle(seed=0, buffer_size=10, max_buffer_input_shards=1)
+        return pinlane.DataLoader(shuffled, 7, snapshot_every_n_steps=1, **options)
+
+    whole = check_exact(make, of_dataset, every=2 if options else 1)
+    assert sorted(flat(batch["id"] for _, batch in whole)) == sorted([*range(SAMPLES)] * 3)
 
 
 class Chained(torch.utils.data.IterableDataset):

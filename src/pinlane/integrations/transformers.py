@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 from pinlane.integrations._arguments import extra_arguments
 from pinlane.integrations._swap import _DispatchedLoader, continue_epochs, swap_loader
 from pinlane.loader.dataloader import DataLoader, extra_options
+from pinlane.loader.engine import engine_of
 from pinlane.loader.options import EXTRA_NAMES
 from pinlane.loader.resume.tracker import Moment, states_of
 from pinlane.system.warn import warn
@@ -117,6 +118,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self._pinlane_checkpoint is None or not _keeps_state(loader):
             return False
         file, base = self._loader_state_file(self._pinlane_checkpoint), loader.base_dataloader
+        engine_of(base, extra_options).tracker.is_lenient = True
         try:
             base.load_state_dict(torch.load(file, weights_only=True))
             saved = base.state_dict()["yielded"]

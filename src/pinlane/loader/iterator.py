@@ -71,7 +71,7 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         if result is None:
             # Not sooner: a signal handler that ran while the workers were ending would save the
             # next epoch's start beside this epoch's number.
-            progress.finished = True
+            progress.end()
             raise StopIteration
         progress.previous = progress.delivered
         # Python runs signal handlers only at calls and loops. With none after this line, a handler

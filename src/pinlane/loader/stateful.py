@@ -4,6 +4,12 @@ import inspect
 from functools import lru_cache
 from typing import Any
 
+from pinlane.errors import PinlaneError
+
+
+class ReplayError(PinlaneError, ValueError):
+    """A sampler or a stream did not repeat what it had given before the state was saved."""
+
 
 def is_stateful(obj: object) -> bool:
     """Whether it saves its position by torchdata's convention."""

@@ -90,7 +90,6 @@ CASES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The iterable dataset has no state_dict")
 @pytest.mark.parametrize("name", CASES)
 def test_state_from_inside_next_resumes_after_the_last_batch_received(name):
     seed_all(0)

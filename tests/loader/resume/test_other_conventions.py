@@ -73,5 +73,4 @@ def test_weights_of_a_dataset_that_is_a_module_are_not_its_position():
     torch.nn.Module.__init__(loader.dataset)
     next(iter(loader))
     loader.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="fetches and drops"):
-        assert list(loader) == [1, 2]
+    assert list(loader) == [1, 2]

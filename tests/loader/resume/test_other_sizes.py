@@ -84,7 +84,7 @@ def test_seed_that_auto_drew_travels_in_the_state():
     def make():
         return DataLoader(Table(7, noisy), 2, True, num_workers="auto")
 
-    check_change(make, {}, {}, epochs=2)
+    check_change(make, {}, {})
 
 
 @pytest.mark.filterwarnings("ignore:The DataLoader left index")

@@ -63,19 +63,9 @@ def test_track_rng_resumes_bit_for_bit_from_every_step(kind, options):
     check_every_step(lambda: DataLoader(kind(7, noisy), 2, shuffle, track_rng=True, **options))
 
 
-@pytest.mark.filterwarnings("ignore:The iterable dataset has no state_dict")
 @pytest.mark.parametrize("options", WORKERS[1:])
 def test_iterable_without_a_state_is_fetched_again(options):
     check_every_step(lambda: DataLoader(Stream(6, noisy), 2, **options), next_epoch=False)
-
-
-def test_fetching_again_warns():
-    loader = DataLoader(Stream(6, int), 2)
-    next(iter(loader))
-    loader.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="fetches and drops 1 batches") as caught:
-        assert [batch.tolist() for batch in loader] == [[2, 3], [4, 5]]
-    assert caught[0].filename == __file__
 
 
 class Shuffled:

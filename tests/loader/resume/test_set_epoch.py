@@ -13,6 +13,7 @@ from torch.utils.data import (
 )
 
 from pinlane import DataLoader
+from tests.support import assert_same
 
 pytestmark = pytest.mark.usefixtures("host")
 
@@ -66,7 +67,7 @@ def test_resumed_loader_tells_them_the_saved_epoch():
 
 
 @pytest.mark.parametrize("on_sampler", [False, True])
-def test_later_epoch_than_the_loaded_states_warns(on_sampler):
+def test_later_epoch_than_the_loaded_states_begins_whole(on_sampler):
     def at_epoch(epoch, state):
         loader = DataLoader(range(4), 2, sampler=DistributedSampler(range(4), 1, 0))
         loader.load_state_dict(state)
@@ -75,10 +76,12 @@ def test_later_epoch_than_the_loaded_states_warns(on_sampler):
 
     first = at_epoch(3, {})
     batches = iter(first)
-    next(batches), next(batches)  # all of them, but the loader has not seen the epoch end
-    with pytest.warns(UserWarning, match=r"set_epoch\(4\).* inside epoch 3, after 2 batches"):
-        assert list(at_epoch(4, first.state_dict())) == []
+    next(batches)
+    with pytest.warns(UserWarning, match=r"set_epoch\(4\).* inside epoch 3, after 1 batches"):
+        assert len(list(at_epoch(4, first.state_dict()))) == 2
+    next(batches)  # all of them, but the loader has not seen the epoch end
     with warnings.catch_warnings(action="error"):
+        assert_same(list(at_epoch(4, first.state_dict())), list(at_epoch(4, {})))
         assert list(at_epoch(3, first.state_dict())) == []
         assert list(batches) == []
         assert len(list(at_epoch(4, first.state_dict()))) == 2

@@ -170,6 +170,18 @@ def test_array_in_a_datasets_state_is_covered(array):
         loader.load_state_dict(edited(state, path, lambda array: array + 1))
 
 
+@pytest.mark.parametrize("key", ["ahead", "streams", "sealed"])
+@pytest.mark.parametrize("version", [1, 3])
+def test_state_that_is_small_only_because_it_shares_its_parts_is_refused(key, version):
+    shared, itself = [[]], []
+    for _ in range(40):
+        shared = [shared, {"again": shared}]
+    itself.append(itself)
+    for bomb in (shared, itself, ["x" * 2**20] * 10**4, torch.zeros(1).expand(2**40)):
+        with pytest.raises(ValueError, match=f"damaged or was edited, in '{key}'"):
+            sample_loader().load_state_dict(stored_sample(version)["state"] | {key: bomb})
+
+
 def test_foreign_and_newer_states_are_refused():
     loader = DataLoader(range(8))
     for state, message in [
@@ -191,7 +203,7 @@ def stored_sample(version):
     return torch.load(SAMPLES / f"state-v{version}.pt", weights_only=True)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_state_resumes_and_can_be_saved_again(version):
     sample, loader = stored_sample(version), sample_loader()
     assert sample["state"]["version"] == version

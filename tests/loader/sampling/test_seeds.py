@@ -203,7 +203,6 @@ def test_epochs_count_on_from_the_one_that_was_set_on_the_loader_or_the_sampler(
 
 @pytest.mark.parametrize("kind", [Stream, ResumableStream])
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.filterwarnings("ignore:The iterable dataset has no state_dict")
 def test_each_workers_stream_repeats_with_new_or_persistent_workers_and_after_a_resume(
     kind, workers
 ):

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from pinlane import DataLoader
 from pinlane.loader import engine
 from pinlane.loader.executors.base import Executor, Suspect
-from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.scheduling.window import WINDOW_BYTES, AdaptiveWindow
 
 LENGTH, BAD = 23, 7

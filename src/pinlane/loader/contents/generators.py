@@ -67,13 +67,13 @@ class OwnedGenerators:
 
     def capture(self) -> dict[str, Any]:
         """Return each generator's state under its path, as data that JSON can hold."""
-        return {find.path: _plain(get_state(find.value)) for find in self.finds}
+        return {find.path: as_plain(get_state(find.value)) for find in self.finds}
 
     def restore(self, states: Mapping[str, Any]) -> list[str]:
         """Undo `capture`, here or in a copy. Returns the saved paths that have no generator."""
         found = {find.path: find.value for find in self.finds}
         for path in found.keys() & states.keys():
-            set_state(found[path], _original(states[path]))
+            set_state(found[path], from_plain(states[path]))
         return [path for path in states if path not in found]
 
 
@@ -116,7 +116,7 @@ def set_state(generator: Any, state: Any) -> None:
 def stream_mark(generator: Any) -> str:
     """Return text that is equal for two generators if they will give the same numbers."""
     state = get_state(generator)
-    return repr(_plain(state.get("bits", state) if isinstance(state, dict) else state))
+    return repr(as_plain(state.get("bits", state) if isinstance(state, dict) else state))
 
 
 def twin_mark(find: Find) -> str:
@@ -191,40 +191,40 @@ def _sequence_of(bits: Any) -> np.random.SeedSequence | None:
     return sequence if isinstance(sequence, np.random.SeedSequence) else None
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """Tuples, arrays and tensors become dicts with one key, which names their type."""
     if isinstance(value, torch.Tensor):
-        return {"tensor": _plain(value.numpy())}
+        return {"tensor": as_plain(value.numpy())}
     if isinstance(value, np.ndarray):
         return {"array": [value.dtype.str, base64.b64encode(value.tobytes()).decode()]}
     if isinstance(value, tuple) and len(value) == 625:  # Python's Mersenne Twister
         return {"words": base64.b64encode(struct.pack("<625I", *value)).decode()}
     if isinstance(value, tuple):
-        return {"tuple": _plain(list(value))}
+        return {"tuple": as_plain(list(value))}
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: as_plain(item) for key, item in value.items()}
     if isinstance(value, list | range):
-        return [_plain(item) for item in value]
+        return [as_plain(item) for item in value]
     if isinstance(value, int | np.integer):  # not every reader of JSON keeps 128 bits
         return int(value) if abs(int(value)) < 2**53 else {"integer": str(value)}
     return value
 
 
-def _original(value: Any) -> Any:
-    """Undo `_plain`."""
+def from_plain(value: Any) -> Any:
+    """Undo `as_plain`."""
     match value:
         case {"tensor": array}:
-            return torch.from_numpy(_original(array))
+            return torch.from_numpy(from_plain(array))
         case {"array": [dtype, text]}:
             return np.frombuffer(base64.b64decode(text), dtype).copy()
         case {"words": text}:
             return struct.unpack("<625I", base64.b64decode(text))
         case {"tuple": parts}:
-            return tuple(_original(parts))
+            return tuple(from_plain(parts))
         case {"integer": text}:
             return int(text)
         case dict():
-            return {key: _original(item) for key, item in value.items()}
+            return {key: from_plain(item) for key, item in value.items()}
         case list():
-            return [_original(item) for item in value]
+            return [from_plain(item) for item in value]
     return value

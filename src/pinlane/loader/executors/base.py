@@ -12,8 +12,9 @@ import torch
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.fetch.samples import check_awaitable
 from pinlane.loader.options import Options
+from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.resume.epoch import Epochs, WorkerEpoch
-from pinlane.loader.resume.position import Progress, WorkerPosition
+from pinlane.loader.resume.position import Progress
 from pinlane.loader.sampling.order import IndexBatch
 from pinlane.loader.stats import Recorder, Timing
 from pinlane.system import cores

@@ -12,8 +12,9 @@ from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.delivery.unpacking import Layout
 from pinlane.loader.executors.base import Executor, Suspect, Task
 from pinlane.loader.options import Options
+from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.resume.epoch import Epochs, WorkerEpoch
-from pinlane.loader.resume.position import Progress, WorkerPosition
+from pinlane.loader.resume.position import Progress
 from pinlane.loader.resume.worker_log import WorkerLog
 from pinlane.loader.stats import Recorder, Timing
 from pinlane.loader.worker.maker import WorkerJob, WorkerStart

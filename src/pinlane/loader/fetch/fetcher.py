@@ -43,6 +43,8 @@ class Fetcher:
         self.by_default = options.collate_fn is default_collate
         self.stream = SampleStream(options.dataset)
         self.reader = SampleReader(options, self.stream if options.iterable else options.dataset)
+        self.around: Callable[[Callable[[], Any]], Any] | None = None
+        """After a resume, it is given each call of `batch`, and may make it twice."""
         self._recheck_in = 0
         self._of_collation = OwnedSeeds.of_collation(options.collate_fn)
 
@@ -52,6 +54,12 @@ class Fetcher:
 
     def batch(self, indices: Any, seeds: Seeds) -> Any:
         """The batch, or END. An exception leaves with a note of where it arose."""
+        if (around := self.around) is not None:
+            try:
+                self.around = None
+                return around(lambda: self.batch(indices, seeds))
+            finally:
+                self.around = around
         if not self.options.iterable:
             return self.fetch_and_collate(indices if self.options.batched else (indices,), seeds)
         if self.stream.ended:
@@ -126,7 +134,7 @@ class Fetcher:
         self.stream.count += len(fetched.samples)
         self.stream.ended = len(fetched.samples) < len(places)
         if self.stream.after_read is not None:
-            self.stream.after_read()
+            self.stream.after_read(self.stream.ended)
         return (
             None
             if not fetched.samples or (self.options.drop_last and self.stream.ended)

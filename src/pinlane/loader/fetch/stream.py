@@ -11,20 +11,32 @@ class SampleStream:
     """An iterable dataset that is read like a map-style one. Any index gives the next item."""
 
     def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
         self.items: Any = None
         """The dataset's iterator."""
         self.seeds = Seeds()
         self.count = 0
         """How many items have been put in batches."""
+        self.taken = 0
+        """How many items have been asked for, with the one that is being read."""
         self.ended = False
         self.may_be_spent = False
-        self.after_read: Callable[[], None] | None = None
-        """Called after the items of each batch have been read."""
-        self._dataset = dataset
+        """Whether its state from the end of the last epoch may mean "nothing left", once."""
+        self.watcher: Callable[[SampleStream], Any] = SampleStream.next_item
+        """Reads the item with the number `watch_at`, and may set that again."""
+        self.watch_at = 0
+        self.after_read: Callable[[bool], None] | None = None
+        """Called with `ended` after the items of each batch have been read."""
 
     def __getitem__(self, index: int) -> Any:
+        self.taken += 1
+        if self.taken == self.watch_at:
+            return self.watcher(self)
+        return next(self.items)
+
+    def next_item(self) -> Any:
+        """What a watcher reads its item with. The first item of a pass always has a watcher."""
         if self.may_be_spent:
-            # Its state from the end of the last epoch may mean "nothing left", once.
             self.may_be_spent = False
             with contextlib.suppress(StopIteration):
                 return next(self.items)

@@ -4,12 +4,60 @@ import array
 import contextlib
 import json
 import zlib
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+_NUMBERS = frozenset({int, float, bool, type(None)})
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+_MOST_DEPTH = 100
+_MOST_REPEATED = 1_000_000
+
+
+def refuse_bombs(state: Mapping[str, Any]) -> None:
+    """Raise ValueError if a state that is small in memory would be huge once written out.
+
+    Pickle keeps a list that is in many places only once, and a tensor may repeat one value.
+    """
+    sizes: dict[int, int] = {}
+    distinct = 0
+
+    def size(value: Any, depth: int) -> int:
+        nonlocal distinct
+        if id(value) in sizes:
+            return sizes[id(value)]
+        if depth > _MOST_DEPTH:  # also where it holds itself
+            raise RecursionError
+        own = whole = 1
+        if isinstance(value, str | bytes):
+            own = whole = 1 + len(value) // 256
+        elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            own, whole = 1 + value.untyped_storage().nbytes() // 256, 1 + value.nbytes // 256
+        elif isinstance(value, np.ndarray):
+            whole = 1 + value.nbytes // 256
+            own = 1 if 0 in value.strides else whole
+        elif isinstance(value, dict | list | tuple | set | frozenset | deque):
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            own = 1 + len(parts)
+            whole = own + sum(size(p, depth + 1) for p in parts if type(p) not in _NUMBERS)
+        distinct += own
+        sizes[id(value)] = whole
+        return whole
+
+    for name, value in state.items():
+        try:
+            is_bomb = size(value, 0) > 8 * distinct + _MOST_REPEATED
+        except RecursionError:
+            is_bomb = True
+        if is_bomb:
+            raise ValueError(
+                f"This loader state is damaged or was edited, in {name!r}: it is nested more than "
+                f"{_MOST_DEPTH} deep, or repeats more than {_MOST_REPEATED:,} shared items. Use "
+                "another checkpoint, or start the epoch afresh without the state."
+            )
 
 
 def of_data(value: Any) -> int:

@@ -1,6 +1,7 @@
 """Starting an epoch with torch's sequence of draws, or replaying the start of a saved one."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,19 +12,18 @@ from torch.utils.data import IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
 from pinlane.loader.options import Options
-from pinlane.loader.resume import hugging_face, randomness, repeats
-from pinlane.loader.resume.position import (
-    DatasetState,
-    Delivered,
-    EpochStart,
-    Progress,
-    WorkerPosition,
-)
-from pinlane.loader.resume.randomness import RngState
+from pinlane.loader.replay import hugging_face, randomness
+from pinlane.loader.replay.holdings import Holdings
+from pinlane.loader.replay.randomness import RngState
+from pinlane.loader.replay.worker_position import WorkerPosition, all_carried_over
+from pinlane.loader.resume import repeats
+from pinlane.loader.resume.position import Delivered, EpochStart, Progress
+from pinlane.loader.resume.sampler_contents import SamplerContents
 from pinlane.loader.sampling import frameworks
 from pinlane.loader.sampling.order import Order, SamplerPosition
-from pinlane.loader.sampling.parts import set_epoch
+from pinlane.loader.sampling.parts import epoch_of, set_dataset_epoch, set_sampler_epoch
 from pinlane.loader.sampling.seeds import derive, with_old_rules
+from pinlane.loader.stateful import ReplayError
 from pinlane.system.warn import warn
 
 
@@ -63,6 +63,9 @@ class Epochs:
 
     def __init__(self, options: Options) -> None:
         self.order = Order(options)
+        self.sampler = SamplerContents(options)
+        self.holdings = Holdings(options.fetch.dataset)
+        """Of the trainer's own copy of the dataset."""
         self.base_seed: int | None = None
         self.datapipe_seed: int | None = None
         self._dataset = options.fetch.dataset
@@ -70,6 +73,7 @@ class Epochs:
         self._workers = options.num_workers
         self._iterable = options.fetch.iterable
         self._group: Any = None
+        self._peeks = True
         self._options = options
 
     @contextlib.contextmanager
@@ -81,18 +85,36 @@ class Epochs:
         The body runs with the generators as they were at the saved epoch's first pull.
         """
         progress = saved or self.upcoming(last, asked)
+        self.order.after_load = lambda: None
         if saved is not None:
             self._warn_of_refetching(saved)
-            self._warn_of_later_epoch(saved, last, asked)
         if isinstance(progress.start.seed, int):
             number = frameworks.epoch_to_begin(self._dataset, is_first=last.start.epoch < 0)
             if number is not None and saved is None and asked is None:
                 progress.start = replace(progress.start, epoch=number)
         self._number(progress, asked)
+        if saved is not None:
+            self._restore_dataset(saved, asked)
+        with self._begin(progress, saved):
+            yield progress
+
+    def pass_over(self, saved: Progress) -> None:
+        """Leave the sampler and the generators as the saved epoch had left them."""
+        assert saved.loaded is not None
+        # Without workers, a loop that counts its batches never takes the sampler to its end.
+        self._peeks = saved.start.with_workers or not saved.loaded.was_dropped
+        self._peeks |= saved.delivered.sampler.state is not None
+        self._number(saved, None)
+        # No sample depends on it, so the order need not repeat.
+        with contextlib.suppress(ReplayError), self._begin(saved, saved):
+            pass
+
+    @contextlib.contextmanager
+    def _begin(self, progress: Progress, saved: Progress | None) -> Iterator[None]:
         start = progress.start
         if isinstance(start.seed, int):
             self._begin_seeded(progress)
-            yield progress
+            yield
             return
         if saved is None:
             progress.begun = True
@@ -101,7 +123,7 @@ class Epochs:
             self._start_order(start, None)
             if start.seed == "auto":
                 self.order.peek()
-            yield progress
+            yield
             return
         ambient = randomness.capture()
         afterwards: RngState | None = ambient
@@ -110,7 +132,7 @@ class Epochs:
             if afterwards is ambient:
                 rewind = repeats.watch(start.epoch_starts, randomness.capture())
                 saved.start = replace(saved.start, rewind=rewind)
-            yield saved
+            yield
         finally:
             if afterwards is not None:
                 randomness.restore(afterwards, but=saved.dataset_generators)
@@ -126,16 +148,61 @@ class Epochs:
         start = progress.start
         if not progress.begun and asked is not None:
             start = replace(start, epoch=asked, epoch_was_set=True)
-        elif progress.loaded and start.epoch_was_set:
-            set_epoch(self._options, start.epoch)
-        self.order.set_epochs(start.sampler_epochs)
+        elif progress.loaded and start.epoch_was_set and asked != start.epoch:
+            if not self.order.epochs():  # the others are set below, and only if they differ
+                set_sampler_epoch(self._options, start.epoch)
+            elif not progress.begun:
+                self.order.set_epochs([max(start.epoch, now) for now in self.order.epochs()])
+        if progress.begun:
+            self.order.set_epochs(start.sampler_epochs)
+        else:  # a later `set_epoch` wins
+            self.order.set_epochs(list(map(max, start.sampler_epochs, self.order.epochs())))
+        if progress.loaded:
+            start = self._restore_sampler(progress, start, asked)
         if epochs := self.order.epochs():
             if not (progress.begun or start.epoch_was_set) and epochs[0] != start.sampler_epoch:
                 start = replace(start, epoch=epochs[0])
             start = replace(start, sampler_epochs=tuple(epochs), sampler_epoch=epochs[0])
         progress.start = start
-        if progress.loaded:
-            hugging_face.go_to_saved_epoch(self._dataset, progress.delivered.workers)
+
+    def _restore_sampler(self, saved: Progress, start: EpochStart, asked: int | None) -> EpochStart:
+        """A state from between epochs has done most of this when it was loaded."""
+        assert saved.loaded is not None
+        assert start.at_iter is not None
+        contents, epochs = start.at_iter.get("sampler"), self.order.epochs()
+        saved_epochs = (
+            [epoch for epoch in contents["epochs"] if epoch is not None] if contents else []
+        )
+        # If it was saved after `set_epoch`, the script has now called that a second time.
+        if saved.begun or (
+            epochs == saved_epochs and epochs[:1] not in ([], [start.sampler_epoch])
+        ):
+            self.sampler.restore(contents, saved.loaded.other_rank)
+        if not saved.delivered.sampler.position and (
+            contents or saved.begun or epochs[:1] != [start.sampler_epoch]
+        ):
+            # The sampler's own state may be older than the `set_epoch` that began this epoch.
+            order, options = weakref.proxy(self.order), self._options
+            if epochs and (contents or any(epochs)):
+                self.order.after_load = lambda: order.set_epochs(epochs)
+            elif not epochs and start.epoch_was_set:
+                self.order.after_load = lambda: set_sampler_epoch(options, start.epoch)
+        if saved.begun:
+            return start
+        return replace(start, at_iter=start.at_iter | self._of_parts(contents))
+
+    def _restore_dataset(self, saved: Progress, asked: int | None) -> None:
+        """Take the trainer's copy of the dataset, which new workers get, to the saved epoch."""
+        assert saved.loaded is not None
+        if saved.start.epoch_was_set and asked != saved.start.epoch:
+            set_dataset_epoch(self._dataset, saved.start.epoch)
+        if not saved.begun:
+            self.holdings.set_counters(saved.loaded.counters, between_epochs=True)
+        hugging_face.go_to_saved_epoch(self._dataset, saved.delivered.workers)
+
+    def _of_parts(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
+        """Return what `at_iter` holds beside the generators."""
+        return {"sampler": self.sampler.capture(earlier), "dataset_epoch": epoch_of(self._dataset)}
 
     def _begin_seeded(self, progress: Progress) -> None:
         """With `seed=` nothing is drawn from the trainer's generators, and so nothing replayed."""
@@ -177,6 +244,7 @@ class Epochs:
         if saved.at_first_pull is not None:
             randomness.restore(saved.at_first_pull, generators)
             self.order.set_epochs(saved.at_first_pull.get("sampler_epochs", []))
+            self.sampler.restore(saved.at_first_pull.get("sampler"))
         elif not start.with_workers:
             if saved.begun and tracked is not None:
                 randomness.restore(tracked)
@@ -193,7 +261,9 @@ class Epochs:
     def note_first_pull(self, progress: Progress) -> None:
         """Without workers: note the generators that the sampler's first draw will use."""
         # A `set_epoch` that comes after `iter()` still counts then.
-        epochs = {"sampler_epochs": self.order.epochs()}
+        epochs: dict[str, Any] = {"sampler_epochs": self.order.epochs()}
+        if epochs["sampler_epochs"] != list(progress.start.sampler_epochs):
+            epochs["sampler"] = self.sampler.capture((progress.start.at_iter or {}).get("sampler"))
         progress.at_first_pull = randomness.capture(self.order.generators) | epochs
 
     def _seek(self, progress: Progress) -> None:
@@ -211,7 +281,8 @@ class Epochs:
             self.order.divide_the_rest(offset)
         reached = self.order.seek(delivered.sampler, not loaded.other_rank, loaded.old_checksum)
         progress.delivered = delivered._replace(sampler=reached)
-        self.order.peek(loaded.ahead)
+        if self._peeks:
+            self.order.peek(loaded.ahead)
 
     def upcoming(self, last: Progress, asked: int | None) -> Progress:
         """Return an epoch that would begin now, after `last`."""
@@ -221,11 +292,12 @@ class Epochs:
             datasets_live_on = self.base_seed is not None or not self._workers
             if last.delivered.workers and datasets_live_on:
                 ended = last.with_dataset_state().delivered.workers
-                workers = tuple(WorkerPosition(start=carried_over(worker)) for worker in ended)
+                workers = tuple(WorkerPosition(start=start) for start in all_carried_over(ended))
         before = last.start
         at_iter = randomness.capture(self.order.generators)
         if before.rewind is not None:
             at_iter = repeats.avoid(before.rewind, at_iter)
+        at_iter |= self._of_parts((before.at_iter or {}).get("sampler"))
         seed = self._options.extra.seed
         draws = seed is None or seed == "auto"
         start = EpochStart(
@@ -239,7 +311,7 @@ class Epochs:
             epoch_starts=repeats.with_epoch(before.epoch_starts, at_iter) if draws else (),
             rewind=before.rewind,
         )
-        return Progress(start, Delivered(workers, sampler))
+        return Progress(start, Delivered(workers, sampler), handover=last.handover)
 
     def _start_order(self, start: EpochStart, sampler_state: dict[str, Any] | None) -> None:
         """Make the calls and draws of torch's `iter()`, in its order."""
@@ -279,42 +351,21 @@ class Epochs:
             dist.broadcast(shared, src=0, group=self._group)
         return int(shared)
 
-    def _warn_of_later_epoch(self, saved: Progress, last: Progress, asked: int | None) -> None:
-        """A loop that left its epoch before the loader ended it has saved the rest of that one."""
-        if asked is not None and saved.start.epoch_was_set:
-            was = saved.start.epoch
-        elif (now := self.order.epochs()) and now[0] != last.start.sampler_epoch:
-            at_first_pull = (saved.at_first_pull or {}).get("sampler_epochs")
-            asked, was = now[0], (at_first_pull or saved.start.sampler_epochs or now)[0]
-        else:
-            return
-        if saved.begun and asked > was:
-            warn(
-                f"set_epoch({asked}) was called, but the loaded state is from inside epoch {was}, "
-                f"after {saved.delivered.yielded} batches. This pass gives only the rest of that "
-                f"epoch. To begin epoch {asked} instead, call load_state_dict({{}}) first."
-            )
-
     def _warn_of_refetching(self, saved: Progress) -> None:
-        workers = saved.delivered.workers
-        batches = sum(w.batches for w in workers if not (w.exhausted() or w.resumable()))
+        """A replay is proved by a fingerprint, unless the state has none."""
+        batches = sum(
+            worker.batches
+            for worker in saved.delivered.workers
+            if not (
+                worker.exhausted() or worker.resumable() or "generators" in (worker.began or {})
+            )
+        )
         if self._iterable and batches:
             warn(
-                f"The iterable dataset has no state_dict(), so resuming fetches and drops "
-                f"{batches} batches, which is right only if it repeats "
-                "its order. Give it state_dict() and load_state_dict()."
+                f"Resuming the stream fetches and drops {batches} batches. The state is from an "
+                "older pinlane or another rank, so it cannot prove that the stream repeats its "
+                "order. If it does not, samples are lost and repeated."
             )
-
-
-def carried_over(worker: WorkerPosition) -> DatasetState | None:
-    """What a dataset that was read to its end takes into the next epoch."""
-    last = worker.now or worker.start or {}
-    names = ["dataset", "own_iterator", "rng", "error"]
-    if worker.behind():  # only a map-style dataset can be brought to its end by a replay
-        if not (since := last.get("since", [])[: worker.behind()]) or since[0][0] is None:
-            return None
-        last, names = last | {"since": since}, [*names, "since", "replay_rng"]
-    return {name: last[name] for name in names if name in last} or None
 
 
 def seed_datapipe(datapipe: Any, seed: int) -> None:

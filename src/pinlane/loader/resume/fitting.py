@@ -4,10 +4,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pinlane.loader.options import Options, can_share
+from pinlane.loader.replay.holdings import GLOBALS
+from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.resume import state_format
 from pinlane.loader.resume.epoch import dataset_copies, world
-from pinlane.loader.resume.position import Progress, WorkerPosition
+from pinlane.loader.resume.position import Progress
 from pinlane.loader.resume.state_format import Fields
+from pinlane.loader.sampling.seeds import derive
 from pinlane.loader.sampling.shards import Shard, ShardedOrder
 
 _WORKERS = ("num_workers", "persistent_workers")
@@ -37,7 +40,7 @@ def fit(fields: Fields, options: Options) -> Fit:
 
     assert progress.loaded is not None
     if fields["rank"] != world().rank or saved_shard != shard:
-        progress.loaded = replace(progress.loaded, other_rank=True, rng=None)
+        progress.loaded = replace(progress.loaded, other_rank=True, rng=None, generators=None)
         _forget_generators(progress)
         # Another rank's bad samples must not use up this one's allowance.
         progress.delivered = progress.delivered._replace(skipped=0)
@@ -46,18 +49,51 @@ def fit(fields: Fields, options: Options) -> Fit:
     if "num_replicas" in changed or "batch_size" in changed:
         progress.loaded = replace(progress.loaded, resized_from=saved_shard)
     copies = dataset_copies(options)
-    if changed or copies != len(progress.delivered.workers):
+    is_fresh = bool(changed) or copies != len(progress.delivered.workers)
+    if is_fresh:
         fresh = (WorkerPosition(),) * copies
         progress.delivered = progress.delivered._replace(workers=fresh, next_worker=0)
-        if options.extra.track_rng and progress.start.seed is None:
-            what = _describe(changed, was, now) or "concurrency has changed"
-            warning = (
-                f"Resuming in the same order, but {what}. "
-                "So random augmentation will differ from an unbroken run's, despite track_rng. "
-                "With seed= it would not."
-            )
-            return Fit(progress, [warning])
+    add_salt(progress, options, to_all=is_fresh)
+    _start_idle_workers_alike(progress)
+    if is_fresh and options.extra.track_rng and progress.start.seed is None:
+        what = _describe(changed, was, now) or "concurrency has changed"
+        warning = (
+            f"Resuming in the same order, but {what}. "
+            "So random augmentation will differ from an unbroken run's, despite track_rng. "
+            "With seed= it would not."
+        )
+        return Fit(progress, [warning])
     return Fit(progress, _other_rank_warnings(progress, fields["rank"]))
+
+
+def add_salt(progress: Progress, options: Options, to_all: bool = False) -> None:
+    """Mark each copy of the dataset whose usual seed would repeat draws that it has made."""
+    start, delivered = progress.start, progress.delivered
+    lives_on = start.base_seed is not None or (not options.num_workers and start.epoch > 0)
+    has_no_count = to_all or options.any_worker or options.fetch.concurrency > 1
+    to_all = lives_on or (has_no_count and bool(delivered.yielded))
+    place = (start.epoch, delivered.yielded, start.offset, start.salt, world().rank)
+    workers = tuple(
+        worker._replace(salt=derive(worker.salt, *place) >> 10 | 1)
+        if to_all or worker.batches or worker.salt
+        else worker
+        for worker in delivered.workers
+    )
+    progress.delivered = delivered._replace(workers=workers)
+
+
+def _start_idle_workers_alike(progress: Progress) -> None:
+    """Workers must agree on the order of a stream's shards, even those that gave no batch."""
+    workers = progress.delivered.workers
+    began = next((worker.began for worker in workers if worker.began), None)
+    if began is None:
+        return
+    owned = {name: s for name, s in began.get("generators", {}).items() if name not in GLOBALS}
+    if progress.start.base_seed is not None:  # each has its own from the last epoch
+        owned = {}
+    common = {"counters": began["counters"], "before_set_up": owned}
+    workers = tuple(w if w.began or w.batches else w._replace(began=common) for w in workers)
+    progress.delivered = progress.delivered._replace(workers=workers)
 
 
 def _saved_shard(fields: Fields, shard: Shard) -> Shard:
@@ -107,7 +143,16 @@ def _forget_generators(progress: Progress) -> None:
         for state in filter(None, (worker.start, worker.now)):
             rng = state.pop("rng", None)
             if rng is not None and state.get("since") is not None:
-                state["replay_rng"] = rng
+                state["replay_rng"] = {key: part for key, part in rng.items() if key != "owned"}
+    workers = tuple(
+        worker._replace(
+            began=worker.began
+            and {name: worker.began.get(name, ()) for name in ("counters", "epochs")},
+            fingerprint=None,
+        )
+        for worker in progress.delivered.workers
+    )
+    progress.delivered = progress.delivered._replace(workers=workers)
 
 
 def _other_rank_warnings(progress: Progress, saved_rank: int) -> list[str]:

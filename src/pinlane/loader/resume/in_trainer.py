@@ -2,18 +2,24 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 
 from pinlane.loader.fetch.fetcher import Fetcher
 from pinlane.loader.options import Options
-from pinlane.loader.resume import randomness
-from pinlane.loader.resume.dataset_copy import DatasetCopy
+from pinlane.loader.replay import randomness
+from pinlane.loader.replay.dataset_copy import DatasetCopy
+from pinlane.loader.replay.handover import Handover
+from pinlane.loader.replay.holdings import GLOBALS, global_states, set_to
+from pinlane.loader.replay.snapshots import Capture, Snapshots, note_batch, unpack
+from pinlane.loader.replay.worker_position import DatasetState, WorkerPosition
 from pinlane.loader.resume.epoch import Epochs
-from pinlane.loader.resume.position import DatasetState, Progress, WorkerPosition
-from pinlane.loader.resume.snapshots import InlineSnapshots
+from pinlane.loader.resume.position import Loaded, Progress
 from pinlane.loader.sampling.order import IndexBatch
-from pinlane.loader.sampling.seeds import derive
+from pinlane.loader.sampling.seeds import derive, seed_globals
+from pinlane.loader.stateful import ReplayError
 
 Context = contextlib.AbstractContextManager[None]
+_MOST_KEPT = 1024  # batches whose generators are kept for a replay, at 13 KB each
 
 
 class InlineLog:
@@ -36,36 +42,151 @@ class InlineLog:
         self._epochs = epochs
         self._progress = progress
         self._track_rng = options.extra.track_rng
-        dataset = DatasetCopy(fetcher)
-        worker = progress.delivered.workers[0]
-        with seeded:
-            progress.dataset_generators = dataset.begin(
-                worker if progress.loaded else WorkerPosition(),
-                derive(epochs.base_seed, progress.start.epoch, 0),
-            )
+        self._failure: ReplayError | None = None
         self._snapshots = None
-        if dataset.is_stateful():
-            ask = functools.partial(_state, dataset, seeded, options.fetch.seeded)
-            self._snapshots = InlineSnapshots(options, ask, worker.batches)
+        dataset = self._copy = DatasetCopy(
+            fetcher, epochs.holdings, self._track_rng, in_worker=False
+        )
+        worker = progress.delivered.workers[0]
+        if (loaded := progress.loaded) is not None:
+            progress.handover = _handover(options, loaded, worker.salt)
+        try:
+            with seeded:
+                dataset.begin(
+                    worker if loaded else WorkerPosition(),
+                    derive(epochs.base_seed, progress.start.epoch, 0),
+                    progress.handover,
+                )
+        except ReplayError as error:
+            if not progress.is_lenient:
+                raise
+            self._failure = error.with_traceback(None)
+        progress.dataset_generators = dataset.set_globals
+        for name in dataset.set_globals:
+            progress.handover.states.pop(name, None)
+        progress.delivered = progress.delivered._replace(
+            workers=(worker.told(dataset.take_news()),)
+        )
+        if dataset.has_position():
+            self._snapshots = InlineSnapshots(
+                options,
+                functools.partial(_state, dataset, seeded, options.fetch.seeded),
+                dataset.capture,
+                worker.batches,
+                asks_at_start=options.fetch.iterable
+                and not loaded
+                and (dataset.is_own_iterator() or progress.is_first),
+            )
             progress.ask_dataset = self._snapshots.present_state
 
     def before_next(self) -> None:
         """Note the generators, before the sampler and the dataset draw from them."""
         progress = self._progress
         if self._track_rng:
-            progress.fetch_began = progress.delivered.workers[0].batches, randomness.capture()
+            progress.fetch_began = progress.delivered.workers[0].batches, self._copy.capture()
         if progress.at_first_pull is None and not progress.start.with_workers:
             self._epochs.note_first_pull(progress)
 
     def before_fetch(self, batch: IndexBatch) -> None:
         """An exception from here is the batch's error."""
+        if self._failure is not None:
+            raise self._failure
         if self._snapshots is not None:
             self._snapshots.before_fetch(self._progress, batch)
 
     def after_fetch(self) -> WorkerPosition:
         """Return the position for `Delivered.after`, whether the fetch succeeded or failed."""
-        batches, _, start, now = self._progress.delivered.workers[0]
-        return tuple.__new__(WorkerPosition, (batches + 1, False, start, now))
+        worker, dataset = self._progress.delivered.workers[0], self._copy
+        if dataset.news or (dataset.fingerprinter is not None and dataset.fingerprinter.is_new):
+            worker = worker.told(dataset.take_news())
+        return tuple.__new__(WorkerPosition, (worker[0] + 1, False, *worker[2:]))
+
+
+class InlineSnapshots:
+    """The state of a dataset in the trainer's own process.
+
+    Between batches the dataset is simply asked. Snapshots serve while a batch is half fetched, as
+    a signal handler may find it.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        ask: Callable[[], DatasetState],
+        capture: Capture,
+        batches: int,
+        asks_at_start: bool,
+    ) -> None:
+        """`batches` is where the dataset stands now.
+
+        Unless `asks_at_start`, its state says nothing until it is read: some datasets use a loaded
+        state only then, and a generator may only then go back to its start.
+        """
+        self._snapshots = Snapshots(options.extra.snapshot_every_n_steps, 0)
+        self._ask = ask
+        self._capture = capture
+        self._fetch = options.fetch
+        self._first = self._begun = batches
+        self._asks_at_start = asks_at_start
+        self._shares_generators = self._is_taking = False
+
+    def present_state(self, batches: int | None) -> DatasetState | None:
+        """None unless it stands after exactly this many batches; None means at its end."""
+        if self._begun == self._first and not self._asks_at_start:
+            return None
+        if self._is_taking and self._fetch.seeded and self._fetch.iterable:
+            return None  # its private generators are being swapped with the trainer's
+        if batches is None:
+            return self._ask()
+        state = self._ask() if self._begun == batches else None
+        return state if self._begun == batches else None  # another thread may be in `next()`
+
+    def before_fetch(self, progress: Progress, batch: IndexBatch) -> None:
+        worker = progress.delivered.workers[0]
+        is_full = self._shares_generators and worker.behind() >= _MOST_KEPT
+        if self._first < self._begun == worker.batches and (self._snapshots.is_due() or is_full):
+            try:
+                self._is_taking = True
+                state = self._snapshots.take(self._ask, self._capture, self._begun, rng=False)
+            finally:
+                self._is_taking = False
+            worker = worker._replace(now=unpack(state))
+            progress.delivered = progress.delivered._replace(workers=(worker,))
+        if worker.now and "since" in worker.now:
+            note_batch(worker, None if self._fetch.iterable else batch, self._generators(worker))
+        self._begun = worker.batches + 1
+
+    def _generators(self, worker: WorkerPosition) -> randomness.RngState | None:
+        """The trainer draws between batches, so a replay needs the generators before each.
+
+        Reading them takes time, so until somebody is seen to draw they are read ever more seldom.
+        """
+        behind, then = worker.behind(), (worker.now or {}).get("replay_rng")
+        if self._fetch.seeded or not (self._shares_generators or behind.bit_count() == 1):
+            return None
+        now = randomness.capture()
+        self._shares_generators |= then is None or not randomness.same_globals(now, then)
+        return now if self._shares_generators else None
+
+
+def _handover(options: Options, loaded: Loaded, salt: int) -> Handover:
+    """Return what the generators are to go on from, in a dataset that is resumed."""
+    fetch, states = options.fetch, dict(loaded.generators or {})
+    if fetch.seeded and not fetch.iterable:
+        return Handover()
+    if salt and loaded.generators is None:  # from workers, another rank or an older format
+        trainers = global_states()
+        seed_globals(salt)
+        states = global_states()
+        for name, generator in GLOBALS.items():
+            set_to(generator, trainers[name])
+    elif fetch.concurrency > 1:  # each thread draws from a copy of the dataset's generators
+        states = {name: state for name, state in states.items() if name in GLOBALS}
+    else:
+        salt = 0
+    if fetch.seeded or loaded.rng is not None:  # the loader has restored them itself
+        states = {name: state for name, state in states.items() if name not in GLOBALS}
+    return Handover(states, salt)
 
 
 def _state(dataset: DatasetCopy, seeded: Context, rng: bool) -> DatasetState:

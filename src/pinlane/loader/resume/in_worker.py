@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from pinlane.loader.fetch.fetcher import Fetcher
 from pinlane.loader.options import Options
-from pinlane.loader.resume import randomness
-from pinlane.loader.resume.dataset_copy import DatasetCopy
-from pinlane.loader.resume.epoch import WorkerEpoch, carried_over, seed_datapipe
-from pinlane.loader.resume.position import WorkerPosition
-from pinlane.loader.resume.snapshots import Snapshots, pickled
+from pinlane.loader.replay import randomness
+from pinlane.loader.replay.dataset_copy import DatasetCopy
+from pinlane.loader.replay.handover import Handover
+from pinlane.loader.replay.holdings import Holdings
+from pinlane.loader.replay.snapshots import Snapshots, pickled
+from pinlane.loader.replay.worker_position import WorkerPosition, carried_over
+from pinlane.loader.resume.epoch import WorkerEpoch, seed_datapipe
 from pinlane.loader.sampling.parts import set_dataset_epoch
 from pinlane.loader.sampling.seeds import derive
 
@@ -35,7 +37,10 @@ class Reporter:
     """
 
     def __init__(self, fetcher: Fetcher, number: int, options: ReportOptions) -> None:
-        self._copy = DatasetCopy(fetcher)
+        self._copy = DatasetCopy(
+            fetcher, Holdings(fetcher.options.dataset), options.track_rng, in_worker=True
+        )
+        self._handover = Handover()
         self._fetch = fetcher.options
         self._number = number
         self._options = options
@@ -49,18 +54,24 @@ class Reporter:
         self._count_from(position.batches)
         randomness.seed_worker(epoch.base_seed, self._number)
         stream_seed = self._enter(epoch)
+        # Another worker's, for one that had given no batch. `worker_init_fn` may still seed them.
+        self._copy.holdings.load((position.began or {}).get("before_set_up", {}))
         set_up()
-        self._copy.begin(position, stream_seed)
+        if position.salt and not (self._fetch.seeded and not self._fetch.iterable):
+            self._handover.salt = derive(stream_seed, position.salt)
+        self._copy.begin(position, stream_seed, self._handover)
 
     def begin_again(self, epoch: WorkerEpoch) -> bytes:
         """Begin a persistent worker's next epoch, and report what the dataset takes into it."""
-        state = self._copy.dataset_state(rng=True)
+        state = self._copy.dataset_state(rng=False) | {"rng": self._capture()}
+        if self._fetch.iterable:
+            state["counters"] = self._copy.holdings.counters()
         if self._fetch.iterable and not self._ended:
             state.pop("dataset", None)  # from the middle of an abandoned epoch
         report = pickled(carried_over(WorkerPosition(now=state)))
         self._ended = False
         self._count_from(0)
-        self._copy.begin(WorkerPosition(), self._enter(epoch))
+        self._copy.begin(WorkerPosition(), self._enter(epoch), self._handover)
         return report
 
     def after_batch(self, ended: bool) -> bytes | None:
@@ -68,15 +79,33 @@ class Reporter:
 
         `ended` says that the iterable dataset had run out, so that there was no batch.
         """
-        dataset, track_rng = self._copy, self._options.track_rng
+        dataset = self._copy
         self._ended = ended
         self._batches += not ended
-        if not dataset.is_stateful():
-            return pickled(dataset.dataset_state(rng=True)) if track_rng or ended else None
+        report = self._state(ended)
+        if dataset.news or (dataset.fingerprinter is not None and dataset.fingerprinter.is_new):
+            return (report or b"") + pickled(dataset.take_news())
+        return report
+
+    def _state(self, ended: bool) -> bytes | None:
+        dataset, track_rng = self._copy, self._options.track_rng
+        if not dataset.has_position():
+            if not (track_rng or ended):
+                return None
+            state = dataset.dataset_state(rng=False) if dataset.has_run_out() else {}
+            return pickled(state | {"rng": self._capture()})
         if not (self._snapshots.is_due() or dataset.has_run_out()):
             return None
         ask = functools.partial(dataset.dataset_state, rng=False)
-        return self._snapshots.take(ask, self._batches, track_rng or self._fetch.seeded or ended)
+        rng = track_rng or self._fetch.seeded or dataset.has_run_out()
+        return self._snapshots.take(ask, self._capture, self._batches, rng)
+
+    def _capture(self) -> randomness.RngState:
+        """Return the generators, with the states of those that the dataset has yet to make."""
+        rng = self._copy.capture()
+        if self._handover.states:
+            rng["owned"] = rng.get("owned", {}) | self._handover.states
+        return rng
 
     def _enter(self, epoch: WorkerEpoch) -> int:
         """Tell the dataset of the epoch, and return the seed of this worker's stream."""

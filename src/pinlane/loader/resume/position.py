@@ -1,56 +1,18 @@
 """How far the user has got in an epoch. What the workers have prefetched is not part of it."""
 
+import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from pinlane.loader.resume.randomness import RngState
+from pinlane.loader.replay.handover import Handover
+from pinlane.loader.replay.randomness import RngState
+from pinlane.loader.replay.worker_position import DatasetState, WorkerPosition
 from pinlane.loader.sampling.order import IndexBatch, SamplerPosition
 from pinlane.loader.sampling.shards import Shard
-
-DatasetState = dict[str, Any]
-"""One copy of a dataset, with any of these keys:
-
-- "dataset", "iterator": their own `state_dict()`, and "own_iterator" if the two are one object.
-- "exhausted", "error": it has run out; its state could not be taken.
-- "rng": the global generators. "replay_rng" is the same, but is put back only for a replay.
-- "taken_after": how many batches it had given. "since" describes later ones, for a replay.
-"""
-
-
-class WorkerPosition(NamedTuple):
-    """How far one worker has read its copy of the dataset. Without workers there is just one."""
-
-    batches: int = 0
-    ended: bool = False
-    start: DatasetState | None = None
-    """As the epoch began; None for a new worker, whose seed says it all."""
-    now: DatasetState | None = None
-    """After its latest batch, or after an earlier one if snapshots are costly."""
-
-    def behind(self) -> int:
-        """How many batches have come since `now` was taken."""
-        taken_after: int = (self.now or {}).get("taken_after", self.batches)
-        return self.batches - taken_after
-
-    def without_later_batches(self) -> "WorkerPosition":
-        """The list of batches since the snapshot grows with those that are prefetched."""
-        if self.now is None or "since" not in self.now:
-            return self
-        return self._replace(now=self.now | {"since": self.now["since"][: self.behind()]})
-
-    def exhausted(self) -> bool:
-        """Also true after a short last batch, when the dataset may have reset its state already."""
-        return self.ended or "exhausted" in (self.now or {})
-
-    def error(self) -> str | None:
-        """Why the dataset's latest state is missing."""
-        return (self.now or self.start or {}).get("error")
-
-    def resumable(self) -> bool:
-        """Whether the dataset or its iterator has given a state of its own."""
-        return bool({"dataset", "iterator"} & (self.now or {}).keys())
+from pinlane.loader.stateful import ReplayError
+from pinlane.system.warn import warn
 
 
 class Delivered(NamedTuple):
@@ -156,13 +118,20 @@ class Loaded:
     """Whether the sampler's checksum is that of format version 1."""
     resized_from: Shard | None = None
     other_rank: bool = False
+    generators: dict[str, Any] | None = None
+    """Without workers: the global generators and the dataset's, when the state was saved."""
+    counters: dict[str, int] = field(default_factory=dict)
+    """The epoch counters of the trainer's copy of a stream, at that moment."""
+    was_dropped: bool = False
+    """Whether every batch had been delivered and the iterator dropped."""
+    warns_if_empty: bool = False
 
 
 @dataclass(slots=True)
 class Progress:
     """One epoch: how it began, and what has been delivered of it.
 
-    An iterator sets `previous`, `delivered` and `finished`. The rest belongs to this folder.
+    An iterator sets `previous` and `delivered`. The rest belongs to this folder.
     """
 
     start: EpochStart = EpochStart()
@@ -185,6 +154,33 @@ class Progress:
     """With `track_rng` and no workers: the batches and the generators before the latest fetch."""
     iterator: Callable[[], object] | None = None
     """A weak reference to the iterator that the user holds."""
+    handover: Handover = field(default_factory=Handover)
+    """Without workers: what the generators have yet to be given since a resume."""
+    is_first: bool = False
+    """Whether the loader has begun no epoch before."""
+    is_lenient: bool = False
+    """Whether a resume that fails is to warn and begin the epoch anew."""
+    is_void: bool = False
+    """Whether that has happened, so that the next epoch takes this one's number."""
+
+    def end(self) -> None:
+        """Call this just before the iterator raises StopIteration."""
+        self.finished = True
+        if self.loaded and self.loaded.warns_if_empty and self.previous is None:
+            warn(
+                "The resumed epoch is empty: the state was saved after its last batch, but before "
+                "the loop over it had ended. The next iter() begins the next epoch. To begin that "
+                "at once, save after the loop, or call set_epoch() with its number after loading."
+            )
+
+    def is_dropped(self, loader_keeps_it: bool) -> bool:
+        """Whether the user no longer has the iterator. With persistent workers the loader does."""
+        if self.iterator is None:
+            return False
+        # One reference is the argument itself, and the other is the loader's.
+        return self.iterator() is None or (
+            loader_keeps_it and sys.getrefcount(self.iterator()) <= 2
+        )
 
     def follow(self, iterator: object) -> None:
         """Note the user's iterator. Dropping it after the last batch ends the epoch."""
@@ -201,7 +197,11 @@ class Progress:
 
     def begins_anew(self, error: BaseException) -> bool:
         """Whether the iterator should begin a whole epoch in place of raising a batch's error."""
-        return False
+        if not (self.is_lenient and self.loaded and isinstance(error, ReplayError)):
+            return False
+        self.is_void = True
+        warn_of_new_epoch(error)
+        return True
 
     def ahead(self) -> list[int]:
         """Return the numbers of the batches that have been delivered out of order."""
@@ -224,3 +224,8 @@ class Progress:
         """The trainer's generators, if a batch that is not delivered has since drawn from them."""
         batches, rng = self.fetch_began or (None, None)
         return rng if batches == self.delivered.workers[0].batches else None
+
+
+def warn_of_new_epoch(error: BaseException) -> None:
+    cause = str(error).partition(" To ")[0]
+    warn(f"The loader begins its epoch anew, as torch's does after a resume. {cause}")

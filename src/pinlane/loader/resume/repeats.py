@@ -7,8 +7,8 @@ to where the resumed epoch's draws had left it.
 
 from collections import Counter
 
+from pinlane.loader.replay.randomness import RngState
 from pinlane.loader.resume.position import Rewind
-from pinlane.loader.resume.randomness import RngState
 from pinlane.loader.sampling.seeds import derive
 
 _KEPT = 512  # marks of the first epochs, and as many of the latest

@@ -11,40 +11,34 @@ from typing import Any
 
 from pinlane.errors import PinlaneError
 from pinlane.loader.options import Options
+from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.resume import checksums, version_1
 from pinlane.loader.resume.epoch import world
-from pinlane.loader.resume.position import Delivered, EpochStart, Loaded, Progress, WorkerPosition
-from pinlane.loader.resume.randomness import RngState
+from pinlane.loader.resume.position import Delivered, EpochStart, Loaded, Progress
 from pinlane.loader.sampling.order import SamplerPosition
 from pinlane.loader.sampling.shards import ShardedOrder
 
 FORMAT = "pinlane.DataLoader"
-VERSION = 2
+VERSION = 3
 
 Fields = dict[str, Any]
 """A state's content, without its format, version and seal."""
 
 _OF_START = (
     *("epoch", "epoch_was_set", "sampler_epoch", "seed", "base_seed"),
-    *("salt", "offset", "with_workers"),
+    *("salt", "offset", "with_workers", "old_seeds"),
 )
-_GENERATORS = ("at_iter", "at_first_pull", "rng")
+_GENERATORS = ("at_iter", "at_first_pull", "rng", "dataset_rng", "dataset_counters")
+_SINCE_VERSION_3 = ("old_seeds", "dropped", "dataset_rng", "dataset_counters")
 _NAMES = (
     *("config", "rank", "shard", "yielded", "next_worker", "skipped", "ahead", "sampler"),
-    *(
-        "streams",
-        "begun",
-        "sampler_epochs",
-        "epoch_starts",
-        "old_checksum",
-        *_OF_START,
-        *_GENERATORS,
-    ),
+    *("streams", "begun", "dropped", "sampler_epochs", "epoch_starts", "old_checksum"),
+    *(*_OF_START, *_GENERATORS),
 )
 
 
-def fields_of(progress: Progress, options: Options, rng: RngState | None) -> Fields:
-    """Describe an epoch. `rng` is the trainer's generators, for `track_rng`."""
+def fields_of(progress: Progress, options: Options, now: Loaded) -> Fields:
+    """Describe an epoch. `now` has what is only known at the moment of saving."""
     start = progress.start
     workers, sampler, _, yielded, next_worker, skipped = progress.delivered
     for error in ((sampler.state or {}).get("error"), *map(WorkerPosition.error, workers)):
@@ -67,7 +61,10 @@ def fields_of(progress: Progress, options: Options, rng: RngState | None) -> Fie
         "old_checksum": False,
         "at_iter": start.at_iter,
         "at_first_pull": progress.at_first_pull,
-        "rng": rng,
+        "rng": now.rng,
+        "dataset_rng": now.generators,
+        "dataset_counters": now.counters,
+        "dropped": now.was_dropped,
     } | {name: getattr(start, name) for name in _OF_START}
 
 
@@ -85,7 +82,14 @@ def progress_of(fields: Fields) -> Progress:
         at_iter=fields["at_iter"],
         **{name: fields[name] for name in _OF_START},
     )
-    loaded = Loaded(frozenset(fields["ahead"]), fields["rng"], fields["old_checksum"])
+    loaded = Loaded(
+        frozenset(fields["ahead"]),
+        fields["rng"],
+        fields["old_checksum"],
+        generators=fields["dataset_rng"],
+        counters=fields["dataset_counters"],
+        was_dropped=fields["dropped"],
+    )
     return Progress(
         start,
         delivered,
@@ -145,27 +149,37 @@ def read(state: Mapping[str, Any]) -> Fields:
             f"This loader state has format version {version}, and this pinlane reads up to "
             f"version {VERSION}. Upgrade pinlane."
         )
+    checksums.refuse_bombs(state)
     if _is(version, 1) and "sealed" not in state:
         _refuse(version_1.damaged_keys(state))
-        return version_1.upgrade(_copy(dict(state)))
-    _refuse([] if _is(version, VERSION) else ["version"])
-    fields = _copy(_unsealed(state))
+        return _from_version_2(version_1.upgrade(_copy(dict(state))))
+    is_current = _is(version, VERSION)
+    _refuse([] if is_current or (_is(version, 2) and "dropped" not in state) else ["version"])
+    names = [name for name in _NAMES if is_current or name not in _SINCE_VERSION_3]
+    fields: Fields = _copy(_unsealed(state, names))
     fields["sampler"]["state"] = _unboxed(fields["sampler"]["state"])
-    return fields | {name: _unboxed(fields[name]) for name in _GENERATORS}  # type: ignore[no-any-return]
+    fields |= {name: _unboxed(fields[name]) for name in _GENERATORS if name in fields}
+    return fields if is_current else _from_version_2(fields)
 
 
-def _unsealed(state: Mapping[str, Any]) -> dict[str, Any]:
+def _from_version_2(fields: Fields) -> Fields:
+    """Return the fields of the present version that mean the same."""
+    new = {"dropped": False, "dataset_rng": {}, "dataset_counters": {}}
+    return fields | new | {"old_seeds": fields["seed"] is not None}
+
+
+def _unsealed(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     try:
         [(sums, whole)] = state["sealed"].values()
         source = dict(state if whole is None else whole)
-        expected = {name: int(sums[name]) for name in _NAMES}
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        expected = {name: int(sums[name]) for name in names}
+    except Exception:
         _refuse(["sealed"])
-    damaged = [n for n in _NAMES if n not in source or checksums.of_data(source[n]) != expected[n]]
-    _refuse(["sealed"] if damaged == list(_NAMES) else damaged)
+    damaged = [n for n in names if n not in source or checksums.of_data(source[n]) != expected[n]]
+    _refuse(["sealed"] if damaged == names else damaged)
     if whole is not None:
         _refuse_leftover(state, whole["config"]["world size"])
-    return {name: source[name] for name in _NAMES}
+    return {name: source[name] for name in names}
 
 
 def _refuse_leftover(state: Mapping[str, Any], ranks: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pinlane.loader.resume import randomness
+from pinlane.loader.replay import randomness
 
 _CONFIG = {
     *("kind of data set", "len(dataset)", "batch_size", "drop_last", "sampler", "batch_sampler"),

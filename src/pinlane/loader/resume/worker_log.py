@@ -2,9 +2,10 @@
 
 from pinlane.errors import WorkerError
 from pinlane.loader.options import FetchOptions
-from pinlane.loader.resume import snapshots
-from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.replay import snapshots
+from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.sampling.order import IndexBatch
+from pinlane.loader.sampling.seeds import derive
 from pinlane.loader.stateful import is_stateful
 
 
@@ -34,14 +35,16 @@ class WorkerLog:
         Raises:
             WorkerError: If this shows that the worker should not have been restarted.
         """
-        state = None if report is None else snapshots.unpack(report)
-        batches, had_ended, start, now = self.position
+        state = None
+        if report is not None and (state := snapshots.unpack(report)) and self._fetch.iterable:
+            self.position = self.position.told(state)
+        batches, _, _, now, *_ = position = self.position
         if ended:
-            self.position = WorkerPosition(batches, True, start, state)
+            self.position = position._replace(ended=True, now=state)
         else:
-            if state is None and now and not self._fetch.iterable:
-                snapshots.note_batch(self.position, batch)
-            fields = (batches + 1, had_ended, start, state or now)
+            if not state and now and not self._fetch.iterable:
+                snapshots.note_batch(position, batch)
+            fields = (batches + 1, *position[1:3], state or now, *position[4:])
             self.position = tuple.__new__(WorkerPosition, fields)  # saves a Python call
         if self._unproven is not None and not failed:
             death, self._unproven = self._unproven, None
@@ -62,7 +65,9 @@ class WorkerLog:
                 self._require_state(death)
             else:  # the state may be its iterator's, which only a first batch shows
                 self._unproven = death
-        return position
+        if position.batches or self._fetch.concurrency > 1:
+            self.position = position._replace(salt=derive(position.salt, position.batches))
+        return self.position
 
     def _require_state(self, death: str) -> None:
         if not self.position.resumable():

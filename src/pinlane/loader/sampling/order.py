@@ -13,10 +13,10 @@ from torch.utils.data import BatchSampler
 from pinlane.loader.options import Options
 from pinlane.loader.sampling import ranks, seeded
 from pinlane.loader.sampling.keys import checksum_of
-from pinlane.loader.sampling.parts import sampler_chain, samples_skipped
+from pinlane.loader.sampling.parts import epoch_of, sampler_chain, samples_skipped
 from pinlane.loader.sampling.seeds import Seeds, derive
 from pinlane.loader.sampling.shards import Shard, ShardedOrder
-from pinlane.loader.stateful import is_stateful, unsaved
+from pinlane.loader.stateful import ReplayError, is_stateful, unsaved
 
 _AS_THEY_ARE = contextlib.nullcontext()
 
@@ -87,6 +87,8 @@ class Order:
         )
         self.generators = [g for g in candidates if isinstance(g, torch.Generator)]
         """Every torch generator that the order may depend on, but for the global one."""
+        self.after_load: Callable[[], None] = lambda: None
+        """Called when a sampler has loaded its state, which may have set back its epoch."""
         self._batches: Iterator[Any] = iter(())
         self._batcher = _Batcher()
         self._stateful: dict[str, Any] | None = None
@@ -97,11 +99,14 @@ class Order:
 
     def epochs(self) -> list[int]:
         """The epoch of each sampler that has `set_epoch`."""
-        return [part.epoch for part in self._with_epochs()]
+        return [epoch for part in self._chain if (epoch := epoch_of(part)) is not None]
 
     def set_epochs(self, epochs: Sequence[int]) -> None:
-        for part, epoch in zip(self._with_epochs(), epochs, strict=False):
-            part.set_epoch(epoch)
+        """Set those that differ. A `set_epoch` that shuffles in place must not run twice."""
+        parts = [part for part in self._chain if epoch_of(part) is not None]
+        for part, epoch in zip(parts, epochs, strict=False):
+            if epoch_of(part) != epoch:
+                part.set_epoch(epoch)
 
     def sampler_state(self) -> dict[str, Any] | None:
         """Between epochs, when there is no iterator to ask."""
@@ -144,6 +149,7 @@ class Order:
         for name, part in self._stateful_samplers().items():
             if name in saved:
                 part.load_state_dict(saved[name])
+                self.after_load()
         self._stateful, self._last, self._peeked = None, SamplerPosition(), []
         self._batcher = _Batcher()
         if type(self._sampler) is BatchSampler:
@@ -256,13 +262,6 @@ class Order:
         sampler = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
         return {"sampler": sampler} if is_stateful(sampler) else {}
 
-    def _with_epochs(self) -> list[Any]:
-        return [
-            part
-            for part in self._chain
-            if hasattr(part, "set_epoch") and type(getattr(part, "epoch", None)) is int
-        ]
-
 
 def _states(parts: dict[str, Any]) -> dict[str, Any]:
     try:
@@ -271,8 +270,8 @@ def _states(parts: dict[str, Any]) -> dict[str, Any]:
         return unsaved("sampler", error)
 
 
-def _not_repeated(goal: SamplerPosition) -> ValueError:
-    return ValueError(
+def _not_repeated(goal: SamplerPosition) -> ReplayError:
+    return ReplayError(
         f"Cannot resume: the sampler did not repeat the {goal.position} batches of indices "
         "that came before the saved state, so samples would be lost or repeated. Seed it "
         "as it was, or give it state_dict() and load_state_dict(). To start the epoch "

@@ -13,6 +13,20 @@ def set_epoch(options: Options, epoch: int) -> None:
     _tell([*_datasets_in(options.fetch.dataset), *sampler_chain(options.index_sampler)], epoch)
 
 
+def epoch_of(part: Any) -> int | None:
+    """Return what a sampler's or a dataset's `set_epoch` has set, if it can be read."""
+    if hasattr(part, "set_epoch"):
+        for name in ("epoch", "_epoch", "current_epoch", "_current_epoch"):
+            if type(epoch := getattr(part, name, None)) is int:
+                return epoch
+    return None
+
+
+def set_sampler_epoch(options: Options, epoch: int) -> None:
+    """Tell the samplers alone."""
+    _tell(sampler_chain(options.index_sampler), epoch)
+
+
 def set_dataset_epoch(dataset: Any, epoch: int) -> None:
     """Tell a worker's copy of the dataset."""
     _tell(_datasets_in(dataset), epoch)

@@ -16,9 +16,9 @@ from pinlane.loader.delivery.batch_format import PackedBatch
 from pinlane.loader.delivery.packing import Packer
 from pinlane.loader.fetch.fetcher import END, Fetcher
 from pinlane.loader.options import FetchOptions, Options
+from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.resume.epoch import WorkerEpoch, World, world
 from pinlane.loader.resume.in_worker import Reporter, ReportOptions
-from pinlane.loader.resume.position import WorkerPosition
 from pinlane.loader.worker.messages import EPOCH_BEGUN, FetchBatch, Reply
 from pinlane.processes.exceptions import Failure
 from pinlane.system import torch_private

@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pinlane.loader.resume.position import WorkerPosition
+from pinlane.loader.contents.walk import walk
+from pinlane.loader.replay.worker_position import WorkerPosition
 
 _loaded: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """The streams that hold a state from us, and what their `state_dict()` said before any reading."""
@@ -29,11 +30,25 @@ def streams_in(dataset: Any) -> list[Any]:
     return list({id(stream): stream for stream in _find(dataset, kind, depth=4)}.values())
 
 
+def has_shuffle_buffer(streams: list[Any]) -> bool:
+    """Whether the state of one of them leaves out rows that it has read and not yet given."""
+
+    def is_own(find: Any) -> bool:
+        kind = type(find.value)
+        return kind in (list, tuple) or str(kind.__module__).startswith("datasets.iterable")
+
+    def is_buffer(value: Any) -> bool:
+        return any(kind.__name__.startswith("BufferShuffled") for kind in type(value).__mro__)
+
+    return any(any(walk(stream._ex_iterable, is_buffer, enter=is_own)) for stream in streams)
+
+
 def go_to_saved_epoch(dataset: Any, workers: tuple[WorkerPosition, ...]) -> None:
     """Call this in the trainer: a stream keeps its epoch in memory that all workers share."""
     if streams := streams_in(dataset):
         states = [worker.now for worker in workers if worker.batches]
-        if epochs := list(_epochs(states, depth=6)):
+        begun = [epoch for worker in workers for epoch in (worker.began or {}).get("epochs", ())]
+        if epochs := [*_epochs(states, depth=6), *begun]:
             for stream in streams:
                 stream.set_epoch(max(epochs))  # one that was not yet read tells an older epoch
 
