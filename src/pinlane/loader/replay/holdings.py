@@ -21,6 +21,9 @@ States = dict[str, Any]
 
 _COUNTER = re.compile(r"_*(((current|cur|next)_)?epoch(_count|_index|_idx|_id)?|passes)")
 _MOST_WATCHED = 256
+_is_data = frozenset(
+    {type(None), bool, int, float, str, bytes, np.ndarray, torch.Tensor, *np.sctypeDict.values()}
+).__contains__
 
 
 class Holdings:
@@ -124,9 +127,9 @@ class Holdings:
         self._signature = self._sign()
 
     def _sign(self) -> object:
-        """Return a value that changes when an attribute is added or a generator is replaced."""
-        types = [tuple(map(type, table.values())) for table in self._watched]
-        return types, [id(table.get(key)) for table, key in self._places]
+        """Return a value that changes when an object is added or a generator is replaced."""
+        objects = [len(t) - sum(map(_is_data, map(type, t.values()))) for t in self._watched]
+        return objects, [id(table.get(key)) for table, key in self._places]
 
 
 def global_states() -> States:

@@ -48,6 +48,8 @@ def go_to_saved_epoch(dataset: Any, workers: tuple[WorkerPosition, ...]) -> None
     if streams := streams_in(dataset):
         states = [worker.now for worker in workers if worker.batches]
         begun = [epoch for worker in workers for epoch in (worker.began or {}).get("epochs", ())]
+        if begun and has_shuffle_buffer(streams):  # it is read again from the pass's start
+            states = []
         if epochs := [*_epochs(states, depth=6), *begun]:
             for stream in streams:
                 stream.set_epoch(max(epochs))  # one that was not yet read tells an older epoch

@@ -67,7 +67,7 @@ class InlineLog:
         progress.delivered = progress.delivered._replace(
             workers=(worker.told(dataset.take_news()),)
         )
-        if dataset.has_position():
+        if dataset.is_stateful():
             self._snapshots = InlineSnapshots(
                 options,
                 functools.partial(_state, dataset, seeded, options.fetch.seeded),
