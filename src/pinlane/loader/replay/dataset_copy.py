@@ -220,7 +220,7 @@ class DatasetCopy:
 
         watcher: Any = HabitWatcher(holdings, lambda habits: note(habits=habits))
         if not self.has_position():
-            watcher = self.fingerprinter = Fingerprinter(self._options.batch_size or 1)
+            watcher = self.fingerprinter = Fingerprinter()
 
         def first_item(stream: SampleStream) -> Any:
             """Without workers, the trainer has run since `iter()`."""

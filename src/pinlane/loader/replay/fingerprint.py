@@ -21,8 +21,8 @@ from pinlane.loader.fetch.stream import SampleStream
 Fingerprint = dict[str, Any]
 """The "items" that it covers, the "sums" of each field, and each field's "first" checksums."""
 
-_EVERY_ITEM = 256  # After this many items, only the last of a batch is looked at,
-_LEAST_STRIDE = 16  # or of as many batches as have this many items.
+_EVERY_ITEM = 128
+"""After this many items, it looks at 32 for each doubling, and at least at one in 1024."""
 _KEPT = 64
 _SEARCHED = 20_000
 """Among how many items of a replay the first ones are looked for."""
@@ -44,10 +44,9 @@ class Verdict(enum.Enum):
 class Fingerprinter:
     """Looks at items as a stream gives them."""
 
-    def __init__(self, batch_size: int) -> None:
+    def __init__(self) -> None:
         self.is_new = False
         """Whether it has seen an item since the last `take`."""
-        self._stride = -(-_LEAST_STRIDE // batch_size) * batch_size
         self._items = 0
         self._sums: dict[str, int] = {}
         self._first: dict[str, str] = {}
@@ -58,11 +57,10 @@ class Fingerprinter:
     def __call__(self, stream: SampleStream) -> Any:
         number = stream.taken
         searches = self.evidence is not None and number <= _SEARCHED
-        stream.watch_at = number + 1
-        if number >= _EVERY_ITEM and not searches:
-            stream.watch_at = number + self._stride - number % self._stride
+        stride = 1 if number < _EVERY_ITEM else 1 << min(number.bit_length() - 6, 10)
+        stream.watch_at = number + 1 if searches else number + stride - number % stride
         item = stream.next_item()
-        counts = number <= _EVERY_ITEM or number % self._stride == 0
+        counts = number % stride == 0
         if not (counts or searches):
             return item
         for name, value in itertools.islice(_fields(item, "item", 4), _MOST_FIELDS):
@@ -131,7 +129,7 @@ class Evidence:
             return
         checksums = self._checksums.setdefault(name, [])
         checksums.append(checksum)
-        if len(checksums) <= _EVERY_ITEM:
+        if len(checksums) <= 256:
             self._kinds[name], number = _describe(value)
             self._numbers.setdefault(name, []).append(checksum if number is None else number)
 
@@ -187,7 +185,7 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         else:
             for place, part in enumerate(value):
                 yield from _fields(part, f"{name}[{place}]", depth - 1)
-    elif isinstance(value, Mapping):
+    elif kind is dict or isinstance(value, Mapping):
         for key, part in value.items():
             label = repr(key) if type(key) in _SCALARS else "..."
             yield from _fields(part, f"{name}[{label}]", depth - 1)
@@ -201,6 +199,8 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
 def _checksum(value: Any) -> int:
     """Of a large value, only some evenly spread parts count."""
     try:
+        if type(value) is int:
+            return zlib.crc32(b"%x" % value)
         if isinstance(value, str | bytes | list):
             value = value[:: len(value) // _MOST_VALUES + 1]
             if type(value) is list:
