@@ -32,7 +32,7 @@ _SCALARS = (int, float, str, bool, type(None))
 _LAST_NUMBER = re.compile(r"(\d{1,18})\D*$")
 
 
-class Verdict(enum.Enum):
+class Likeness(enum.Enum):
     """What a replay's items say of its order."""
 
     SAME = enum.auto()
@@ -85,7 +85,7 @@ class Fingerprinter:
         self.is_new = self._first_is_new = False
         return news
 
-    def judge(self, saved: Fingerprint, may_draw_anew: bool) -> tuple[Verdict, list[str]]:
+    def judge(self, saved: Fingerprint, may_draw_anew: bool) -> tuple[Likeness, list[str]]:
         """Compare a replay with the first reading, and name the fields that differ.
 
         `may_draw_anew` says that the replay could not have had the same random draws.
@@ -95,13 +95,15 @@ class Fingerprinter:
         names = saved["sums"].keys() | self._sums.keys()
         differing = sorted(n for n in names if saved["sums"].get(n) != self._sums.get(n))
         if self._items != saved["items"]:
-            return Verdict.DIFFERENT, differing
+            return Likeness.DIFFERENT, differing
         same = [name for name in names if name not in differing]
         if not differing:
-            return Verdict.SAME, differing
+            return Likeness.SAME, differing
         if keys := list(filter(evidence.tells_items_apart, same)):
             # Such a field can also be a seeded draw that has nothing to do with the item.
-            return Verdict.DIFFERENT if evidence.has_moved(saved, keys) else Verdict.SAME, differing
+            return Likeness.DIFFERENT if evidence.has_moved(
+                saved, keys
+            ) else Likeness.SAME, differing
         may_be_augmented = (
             any(map(evidence.varies, same))
             or (bool(same) and self._items == 1)
@@ -112,8 +114,8 @@ class Fingerprinter:
             or any(map(evidence.is_integer, differing))
             or evidence.has_moved(saved)
         ):
-            return Verdict.DIFFERENT, differing
-        return Verdict.UNKNOWN, differing
+            return Likeness.DIFFERENT, differing
+        return Likeness.UNKNOWN, differing
 
 
 class Evidence:

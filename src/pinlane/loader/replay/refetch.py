@@ -8,7 +8,7 @@ from typing import Any
 from pinlane.loader.fetch.fetcher import Fetcher
 from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.replay import randomness
-from pinlane.loader.replay.fingerprint import Fingerprint, Fingerprinter, Verdict
+from pinlane.loader.replay.fingerprint import Fingerprint, Fingerprinter, Likeness
 from pinlane.loader.sampling.seeds import Seeds
 from pinlane.loader.stateful import ReplayError
 
@@ -57,22 +57,22 @@ def check(
         ReplayError: If the order was another.
     """
     verdict, differing = replayed.judge(saved, may_draw_anew)
-    if verdict is Verdict.UNKNOWN and stream is not None:
+    if verdict is Likeness.UNKNOWN and stream is not None:
         assert replayed.evidence is not None
         deadline = monotonic() + _SEARCH_SECONDS
         with contextlib.suppress(Exception):  # StopIteration, most often
             while not stream.ended and replayed.evidence.wants_more() and monotonic() < deadline:
                 stream[0]
         if replayed.evidence.has_moved(saved):
-            verdict = Verdict.DIFFERENT
+            verdict = Likeness.DIFFERENT
     fields = ", ".join(differing[:4]) or "their number"
-    if verdict is Verdict.DIFFERENT:
+    if verdict is Likeness.DIFFERENT:
         raise ReplayError(
             f"Cannot resume: the stream was read again from its start, and its items differ in "
             f"{fields} from those before the saved state, so samples would be lost or repeated. "
             f"{_WAY_ON} {_AFRESH}"
         )
-    if verdict is Verdict.UNKNOWN:
+    if verdict is Likeness.UNKNOWN:
         return (
             f"The stream was read again to resume it, and its items differ in {fields}. That looks "
             "like random augmentation, since no item came at another place, but no field proves "
