@@ -183,7 +183,7 @@ def test_an_older_cuda_driver_synchronises_instead(rig):
 def test_the_first_driver_with_context_events_uses_them(rig):
     rig.set_device(0)
     assert churn(rig, 3, rig.stream())
-    assert rig.count("context_events")
+    assert rig.count("context_events") > 2, "the trial alone records two"
 
 
 @under("rocm")
