@@ -12,10 +12,14 @@ from typing import Any
 from pinlane.loader.contents.generators import is_generator
 from pinlane.loader.contents.walk import Find, Link, attributes
 
+_MOST_ITEMS = 1024  # The container is copied for each batch.
+
 
 def is_choice(find: Find) -> bool:
     """Whether this is a plain container of like items under integer keys."""
     if type(find.value) not in (list, tuple, dict) or _variables(find) is None:
+        return False
+    if len(find.value) > _MOST_ITEMS:
         return False
     is_dict = type(find.value) is dict
     items = [i for i in (find.value.values() if is_dict else find.value) if i is not None]

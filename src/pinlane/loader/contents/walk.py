@@ -25,6 +25,7 @@ import torch
 _MOST_OBJECTS = 20_000  # The walk ends after this many objects in a row that lead to nothing.
 _MOST_ITEMS = 4096  # Of a long container, only this many items are looked at,
 _MOST_ALIKE = 64  # and only this many of one type are entered.
+_MOST_ITEMS_AFTER_A_FIND = 65_536
 
 _PLAIN = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, *np.sctypeDict.values()}
@@ -131,7 +132,7 @@ def walk(
 
     The order is the same in every process. Objects with few siblings come first, so a large table
     of records cannot use up the walk before it reaches the transforms. A long container is only
-    sampled, unless the sample holds something wanted: then all of it is gone through.
+    sampled, unless the sample holds something wanted: then 65,536 items are gone through.
 
     Args:
         root: Where to begin.
@@ -164,7 +165,8 @@ def walk(
             for step in find.chain() if is_new else ():
                 if step in sampled:
                     its_crowd, taken = sampled.pop(step)
-                    add([c for c in _items(step, None) if (c.link, c.key) not in taken], its_crowd)
+                    rest = _items(step, _MOST_ITEMS_AFTER_A_FIND)
+                    add([c for c in rest if (c.link, c.key) not in taken], its_crowd)
             if is_new:
                 budget = _MOST_OBJECTS
         if is_new and not issubclass(type(value), _CLOSED) and (enter is None or enter(find)):
@@ -222,8 +224,8 @@ def _length(value: Any) -> int:
     return int(_container_type(value).__len__(value)) if issubclass(type(value), _CONTAINERS) else 0
 
 
-def _items(find: Find, limit: int | None) -> list[Find]:
-    """The items of a container. With a limit, the first ones, and the last of a sequence."""
+def _items(find: Find, limit: int) -> list[Find]:
+    """The first items of a container, and the last of a sequence."""
     value = find.value
     if not (length := _length(value)):
         return []
@@ -235,7 +237,7 @@ def _items(find: Find, limit: int | None) -> list[Find]:
     else:
         source = np.asarray(value).flat if kind is np.ndarray else kind.__iter__(value)
         pairs = enumerate(list(itertools.islice(source, limit)))
-        if limit is not None and length > limit and kind in (list, tuple):
+        if length > limit and kind in (list, tuple):
             pairs = [*pairs, (length - 1, kind.__getitem__(value, -1))]
     has_keys = kind not in (set, frozenset)
     return [
