@@ -86,9 +86,10 @@ $(VENV)/.docs: $(VENV)/.dev requirements/docs.txt
 	$(PIP) -r requirements/docs.txt
 	touch $@
 
-$(VENV)/.all: $(VENV)/.bench $(VENV)/.docs requirements/all.txt requirements/apart.txt
+$(VENV)/.all: $(VENV)/.bench $(VENV)/.docs requirements/all.txt requirements/apart.txt requirements/oldest.txt
 	$(PIP) -r requirements/all.txt
 	$(PIP) --no-deps --upgrade --target $(VENV)/apart -r requirements/apart.txt
+	$(PY) -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(VENV)/oldest -r requirements/oldest.txt
 	touch $@
 
 # It gets pinlane's dependencies but not pinlane, so that several checkouts can share it.

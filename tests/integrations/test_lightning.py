@@ -28,6 +28,9 @@ ONE_RANK = {
     "stream": {"stream": True},
     "stream with workers": {"stream": True, "loader": {"num_workers": 3}},
     "stream at validation end": {"stream": True, "saving": "validation end"},
+    "torchdata": {"from torchdata": True, "loader": {"num_workers": 1}},
+    "torchdata stream": {"from torchdata": True, "stream": True},
+    "torchdata epoch end": {"from torchdata": True, "saving": "epoch end"},
 }
 TWO_RANKS = {
     "steps": {},
@@ -38,6 +41,14 @@ TWO_RANKS = {
     "resumed twice with workers": {"resumed before": True, "loader": {"num_workers": 1}},
     "tracked": {"loader": TRACKED},
     "seeded epoch end": {"saving": "epoch end", "loader": SEEDED | {"num_workers": 1}},
+    "own state": {"stream": "own state"},
+    "as of 0.2": {"as of 0.2": True},
+    "torchdata": {
+        "from torchdata": True,
+        "own sampler": True,
+        "loader": {"num_workers": 1},
+        "trainer": {"max_epochs": 3, "use_distributed_sampler": False},
+    },
     "smaller batches": {"resumed with": {"batch_size": 3, "num_workers": 1}},
     "larger batches": {"loader": {"batch_size": 3}, "resumed with": {"batch_size": 6}},
 }
@@ -92,11 +103,42 @@ def test_seed_and_track_rng_hold_from_the_end_of_an_epoch(one_rank, two_ranks):
         assert resumed == [whole] * 2
 
 
-@pytest.mark.parametrize("name", ["steps", "steps with workers", "validation end"])
+@pytest.mark.parametrize("name", ["epoch end", "epoch end of max_steps", "validation end"])
+def test_first_epoch_after_the_end_of_one_has_the_unbroken_runs_order(one_rank, name):
+    whole, *resumed = ([step["ids"] for step in steps] for steps in histories(one_rank[0], name))
+    assert whole[:3] != whole[3:6] != whole[6:]
+    assert resumed[0][3:6] == whole[3:6]
+    assert resumed[1][6:] == whole[6:]
+
+
+def test_each_rank_goes_on_with_its_own_generators(two_ranks):
+    for rank in two_ranks:
+        whole, *resumed = histories(rank, "tracked")
+        assert resumed == [whole] * 6
+
+
+def test_stored_checkpoint_gives_each_rank_its_own_position(two_ranks):
+    assert [flat(rank["stored"]) for rank in two_ranks] == [[*range(4, 12)], [*range(16, 24)]]
+
+
+def test_what_lightning_left_out_of_torchdatas_state_is_refused(two_ranks):
+    for rank in two_ranks:
+        shuffle, stream = rank["refusals"]
+        assert "the order was not saved" in shuffle
+        assert "only the first rank's position" in stream
+
+
+def test_saving_takes_large_states_and_does_not_hang_on_a_missing_rank(two_ranks):
+    assert two_ranks[0]["gathered"] == [[[9_000_000, 0], [9_000_000, 1]], ["first", None]]
+
+
+@pytest.mark.parametrize(
+    "name", ["steps", "steps with workers", "epoch end", "validation end", "own state", "torchdata"]
+)
 def test_distributed_order_is_that_of_the_whole_run(two_ranks, name):
     for rank in two_ranks:
         whole, *resumed = ([step["ids"] for step in steps] for steps in histories(rank, name))
-        assert whole[:3] != whole[3:6]
+        assert whole[:3] != whole[3:6] or name == "own state"
         assert all(order == whole for order in resumed)
 
 

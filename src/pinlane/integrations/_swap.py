@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher
+from accelerate import data_loader
 
+from pinlane.integrations import _versions
 from pinlane.integrations._arguments import torch_arguments
 from pinlane.loader.dataloader import DataLoader, extra_options
 from pinlane.loader.engine import engine_of
@@ -28,7 +29,8 @@ class _WrappedLoader(DataLoader[Any]):
             if wrapper.iteration not in (self._counted, self._counted + 1):
                 self.set_epoch(wrapper.iteration)
             self._counted = wrapper.iteration
-        batches, call = super().__iter__(), vars(self).pop("after_first_round", None)
+        batches = super().__iter__()
+        call = vars(self).pop("after_first_round", None)
         return batches if call is None else _calling(call, self.batches_per_round, batches)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,7 +51,8 @@ class _DispatchedLoader(_WrappedLoader):
 
 def swap_loader(prepared: Any, options: Mapping[str, Any]) -> Any:
     """The wrapper stays, and with it Accelerate's sharding, seeding and gradient bookkeeping."""
-    if not isinstance(prepared, DataLoaderAdapter):
+    _versions.require("accelerate")
+    if not isinstance(prepared, data_loader.DataLoaderAdapter):
         raise TypeError(
             f"Cannot put pinlane's DataLoader inside a {type(prepared).__name__}: only inside the "
             "loaders of accelerate.data_loader. On XLA, use torch's DataLoader."
@@ -87,6 +90,6 @@ def _calling(call: Callable[[], None], after: int, batches: Iterator[Any]) -> It
 
 
 def _batches_per_round(prepared: Any) -> int:
-    if not isinstance(prepared, DataLoaderDispatcher):
+    if not isinstance(prepared, data_loader.DataLoaderDispatcher):
         return 1
     return 1 if prepared.split_batches or prepared.submesh_tp else prepared.state.num_processes

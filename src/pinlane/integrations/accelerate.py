@@ -3,8 +3,9 @@
 from typing import Any
 
 import accelerate
-from accelerate.data_loader import DataLoaderAdapter
+from accelerate import data_loader
 
+from pinlane.integrations import _versions
 from pinlane.integrations._arguments import extra_arguments, torch_arguments
 from pinlane.integrations._swap import continue_epochs, swap_loader
 from pinlane.loader.dataloader import DataLoader
@@ -66,8 +67,9 @@ def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
             f"{type(inner).__name__}. Accelerator.prepare() swaps the loader for torch's: "
             "use pinlane.integrations.accelerate.prepare() instead."
         )
+    _versions.require("accelerate")
     rest = accelerate.skip_first_batches(dataloader, num_batches)
-    if inner is dataloader and not isinstance(rest, DataLoaderAdapter):
+    if inner is dataloader and not isinstance(rest, data_loader.DataLoaderAdapter):
         rest = DataLoader(**torch_arguments(rest), **extra_arguments(inner))
     else:
         swap_loader(rest, extra_arguments(inner))

@@ -1,4 +1,4 @@
-"""The callback that makes a loader's state agree with Lightning's count of batches.
+"""The callback that saves each rank's loader state, as of the batch that Lightning has reached.
 
 Lightning finds it through pinlane's entry points, so a program need not mention it. It changes
 nothing in a program that has no pinlane loader.
@@ -6,11 +6,10 @@ nothing in a program that has no pinlane loader.
 
 import functools
 import importlib
-import math
 import sys
 from typing import Any
 
-from pinlane.system.warn import warn
+from pinlane.integrations import _versions
 
 __all__ = ["callbacks"]
 
@@ -46,91 +45,66 @@ class _Hooks:
     """The callback's methods."""
 
     package: str
+    _next_epoch: list[Any] | None = None
+    """The states to load when the epoch that Lightning has resumed in is over."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # the "ddp_spawn" strategy pickles its Trainer
         return _new_callback, (self.package,)
 
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if "loops" in checkpoint and self._serves(trainer.fit_loop):
+            _states().save(trainer, checkpoint, self._next_epoch)
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """Lightning has no hook between making the loaders and its first `iter()`, so add one."""
+        if trainer.state.fn != "fit" or "loops" not in checkpoint:
+            return
+        loop = trainer.fit_loop
+        next_epoch = (
+            _states().take_own_states(trainer, checkpoint) if "pinlane" in checkpoint else None
+        )
+
+        def load() -> None:
+            del loop._load_combined_loader_states
+            if "pinlane.loader.dataloader" in sys.modules and _states().our_loaders(loop):
+                _versions.require(self._distribution())
+                self._next_epoch = next_epoch
+                _states().load_before_first_iter(loop)
+            else:
+                loop._load_combined_loader_states()
+
+        if hasattr(loop, "_load_combined_loader_states"):
+            loop._load_combined_loader_states = load
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         """Lightning has made its first iterator by now, and has trained on nothing."""
-        if "pinlane.loader.dataloader" in sys.modules:
-            _load_unused_states(trainer.fit_loop)
-            _count_batches_anew(trainer.fit_loop)
+        if self._serves(trainer.fit_loop):
+            _states().count_batches_anew(trainer.fit_loop)
 
-    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        """Ask the training loaders again, for the moment that Lightning will resume from."""
-        if "pinlane.loader.resume.tracker" not in sys.modules:
-            return
-        from pinlane.loader.resume.tracker import Moment, states_of
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        loop = trainer.fit_loop
+        # While it is restarting, Lightning keeps the iterator that it has.
+        if self._next_epoch is not None and not (loop.restarting or loop.is_resuming):
+            _states().load_epoch_start(loop, self._next_epoch)
+            self._next_epoch = None
 
-        loop, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop.batch_progress
-        epochs = loop.epoch_progress.current
-        has_ended = batches.is_last_batch or batches.current.ready == trainer.num_training_batches
-        if has_ended and epochs.processed == epochs.started and trainer.max_steps == -1:
-            # Lightning stops at the loader's length, so the loader has not seen the epoch end.
-            # With `max_steps` it resumes inside the old epoch, and must find that one empty.
-            moment = Moment(start_of_epoch=int(epochs.processed))
-        elif getattr(loop._data_fetcher, "batches", None):
-            # Where a loader has no length, Lightning holds a batch that it has not trained on.
-            moment = Moment(before_latest_batch=True)
-        elif batches.is_last_batch and batches.total.completed < batches.total.processed:
-            # From here it begins the next epoch with the resumed iterator, and sets the sampler's
-            # epoch only after `iter()`, which is too late for workers.
-            moment = Moment(start_of_epoch=int(epochs.processed) + 1)
-        else:
-            return
-        with states_of(moment):
-            checkpoint["loops"]["fit_loop"]["state_dict"] = loop.on_save_checkpoint()
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._next_epoch = None
+            vars(trainer.fit_loop).pop("_load_combined_loader_states", None)
+
+    def _serves(self, loop: Any) -> bool:
+        """Whether a pinlane loader trains. An old Lightning is refused only when it resumes."""
+        return (
+            "pinlane.loader.dataloader" in sys.modules
+            and _versions.is_supported(self._distribution())
+            and bool(_states().our_loaders(loop))
+        )
+
+    def _distribution(self) -> str:
+        return self.package.partition(".")[0]
 
 
-def _load_unused_states(loop: Any) -> None:
-    """Lightning loads no state from the end of an epoch, so `seed=` would count from 0 again.
-
-    A loader without `seed` or `track_rng` is left to do what torch's does.
-    """
-    from pinlane.loader.dataloader import DataLoader, extra_options
-    from pinlane.loader.stateful import is_stateful
-
-    states = loop._combined_loader_states_to_load
-    loaders = [loader for loader in loop._combined_loader.flattened if is_stateful(loader)]
-    if len(states) != len(loaders):
-        return
-    has_loaded = False
-    for loader, state in zip(loaders, states, strict=True):
-        if not isinstance(loader, DataLoader) or state.get("begun", True):
-            continue
-        extra = extra_options(loader)
-        if extra.track_rng or extra.seed is not None:
-            try:
-                loader.load_state_dict(state)
-                has_loaded = True
-            except ValueError as error:  # between epochs no sample can be lost
-                warn(
-                    "Resuming without the loader's state, as Lightning does by itself, so the "
-                    f"order and the augmentation may repeat those of earlier epochs. {error}"
-                )
-    if has_loaded:
-        iter(loop._data_fetcher)
-
-
-def _count_batches_anew(loop: Any) -> None:
-    """After a change of size, count the epoch's batches as the loader does.
-
-    Lightning ends an epoch when its count reaches the loader's length, so the old count would cut
-    this one short.
-    """
-    from pinlane.loader.dataloader import DataLoader, extra_options
-    from pinlane.loader.engine import engine_of
-
-    combined, batches = loop._combined_loader, loop.epoch_loop.batch_progress
-    for loader in combined.flattened:
-        if isinstance(loader, DataLoader):
-            progress = engine_of(loader, extra_options).tracker.progress
-            if progress.start.offset and len(loader) == len(combined):
-                ready = progress.delivered.yielded
-            elif progress.loaded and batches.is_last_batch and loop.max_batches < math.inf:
-                ready = loop.max_batches  # or it carries the old count into the next epoch
-            else:
-                continue
-            shift = ready - batches.current.ready
-            for name in ("ready", "started", "processed", "completed"):
-                setattr(batches.current, name, getattr(batches.current, name) + shift)
+def _states() -> Any:
+    """Imported late, so that a program without a pinlane loader does not import the loader."""
+    return importlib.import_module("pinlane.integrations._lightning_states")

@@ -1,15 +1,18 @@
 """The Transformers Trainer, which builds its own loaders."""
 
 import functools
+import importlib
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import accelerate
 import torch
 from torch.utils.data import IterableDataset
 
+from pinlane.integrations import _versions
 from pinlane.integrations._arguments import extra_arguments
 from pinlane.integrations._swap import _DispatchedLoader, continue_epochs, swap_loader
 from pinlane.loader.dataloader import DataLoader, extra_options
@@ -50,6 +53,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        _versions.require("transformers")
         for base in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             if "get_train_dataloader" in vars(base) and not issubclass(base, TrainerMixin):
                 raise TypeError(
@@ -77,11 +81,30 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             else:  # a stream had just ended, and its next pass had drawn nothing
                 load()
             return dataloader
-        rest = super().get_resumed_dataloader(dataloader, num_batches)
+        skip = getattr(super(), "get_resumed_dataloader", accelerate.skip_first_batches)
+        rest = skip(dataloader, num_batches)
         swap_loader(rest, extra_arguments(whole))
         continue_epochs(whole, rest.base_dataloader)
         dataloader.dl_state_dict = {}  # it has no position to save until it is iterated itself
         return rest
+
+    def _run_epoch(self, *given: Any, **arguments: Any) -> Any:
+        """An older Trainer has no `get_resumed_dataloader`, and calls Accelerate's function."""
+        module: Any = importlib.import_module("transformers.trainer")
+        if hasattr(module.Trainer, "get_resumed_dataloader"):
+            return super()._run_epoch(*given, **arguments)
+        original = module.skip_first_batches
+
+        def skip(dataloader: Any, num_batches: int) -> Any:
+            if dataloader is not self.callback_handler.train_dataloader:  # of another Trainer
+                return original(dataloader, num_batches)
+            return self.get_resumed_dataloader(dataloader, num_batches)
+
+        module.skip_first_batches = skip
+        try:
+            return super()._run_epoch(*given, **arguments)
+        finally:
+            module.skip_first_batches = original
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The Trainer's first step of resuming that is told the checkpoint's folder."""
@@ -105,7 +128,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             torch.save(self._loader_state(loader), self._loader_state_file(output_dir))
 
     def _loader_state(self, loader: Any) -> Any:
-        base, has_ended = loader.base_dataloader, loader.end_of_dataloader
+        base = loader.base_dataloader
+        has_ended = loader.end_of_dataloader
         if isinstance(base, _DispatchedLoader) and self.args.process_index:
             # This rank reads nothing, so only the wrapper knows whether the pass has ended.
             with states_of(Moment(start_of_epoch=loader.iteration + 1 if has_ended else None)):
@@ -114,10 +138,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return (base if has_ended else loader).state_dict()
 
     def _load_loader_state(self, loader: Any, num_batches: int) -> bool:
-        """Whether the loader will go on from its saved state, after this many batches."""
+        """Load this rank's state, if there is one that fits. Returns whether it was loaded."""
         if self._pinlane_checkpoint is None or not _keeps_state(loader):
             return False
-        file, base = self._loader_state_file(self._pinlane_checkpoint), loader.base_dataloader
+        file = self._loader_state_file(self._pinlane_checkpoint)
+        base = loader.base_dataloader
         engine_of(base, extra_options).tracker.is_lenient = True
         try:
             base.load_state_dict(torch.load(file, weights_only=True))

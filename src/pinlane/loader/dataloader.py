@@ -179,7 +179,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Go on from a saved state, at the next `iter()` or the live iterator's next batch.
 
         Args:
-            state_dict: What `state_dict()` returned. An empty one cancels an earlier call.
+            state_dict: What `state_dict()` returned, here or on torchdata's `StatefulDataLoader`.
+                An empty one cancels an earlier call.
 
         Raises:
             ValueError: If the state is damaged, or is from a loader that it cannot resume.

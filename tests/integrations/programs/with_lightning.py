@@ -8,16 +8,41 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pinlane
+from pinlane.integrations import _ranks
+from pinlane.loader.resume.epoch import world
 from tests.integrations.programs.common import SAMPLES, Noisy, Stream, ids, report
 from tests.support import example_with
 
+SAFELY = {} if lightning.__version__.startswith("2.5.") else {"weights_only": True}
 CHECKPOINTS = {
     "steps": {"every_n_train_steps": 1},
     "epoch end": {},
     "validation end": {"save_on_train_epoch_end": False},
 }
+
+
+class Uneven(torch.utils.data.IterableDataset):
+    """Its state is the next sample, so one rank's state would take another into the wrong part."""
+
+    place = None
+
+    def __iter__(self):
+        size, rank = world()
+        end = SAMPLES // size * (rank + 1)
+        start, self.place = self.place, None
+        for index in range(SAMPLES // size * rank if start is None else start, end):
+            self.place = index + 1
+            yield index, torch.rand(1)
+        self.place = None
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
 
 
 class Model(lightning.LightningModule):
@@ -28,12 +53,13 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch, _):
         loader = self.trainer.train_dataloader
+        is_ours = not isinstance(loader, StatefulDataLoader)
         self.steps.append(
             {
                 "epoch": self.current_epoch,
-                "ids": ids(batch[0]),
+                "ids": ids(batch[0]) if is_ours else batch[0].tolist(),
                 "noise": batch[1].flatten().tolist(),
-                "restarts": loader.max_worker_restarts,
+                "restarts": loader.max_worker_restarts if is_ours else None,
             }
         )
         return self.layer(batch[1]).sum()
@@ -62,24 +88,24 @@ def trainer(ranks, **options):
 
 def fit(case, ranks, folder, saving, checkpoint=None):
     lightning.seed_everything(0, workers=True)
-    data = Stream() if case.get("stream") else Noisy()
+    data = {None: Noisy, True: Stream, "own state": Uneven}[case.get("stream")]()
     options = {"batch_size": 8 // ranks} | case.get("loader", {})
     if checkpoint is not None:
         options |= case.get("resumed with", {})
-    loader = pinlane.DataLoader(
-        data,
-        shuffle=not case.get("stream"),
-        pin_memory=True,
-        max_worker_restarts=3,
-        **options,
-    )
+    options["shuffle"] = not case.get("stream")
+    if case.get("own sampler"):
+        options |= {"shuffle": None, "sampler": torch.utils.data.DistributedSampler(data)}
+    if case.get("from torchdata") and checkpoint is None:
+        loader = StatefulDataLoader(data, **options)
+    else:
+        loader = pinlane.DataLoader(data, pin_memory=True, max_worker_restarts=3, **options)
     validation = None
     if saving == "validation end":
         validation = pinlane.DataLoader(range(2), pin_memory=True)
     model = Model()
     saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **CHECKPOINTS[saving])
     fitter = trainer(ranks, callbacks=[saver], **case.get("trainer", {"max_epochs": 3}))
-    fitter.fit(model, loader, validation, ckpt_path=checkpoint, weights_only=True)
+    fitter.fit(model, loader, validation, ckpt_path=checkpoint, **SAFELY)
     fitter.strategy.barrier()
     return model.steps
 
@@ -93,6 +119,13 @@ def run(case, ranks, folder):
         whole = whole[:3] + fit(case, ranks, folder / "again", saving, start)
     saved = (folder / ("again" if case.get("resumed before") else "whole")).iterdir()
     steps = sorted((int(re.search(r"\d+", path.name)[0]), path) for path in saved)
+    if case.get("as of 0.2") and world().rank == 0:
+        for _, path in steps:
+            content = torch.load(path, weights_only=True)
+            del content["pinlane"]
+            torch.save(content, path)
+    if ranks > 1:
+        torch.distributed.barrier()
     resumed = [
         (step, fit(case, ranks, folder / str(step), saving, path))
         for step, path in steps
@@ -113,7 +146,7 @@ def back_to_torch():
         model, loader = Plain(), torch.utils.data.DataLoader(Noisy(), 8)
         fitter = trainer(1, max_epochs=2, enable_checkpointing=False)
         try:
-            fitter.fit(model, loader, ckpt_path=checkpoint, weights_only=True)
+            fitter.fit(model, loader, ckpt_path=checkpoint, **SAFELY)
         except RuntimeError as error:
             return str(error)
         return model.steps
@@ -124,6 +157,30 @@ def back_to_torch():
     return resume("last.ckpt"), resume("for-torch.ckpt")
 
 
+def gathered():
+    """What the first rank gets of a large value, and of a rank that does not take part."""
+    large = _ranks.gather("large", bytes([world().rank]) * 9_000_000)
+    if large is None:
+        return None
+    _ranks.WAIT_SECONDS = 0.1
+    return [[len(value), value[-1]] for value in large], _ranks.gather("alone", "first")
+
+
+def refusal(case, ranks, folder):
+    try:
+        run(case | {"from torchdata": True}, ranks, Path(folder).absolute())
+    except ValueError as error:
+        return str(error)
+    return "resumed"
+
+
+def stored_sample(ranks):
+    """The samples that follow a checkpoint of step 1 which an earlier pinlane has written."""
+    path = Path(__file__).parents[1] / "samples" / "lightning-v1.ckpt"
+    case = {"stream": "own state", "trainer": {"max_epochs": 1}}
+    return [step["ids"] for step in fit(case, ranks, "stored", "steps", path)]
+
+
 if __name__ == "__main__":
     ranks, cases = int(sys.argv[1]), json.loads(sys.argv[2])
     result = {name: run(case, ranks, Path(name).absolute()) for name, case in cases.items()}
@@ -131,4 +188,11 @@ if __name__ == "__main__":
     result["predicted"] = trainer(ranks).predict(Model(), loader)
     if ranks == 1:
         result["back to torch"] = back_to_torch()
+    else:
+        result["stored"] = stored_sample(ranks)
+        result["gathered"] = gathered()
+        result["refusals"] = [
+            refusal({}, ranks, "refused shuffle"),
+            refusal({"stream": "own state"}, ranks, "refused stream"),
+        ]
     report(result)

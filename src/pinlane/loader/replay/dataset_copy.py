@@ -260,7 +260,9 @@ class DatasetCopy:
             reopen = functools.partial(_reopened, self._dataset, now)
             stream.watcher = Resumption(self.holdings, habits, handover, reopen, stream.taken)
             stream.watch_at = stream.taken + 1
-        refetch.fetch_again(self._fetcher, behind, now.get("since", []))
+        is_whole = refetch.fetch_again(self._fetcher, behind, now.get("since", []))
+        if not is_whole and "is_estimate" in now:
+            raise refetch.too_short(position.batches)
 
     def _replay_pass(self, position: WorkerPosition) -> None:
         """Read the pass again from its start, and prove that it gave the same items."""

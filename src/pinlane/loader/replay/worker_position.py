@@ -12,6 +12,7 @@ DatasetState = dict[str, Any]
 - "counters": at its end, the numbers by which it counts its epochs.
 - "rng": the global generators, and under "owned" the dataset's.
 - "replay_rng": the same, but put back only for a replay.
+- "is_estimate": it is from torchdata, which does not count each worker's batches.
 - "taken_after": how many batches it had given. "since" describes later ones, for a replay.
 """
 

@@ -363,8 +363,8 @@ class Epochs:
         if self._iterable and batches:
             warn(
                 f"Resuming the stream fetches and drops {batches} batches. The state is from an "
-                "older pinlane or another rank, so it cannot prove that the stream repeats its "
-                "order. If it does not, samples are lost and repeated."
+                "older pinlane, another rank or torchdata, so it cannot prove that the stream "
+                "repeats its order. If it does not, samples are lost and repeated."
             )
 
 

@@ -70,6 +70,7 @@ def add_salt(progress: Progress, options: Options, to_all: bool = False) -> None
     """Mark each copy of the dataset whose usual seed would repeat draws that it has made."""
     start, delivered = progress.start, progress.delivered
     lives_on = start.base_seed is not None or (not options.num_workers and start.epoch > 0)
+    lives_on &= start.epoch >= 0  # torchdata's state has the seed of any workers, and no epoch
     has_no_count = to_all or options.any_worker or options.fetch.concurrency > 1
     to_all = lives_on or (has_no_count and bool(delivered.yielded))
     place = (start.epoch, delivered.yielded, start.offset, start.salt, world().rank)

@@ -14,6 +14,8 @@ from pinlane.loader.replay.holdings import global_states
 from pinlane.loader.resume import checksums, fitting, state_format
 from pinlane.loader.resume.epoch import Epochs
 from pinlane.loader.resume.position import EpochStart, Loaded, Progress, warn_of_new_epoch
+from pinlane.loader.resume.torchdata import convert
+from pinlane.loader.resume.torchdata.layout import is_state as is_torchdatas
 from pinlane.loader.sampling.order import SamplerPosition
 from pinlane.loader.sampling.parts import epoch_of, set_epoch, set_sampler_epoch
 from pinlane.loader.stateful import ReplayError
@@ -132,7 +134,9 @@ class Tracker:
             self._undo_load(options)
             self.loaded, self.progress.overruled = None, False  # one step, for Ctrl-C
             return
-        fields = state_format.read(state)
+        fields = (
+            convert.fields_of(state, options) if is_torchdatas(state) else state_format.read(state)
+        )
         loaded = state_format.write(fields, options)
         saved, warnings = fitting.fit(fields, options)
         for warning in warnings:
@@ -162,6 +166,8 @@ class Tracker:
         saved = fitting.fit(state_format.read(self.loaded), options).progress
         assert saved.loaded is not None
         loaded, now = saved.loaded, _parts_now(options, epochs, None)
+        if saved.start.epoch < 0:  # torchdata's state does not say, so it is the one that is set
+            saved.start = convert.numbered(saved.start, self._asked, now.sampler_epochs)
         if loaded.generators and not options.fetch.iterable:
             # A global generator that the trainer has restored itself needs nothing.
             ambient = global_states()

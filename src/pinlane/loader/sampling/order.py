@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import BatchSampler
 
 from pinlane.loader.options import Options
-from pinlane.loader.sampling import ranks, seeded
+from pinlane.loader.sampling import ranks, seeded, torchdata_shuffle
 from pinlane.loader.sampling.keys import checksum_of
 from pinlane.loader.sampling.parts import epoch_of, sampler_chain, samples_skipped
 from pinlane.loader.sampling.seeds import Seeds, derive
@@ -19,6 +19,8 @@ from pinlane.loader.sampling.shards import Shard, ShardedOrder
 from pinlane.loader.stateful import ReplayError, is_stateful, unsaved
 
 _AS_THEY_ARE = contextlib.nullcontext()
+NO_CHECKSUM = -1
+"""In a position from torchdata, which keeps none."""
 
 
 class SamplerPosition(NamedTuple):
@@ -152,12 +154,16 @@ class Order:
                 self.after_load()
         self._stateful, self._last, self._peeked = None, SamplerPosition(), []
         self._batcher = _Batcher()
-        if type(self._sampler) is BatchSampler:
+        if torchdata_shuffle.is_state(saved.get("iterator")):
+            self._batches = torchdata_shuffle.TorchdataShuffle(self._sampler, saved["iterator"])
+        elif type(self._sampler) is BatchSampler:
             self._batches = self._batcher.batches(self._sampler, saved.get("inner iterator"))
         else:
             self._batches = iter(self._sampler)
             if "iterator" in saved:
                 self._batches.load_state_dict(saved["iterator"])
+        for _ in range(saved.get("batches since", 0)):  # torchdata's snapshot may be older
+            next(self._batches, None)
 
     def seek(
         self, goal: SamplerPosition, checks: bool = True, old_checksum: bool = False
@@ -176,7 +182,7 @@ class Order:
         while self._last.position < goal.position and (batch := self.pull()):
             if old_checksum:
                 as_version_1 = checksum_of(batch.indices, as_version_1, as_version_1=True)
-        is_same = goal.checksum in (self._last.checksum, as_version_1 or None)
+        is_same = goal.checksum in (self._last.checksum, as_version_1 or None, NO_CHECKSUM)
         if self._last.position != goal.position or (checks and not is_same):
             raise _not_repeated(goal)
         return self._last

@@ -1,0 +1,1 @@
+"""Going on from a state of torchdata's `StatefulDataLoader`, without importing torchdata."""
