@@ -30,11 +30,13 @@ RETRY_SECONDS = 0.25  # doubled after each try, so that a device that is never i
 _LOCK_SECONDS = 1.0
 _FOREIGN = "a context other than the device's primary one is current, and no fence covers it"
 
-_unclosed: set[trials.Probe] = set()  # keeps registered pages mapped, even after Ctrl-C in `close`
+_unclosed: set[trials.DeviceProbe] = (
+    set()
+)  # keeps registered pages mapped, even after Ctrl-C in `close`
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProofResult:
     """The result of trying one claim on one device. "refused" and "postponed" are tried again."""
 
     device: int
@@ -67,7 +69,7 @@ class Provable(Protocol):
         """Return this thread's current context if fences do not cover it, and otherwise None."""
 
     def is_capturing(self) -> bool: ...
-    def new_probe(self, device: int) -> trials.Probe: ...
+    def new_probe(self, device: int) -> trials.DeviceProbe: ...
 
 
 def _always() -> bool:
@@ -85,11 +87,11 @@ class Proofs:
         self._lock = Guard()
         self._devices: frozenset[int] = frozenset()
         self._proved_on: dict[Claim, frozenset[int]] = {}
-        self._outcomes: dict[tuple[int, Claim], Outcome] = {}
+        self._outcomes: dict[tuple[int, Claim], ProofResult] = {}
         self._retries: dict[tuple[int, Claim], tuple[float, float]] = {}
         """The time of the next try, and the delay after that one."""
         self._overdue: dict[tuple[int, Claim], _thread.LockType] = {}
-        self._probes: dict[int, trials.Probe] = {}
+        self._probes: dict[int, trials.DeviceProbe] = {}
         self._warned = False
 
     def find_devices(self, *, about_to_pin: bool = False) -> None:
@@ -130,7 +132,7 @@ class Proofs:
                 self._proved_on[claim] = devices
         return None
 
-    def run_all(self) -> list[Outcome]:
+    def run_all(self) -> list[ProofResult]:
         """Try every claim on every device in use, without a warning, and return the outcomes."""
         self.find_devices(about_to_pin=True)
         self._retries.clear()
@@ -151,11 +153,11 @@ class Proofs:
             probe.close()
             _unclosed.discard(probe)
 
-    def _outcome(self, device: int, claim: Claim, may_try: Callable[[], bool]) -> Outcome:
+    def _outcome(self, device: int, claim: Claim, may_try: Callable[[], bool]) -> ProofResult:
         key = device, claim
         if self._is_due(key) and may_try() and not self._backend.is_capturing():
             self._lock.run_if_free(partial(self._try, device, claim), _LOCK_SECONDS)
-        return self._outcomes.get(key) or Outcome(
+        return self._outcomes.get(key) or ProofResult(
             device, claim, "postponed", "a trial now could break a graph capture"
         )
 
@@ -174,7 +176,9 @@ class Proofs:
             return
         began = time.perf_counter()
         status, problem = self._run_trial(device, claim)
-        self._outcomes[key] = Outcome(device, claim, status, problem, time.perf_counter() - began)
+        self._outcomes[key] = ProofResult(
+            device, claim, status, problem, time.perf_counter() - began
+        )
         delay = self._retries[key][1] if key in self._retries else RETRY_SECONDS
         self._retries[key] = time.monotonic() + delay, 2 * delay
 
@@ -197,7 +201,7 @@ class Proofs:
             return "postponed" if no_thread else "failed", str(error)
         return "passed", None
 
-    def _warn_once(self, outcome: Outcome) -> None:
+    def _warn_once(self, outcome: ProofResult) -> None:
         if outcome.status != "postponed" and not self._warned:
             self._warned = True
             warn(

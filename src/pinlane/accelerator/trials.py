@@ -38,7 +38,7 @@ class RefusedError(PinlaneError):
     """The driver would not register shared memory, although it pins memory of its own."""
 
 
-class Probe(ABC):
+class DeviceProbe(ABC):
     """What trials need on one device: a stream of their own, and a few pages of memory."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Probe(ABC):
         """Unregister the slots and free everything, which may wait for the whole device."""
 
 
-class HoldingProbe(Probe):
+class HoldingProbe(DeviceProbe):
     """A probe that can hold its stream back, and so can test fences."""
 
     @abstractmethod
@@ -83,7 +83,7 @@ class HoldingProbe(Probe):
         """Record the fence that should cover every stream of the device."""
 
 
-def copy_arrives(probe: Probe) -> None:
+def copy_arrives(probe: DeviceProbe) -> None:
     """Check that the device reads what another process writes to a registered slot."""
     _, received = probe.pages()
     descriptor = shared_file()
@@ -165,7 +165,7 @@ def _record_behind_held_copy(
             timer.join()
 
 
-def _finish(probe: Probe) -> None:
+def _finish(probe: DeviceProbe) -> None:
     """Wait for the probe's own copies."""
     _wait(probe.record(), COPY_SECONDS)
     probe.is_copying = False

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pinlane.accelerator.fences import AllOf, EventPool
 from pinlane.accelerator.hooks import Fence
 from pinlane.accelerator.proofs import Proofs
-from pinlane.accelerator.trials import PostponedError, Probe
+from pinlane.accelerator.trials import DeviceProbe, PostponedError
 from pinlane.accelerator.waiting import on_torch_device
 from pinlane.backends.torch import CapturingTorchPool
 from pinlane.errors import OutOfPinnedMemoryError
@@ -85,7 +85,7 @@ class RegisteringXpu(CapturingTorchPool):
         return self._events.take(device, stream.record_event, device)
 
 
-class XpuProbe(Probe):
+class XpuProbe(DeviceProbe):
     """A probe that copies through torch, as the program will."""
 
     def __init__(self, backend: RegisteringXpu, device: int) -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pinlane.accelerator.proofs import CLAIMS, Outcome
+from pinlane.accelerator.proofs import CLAIMS, ProofResult
 from pinlane.cli.doctor.advice import advice
 from pinlane.cli.doctor.report import Backend, Limits, LoaderRoutes, Report, examine
 from pinlane.cli.doctor.trial import SelfTest
@@ -39,7 +39,7 @@ def _loader(loader: LoaderRoutes) -> str:
     return "\n".join(lines)
 
 
-def _proof(outcome: Outcome) -> Text:
+def _proof(outcome: ProofResult) -> Text:
     style = {"passed": "bold green", "postponed": "yellow"}.get(outcome.status, "bold red")
     detail = outcome.problem or f"{1e3 * outcome.seconds:.1f} ms"
     claim = f"on device {outcome.device}, {CLAIMS[outcome.claim]}"

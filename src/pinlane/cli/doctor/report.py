@@ -11,7 +11,7 @@ from pinlane.accelerator import registry
 from pinlane.accelerator.facts import SupportsDeviceInfo
 from pinlane.accelerator.fences import own_streams_only
 from pinlane.accelerator.hooks import AcceleratorHooks, SupportsRegister
-from pinlane.accelerator.proofs import Outcome, proofs_of
+from pinlane.accelerator.proofs import ProofResult, proofs_of
 from pinlane.cli.doctor.trial import SelfTest, can_copy, describe, refusal_to_register, self_test
 from pinlane.loader.delivery.policy import LendingPolicy
 from pinlane.memory.budget import budget
@@ -64,7 +64,7 @@ class Report:
     accelerator: str | None
     backends: list[Backend]
     loader: LoaderRoutes | None
-    proofs: list[Outcome]
+    proofs: list[ProofResult]
     """The trials that come before lending. Empty for a backend that has none."""
     limits: Limits
     self_test: SelfTest
@@ -79,7 +79,7 @@ def examine() -> Report:
         "torch": None if torch_error else str(sys.modules["torch"].__version__),
     }
     name = loader = limit = None
-    outcomes: list[Outcome] = []
+    outcomes: list[ProofResult] = []
     try:
         limit = budget.limit
         hooks = pinlane.current_accelerator()
