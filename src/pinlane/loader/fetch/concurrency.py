@@ -25,6 +25,8 @@ from pinlane.loader.fetch.samples import Fetched, SampleReader
 from pinlane.loader.sampling.seeds import Seeds, current_seed
 from pinlane.system.warn import warn
 
+_PLANNING_SECONDS = 5.0
+
 
 class Reading:
     """Consecutive samples that are being fetched."""
@@ -44,7 +46,7 @@ class Reading:
         parts = self.parts
         self.parts = []
         if self.lanes is not None:
-            self.lanes.copies.check()  # first, since what it finds may have caused an error
+            self.lanes.check()  # first, since what it finds may have caused an error
         for part in parts:
             if isinstance(part, BaseException):
                 raise part
@@ -80,13 +82,10 @@ class ConcurrentReader:
         """Queue these indices behind all earlier ones."""
         whole = self._reader.whole_batches
         reading = Reading([indices] if whole else [[index] for index in indices], seeds)
-        try:
-            reading.lanes = self._lanes_for(seeds)
-        except ValueError as refusal:
-            reading.parts = [refusal]
-            reading.left = 0
-            self._wake()
-            return reading
+        lanes = self._lanes
+        if lanes is None or not (seeds.key == self._key or lanes.outlast_an_epoch()):
+            lanes = Lanes(self._reader, self._awaits)
+        reading.lanes = lanes
         if self._awaits:
             self._loop = self._loop or event_loop.current()
         else:
@@ -98,14 +97,11 @@ class ConcurrentReader:
         else:
             for call in range(len(reading.calls)):
                 self._calls.put((reading, call))
+        if lanes is not self._lanes and reading.calls:
+            self._lanes, self._key = lanes, seeds.key  # one step, for Ctrl-C
+            # The caller must not edit the dataset while the first fetch is looking through it.
+            lanes.is_planned.wait(_PLANNING_SECONDS)
         return reading
-
-    def _lanes_for(self, seeds: Seeds) -> Lanes:
-        """A persistent worker calls `set_epoch` on its dataset, so the copies must be made anew."""
-        if self._lanes is None or (seeds.key != self._key and self._lanes.copies.has_epochs):
-            self._lanes = Lanes(self._reader, self._awaits)
-            self._key = seeds.key
-        return self._lanes
 
     def _start_threads(self, wanted: int) -> None:
         while self._threads < min(self._limit, wanted):

@@ -360,4 +360,5 @@ def _reopen(file: Any, position: int, path: str, copy: Copier) -> Any:
     try:
         return open_files.reopen(file, position)
     except (OSError, ValueError) as error:
-        raise CannotShareError(path, f"could not be opened again ({error})", _OPEN_LATE) from error
+        refusal = CannotShareError(path, f"could not be opened again ({error})", _OPEN_LATE)
+        raise ValueError(*refusal.args) from error
