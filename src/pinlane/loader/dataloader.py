@@ -124,6 +124,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
             **newer_arguments,
         )
+        if seed is None and isinstance(self.num_workers, AutoWorkers):
+            seed = "auto"
         _set_options(self, {name: value for name, value in locals().items() if name in EXTRA_NAMES})
         extra_options(self).check_dataset(dataset)
         extra_options(self).check_workers(dataset, persistent_workers)

@@ -315,10 +315,14 @@ def test_auto_draws_its_seed_from_torchs_generator_and_takes_that_of_a_state():
         return DataLoader(Table(8), 2, shuffle=True, num_workers="auto")
 
     first, other = make(0), make(1)
-    assert make(0).seed == first.seed != other.seed
-    other.load_state_dict(first.state_dict())
-    expected = DataLoader(Table(8), 2, shuffle=True, seed=int(first.seed))
-    assert_same([list(other), list(other)], [list(expected), list(expected)])
+    assert first.seed == "auto"
+    expected = list(make(0))
+    torch.manual_seed(0)
+    state = first.state_dict()
+    torch.manual_seed(1)
+    assert not torch.equal(next(iter(other))[0], expected[0][0])
+    other.load_state_dict(state)
+    assert_same(list(other), expected)
 
 
 def test_auto_gives_an_iterable_dataset_one_worker():
