@@ -15,6 +15,7 @@ nav:
           - Use the DataLoader: loader.md
           - Stop the GPU waiting for data: waiting.md
           - Repeat random augmentation: seeds.md
+          - Check a loader for mistakes: checking.md
           - Load images faster: images.md
           - Get batches to the device: loading-to-device.md
           - Resume and restart: resuming.md

@@ -14,7 +14,7 @@ from tests.support import ROOT, run_python
 
 SOURCE = ROOT / "src" / "pinlane"
 LAYERS = [
-    {"__init__", "__main__", "hooks", "cli", "integrations", "testing"},
+    {"__init__", "__main__", "hooks", "cli", "checking", "integrations", "testing"},
     {"loader"},
     {"cache"},
     {"vision"},

@@ -45,6 +45,8 @@ from pinlane.sanitizer import sanitize
 from pinlane.transfers.api import synchronize, to_device, to_host, wait
 
 if TYPE_CHECKING:
+    from pinlane.checking.api import check
+    from pinlane.checking.report import CheckReport, Finding
     from pinlane.integrations.adoption import adopt, install, loader_stats
     from pinlane.loader.dataloader import DataLoader
     from pinlane.loader.sampling.seeds import sample_seed
@@ -56,12 +58,15 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _NEED_TORCH = {
+    "CheckReport": "pinlane.checking.report",
     "DataLoader": "pinlane.loader.dataloader",
+    "Finding": "pinlane.checking.report",
     "LoaderStats": "pinlane.loader.stats",
     "SharedList": "pinlane.loader.shared_list",
     "SlowSample": "pinlane.loader.stats",
     "WorkerStats": "pinlane.loader.stats",
     "adopt": "pinlane.integrations.adoption",
+    "check": "pinlane.checking.api",
     "install": "pinlane.integrations.adoption",
     "loader_stats": "pinlane.integrations.adoption",
     "offload": "pinlane.transfers.offload",
@@ -73,8 +78,10 @@ _NEED_TORCH = {
 __all__ = [
     "AcceleratorHooks",
     "AcceleratorUnavailableError",
+    "CheckReport",
     "DataLoader",
     "DeviceInfo",
+    "Finding",
     "LoaderStats",
     "MemPool",
     "MemoryStats",
@@ -90,6 +97,7 @@ __all__ = [
     "WorkerStats",
     "adopt",
     "cached",
+    "check",
     "current_accelerator",
     "device_info",
     "dump_snapshot",

@@ -244,7 +244,8 @@ def test_a_long_table_keeps_both_kinds_of_row():
 
 
 def test_each_extra_option_has_a_flag():
-    assert {each.name for each in command.params} == {*EXTRA_NAMES, *workers.NAMES, "program"}
+    names = {each.name for each in command.params}
+    assert names == {*EXTRA_NAMES, *workers.NAMES, "check", "program"}
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,15 @@ def loader_stats(loader: object) -> LoaderStats:
     raise ValueError(f"pinlane does not drive this {type(inner).__name__}, because {reason}.")
 
 
+def engine_for(loader: Loader) -> Engine | None:
+    """Return the engine that the loader's next `iter()` would ask, or None if that is torch's."""
+    if why_not_driven(loader) is not None:
+        return None
+    if isinstance(loader, DataLoader):
+        return engine_of(loader, extra_options)
+    return None if _choice_for(loader) is None else engine_of(loader, _last_options)
+
+
 def _record(loader: Loader) -> _Adoption:
     return _records.get_or_add(loader, _Adoption)
 

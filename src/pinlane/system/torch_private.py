@@ -21,6 +21,8 @@ NAMES = {
     "collate_module": "torch.utils.data._utils:collate",
     "profiler_enabled": "torch.autograd:_profiler_enabled",
     "BaseIterator": "torch.utils.data.dataloader:_BaseDataLoaderIter",
+    "get_iterator": "torch.utils.data:DataLoader._get_iterator",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "set_conj": "torch._C:_set_conj",
     "set_neg": "torch._C:_set_neg",
     "no_subclass_functions": "torch._C:DisableTorchFunctionSubclass",

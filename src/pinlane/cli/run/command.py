@@ -59,6 +59,11 @@ class _OrAuto(click.ParamType):  # type: ignore[type-arg]
 
 @click.command("run", cls=_Run, context_settings={"allow_interspersed_args": False})
 @click.option(
+    "--check",
+    is_flag=True,
+    help="Try each loader for repeated random draws, duplicate samples and other silent mistakes.",
+)
+@click.option(
     "--seed",
     type=_OrAuto(click.INT),
     metavar="N|auto",

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from pinlane.cli.run import workers
+from pinlane.cli.run.checks import Checker
 from pinlane.integrations import adoption
 from pinlane.loader.advice import FEWEST_BATCHES
 from pinlane.loader.dataloader import DataLoader
@@ -140,8 +141,11 @@ class LoaderTable(adoption.Listener):
 def start(options: str) -> None:
     """Call `install` with the options, which are JSON, and have the table printed at exit."""
     given = json.loads(options)
+    checks_loaders = given.pop("check", False)
     adoption.listener = report = LoaderTable(given)
     adoption.install(**workers.for_install(given))
+    if checks_loaders:
+        Checker(report.on_made, _write).start()
     original = torch.utils.data.DataLoader.__init__
 
     @functools.wraps(original)
