@@ -1,5 +1,6 @@
 """The torch backend, on real torch with an out-of-tree accelerator."""
 
+import contextlib
 import types
 
 import numpy as np
@@ -63,7 +64,12 @@ def test_what_an_extension_offers_is_used(rig):
 
 
 def fake_torch(module, synchronize):
-    accelerator = types.SimpleNamespace(device_count=lambda: 3, synchronize=synchronize)
+    accelerator = types.SimpleNamespace(
+        device_count=lambda: 3,
+        current_device_index=lambda: 0,
+        device_index=contextlib.nullcontext,
+        synchronize=synchronize,
+    )
     return types.SimpleNamespace(accelerator=accelerator, get_device_module=lambda kind: module)
 
 

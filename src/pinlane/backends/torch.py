@@ -79,7 +79,7 @@ class TorchPool(AcceleratorHooks):
         current = self.current_device()
         for device in devices:
             # torch ends by setting the earlier device again, which makes a context there.
-            with on_torch_device(current if current in devices else device):
+            with self._torch.accelerator.device_index(current if current in devices else device):
                 try:
                     self._torch.accelerator.synchronize(device)
                 except RuntimeError as error:
