@@ -74,3 +74,19 @@ def test_exit_from_a_signal_handler_keeps_its_status_and_nothing_runs_at_exit():
         check=False,
     )
     assert (result.returncode, result.stdout, result.stderr) == (43, "", "")
+
+
+def test_an_objects_only_weak_reference_outlives_its_callback():
+    # In a process of its own, because using a freed reference is a crash.
+    source = """
+        from pinlane.system.finalizers import on_death
+
+        class Lonely:
+            pass
+
+        ended = []
+        for _ in range(1000):
+            on_death(Lonely(), lambda: ended.append(0))
+        assert len(ended) == 1000
+    """
+    run_python(source)

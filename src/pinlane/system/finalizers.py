@@ -45,7 +45,9 @@ def on_death(obj: object, function: Callable[[], object]) -> None:
     next(steps)
     # The callback is `next(iterator, reference)`: the dead reference serves as next's default.
     callback = functools.partial(next, itertools.starmap(_call_soon, steps))
-    _watched[key] = weakref.ref(obj, callback)
+    # Python only lends an object's sole weak reference to the callback. So the callback holds it
+    # too, or `next` would return it after `_finalize` had freed it.
+    callback.reference = _watched[key] = weakref.ref(obj, callback)  # type: ignore[attr-defined]
 
 
 def _finalize(key: object, function: Callable[[], object]) -> Iterator[Any]:
