@@ -1,5 +1,7 @@
 """torchdata's samplers and a streaming `datasets` table, resumed from every step."""
 
+import os
+
 import pytest
 import torch
 
@@ -127,6 +129,24 @@ def test_shuffled_streaming_table_loses_nothing_from_its_buffer(options):
 
     whole = check_exact(make, of_dataset, every=2 if options else 1)
     assert sorted(flat(batch["id"] for _, batch in whole)) == sorted([*range(SAMPLES)] * 3)
+
+
+def test_restarted_worker_of_a_shuffled_table_loses_nothing():
+    calls = torch.multiprocessing.Value("i", 0)
+
+    def collate(rows):
+        with calls.get_lock():
+            calls.value += 1
+            dies = calls.value == 5
+        return os._exit(1) if dies else [row["id"] for row in rows]
+
+    def epoch(**options):
+        shuffled = stream().shuffle(seed=0, buffer_size=10)
+        return list(pinlane.DataLoader(shuffled, 2, num_workers=2, collate_fn=collate, **options))
+
+    with pytest.warns(RuntimeWarning, match="Restart 1"):
+        restarted = epoch(max_worker_restarts=1)
+    assert restarted == epoch()
 
 
 class Chained(torch.utils.data.IterableDataset):

@@ -123,7 +123,7 @@ class Resumption:
 
     def _per_item(self, name: str) -> int:
         habit = self._habits[name]
-        return int(habit.get("second", habit["first"]))
+        return int(habit["second" if "second" in habit else "first"])
 
     def _repeats(self, name: str, generator: Any) -> bool:
         """Not if the dataset has itself moved it on, or only sets up with it."""

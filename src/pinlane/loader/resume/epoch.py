@@ -249,7 +249,7 @@ class Epochs:
             if saved.begun and tracked is not None:
                 randomness.restore(tracked)
             self.note_first_pull(saved)
-            when_saved = saved.at_first_pull if saved.begun else when_saved
+            when_saved = (saved.begun and saved.at_first_pull) or when_saved
         self._seek(saved)
         saved.begun = True
         if pulled:

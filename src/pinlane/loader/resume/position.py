@@ -1,6 +1,5 @@
 """How far the user has got in an epoch. What the workers have prefetched is not part of it."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from pinlane.loader.replay.worker_position import DatasetState, WorkerPosition
 from pinlane.loader.sampling.order import IndexBatch, SamplerPosition
 from pinlane.loader.sampling.shards import Shard
 from pinlane.loader.stateful import ReplayError
+from pinlane.system.references import references_outside
 from pinlane.system.warn import warn
 
 
@@ -177,10 +177,8 @@ class Progress:
         """Whether the user no longer has the iterator. With persistent workers the loader does."""
         if self.iterator is None:
             return False
-        # One reference is the argument itself, and the other is the loader's.
-        return self.iterator() is None or (
-            loader_keeps_it and sys.getrefcount(self.iterator()) <= 2
-        )
+        box = [self.iterator()]
+        return box[0] is None or (loader_keeps_it and references_outside(box) <= 1)
 
     def follow(self, iterator: object) -> None:
         """Note the user's iterator. Dropping it after the last batch ends the epoch."""
