@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from pinlane.loader.contents.generators import OwnedGenerators, seeder, stream_mark
+from pinlane.loader.contents.generators import seeder, stream_mark
+from pinlane.loader.replay.holdings import Holdings
 
 
 def of_numpy(bits):
@@ -42,8 +43,8 @@ def test_a_state_survives_json_and_fits_another_copy(kind):
     make, draw = KINDS[kind]
     one, other = (types.SimpleNamespace(rng=make(seed)) for seed in (None, 2))
     draw(one.rng)
-    states = json.loads(json.dumps(OwnedGenerators(one).capture()))
-    assert OwnedGenerators(other).restore(states | {"dataset.gone": 0}) == ["dataset.gone"]
+    states = json.loads(json.dumps(Holdings(one).save()))
+    assert Holdings(other).load(states | {"dataset.gone": 0}) == {"dataset.gone": 0}
     assert stream_mark(one.rng) == stream_mark(other.rng) != stream_mark(make(3))
     assert [draw(one.rng) for _ in range(3)] == [draw(other.rng) for _ in range(3)]
 
@@ -80,4 +81,6 @@ def test_a_sequence_that_serves_as_a_fixed_seed_stays_one():
 
 def test_global_and_stateless_generators_are_nobodys():
     held = [random.random, np.random.rand, torch.default_generator, random.SystemRandom()]
-    assert OwnedGenerators([*held, np.random.default_rng().normal]).paths == ["dataset[4].__self__"]
+    assert list(Holdings([*held, np.random.default_rng().normal]).owned()) == [
+        "dataset[4].__self__"
+    ]

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 
 from pinlane import DataLoader, PinlaneError
-from pinlane.loader.contents.generators import OwnedGenerators
+from pinlane.loader.replay.holdings import Holdings
 
 RNG = np.random.default_rng()
 BY_WORKER = [random.Random() for _ in range(3)]
@@ -104,9 +104,9 @@ def test_batches_are_the_same_for_any_workers_and_no_draw_repeats(seed):
 def test_the_trainers_own_objects_are_left_as_they_were():
     dataset = Everywhere()
     dataset[0]
-    before, containers = OwnedGenerators(dataset).capture(), dict(vars(dataset))
+    before, containers = Holdings(dataset).save(), dict(vars(dataset))
     for _ in DataLoader(dataset, 5, seed=0):
-        assert OwnedGenerators(dataset).capture() == before
+        assert Holdings(dataset).save() == before
     assert all(value is containers[name] for name, value in vars(dataset).items())
     assert type(BY_WORKER) is list
 

@@ -9,11 +9,13 @@ import torch
 from torch.utils import data
 
 from pinlane import DataLoader
+from pinlane.loader.replay import randomness
 from tests.loader.resume.every_step import (
     check_exact,
     of_dataset,
     of_loader,
     of_sampler,
+    plain,
     resumed_runs,
 )
 from tests.loader.resume.test_dataset_state import Lines
@@ -285,6 +287,21 @@ def test_no_draw_is_repeated_by_default(kind, options):
     )
     for number, batches in enumerate(others):
         assert len(set(draws_in(batches))) == len(draws_in(whole)), number
+
+
+@pytest.mark.parametrize("kind", [Windows, WindowStream, ResumableWindows])
+@pytest.mark.parametrize("batches", [0, 1])
+def test_trainer_that_restores_its_own_generators_goes_on_exactly(kind, batches):
+    first, resumed = DataLoader(kind(), 2), DataLoader(kind(), 2)
+    list(first)
+    rest = iter(first) if batches else first
+    for _ in range(batches):
+        next(rest)
+    state, trainers = first.state_dict(), randomness.capture()
+    expected = plain(list(rest))
+    resumed.load_state_dict(state)
+    randomness.restore(trainers)
+    assert plain(list(resumed)) == expected
 
 
 def test_no_draw_is_repeated_while_the_number_of_workers_changes():

@@ -7,7 +7,7 @@ import base64
 import functools
 import random
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -47,34 +47,6 @@ def find(
 ) -> Iterator[Find]:
     """Yield the generators inside an object. `name` and `enter` are those of `walk`."""
     return walk(root, is_generator, name=name, enter=functools.partial(_may, enter))
-
-
-class OwnedGenerators:
-    """The generators inside an object, by their paths."""
-
-    def __init__(
-        self, root: object, name: str = "dataset", enter: Callable[[Find], bool] | None = None
-    ) -> None:
-        """`name` and `enter` are those of `walk`."""
-        self.finds = list(find(root, name, enter))
-
-    def __len__(self) -> int:
-        return len(self.finds)
-
-    @property
-    def paths(self) -> list[str]:
-        return [find.path for find in self.finds]
-
-    def capture(self) -> dict[str, Any]:
-        """Return each generator's state under its path, as data that JSON can hold."""
-        return {find.path: as_plain(get_state(find.value)) for find in self.finds}
-
-    def restore(self, states: Mapping[str, Any]) -> list[str]:
-        """Undo `capture`, here or in a copy. Returns the saved paths that have no generator."""
-        found = {find.path: find.value for find in self.finds}
-        for path in found.keys() & states.keys():
-            set_state(found[path], from_plain(states[path]))
-        return [path for path in states if path not in found]
 
 
 def _may(enter: Callable[[Find], bool] | None, find: Find) -> bool:

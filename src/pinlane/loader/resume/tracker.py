@@ -168,8 +168,9 @@ class Tracker:
         loaded, now = saved.loaded, _parts_now(options, epochs, None)
         if saved.start.epoch < 0:  # torchdata's state does not say, so it is the one that is set
             saved.start = convert.numbered(saved.start, self._asked, now.sampler_epochs)
-        if loaded.generators and not options.fetch.iterable:
-            # A global generator that the trainer has restored itself needs nothing.
+        if loaded.generators and not (options.fetch.iterable and saved.delivered.yielded):
+            # A global generator that the trainer has restored itself needs nothing, unless a
+            # stream is about to set it back to the start of its pass.
             ambient = global_states()
             left = {n: state for n, state in loaded.generators.items() if state != ambient.get(n)}
             loaded = saved.loaded = dataclasses.replace(loaded, generators=left)
