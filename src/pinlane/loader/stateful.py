@@ -21,7 +21,7 @@ def is_stateful(obj: object) -> bool:
 
 @lru_cache
 def _saves_a_position(function: Any) -> bool:
-    """Not if it wants arguments. A module's state is its weights, a TensorDict's all its data."""
+    """False for a `state_dict` that takes arguments, or is a module's or a TensorDict's."""
     try:
         inspect.signature(function).bind(None)
     except TypeError:
@@ -30,5 +30,5 @@ def _saves_a_position(function: Any) -> bool:
 
 
 def unsaved(part: str, error: Exception) -> dict[str, Any]:
-    """Stands in for a state. torch never asks for one, so only a resume or restart may fail."""
+    """Return a stand-in for a state that failed, which raises only when it is needed."""
     return {"error": f"The {part}'s state_dict() could not be saved: {error!r}."}

@@ -54,7 +54,8 @@ class DatasetCopy:
         Raises:
             ReplayError: If a stream gives other items than it gave before.
         """
-        options, stream = self._options, self._stream
+        options = self._options
+        stream = self._stream
         hugging_face.unload_abandoned(self._dataset)
         stream.seeds = Seeds(stream_seed)
         stream.ended = position.exhausted()
@@ -116,7 +117,8 @@ class DatasetCopy:
         return news
 
     def _begin_map(self, position: WorkerPosition, stream_seed: int, handover: Handover) -> None:
-        start, now = position.start or {}, position.now or {}
+        start = position.start or {}
+        now = position.now or {}
         has_snapshot = bool(position.batches) and "dataset" in now
         behind = position.behind() if has_snapshot else 0
         if position.batches:  # generators from the epoch's start would repeat their draws
@@ -142,8 +144,11 @@ class DatasetCopy:
         handover.give_owned(self.holdings)
 
     def _begin_stream(self, position: WorkerPosition, stream_seed: int, handover: Handover) -> None:
-        start, now, began = position.start or {}, position.now or {}, position.began or {}
-        stream, holdings = self._stream, self.holdings
+        start = position.start or {}
+        now = position.now or {}
+        began = position.began or {}
+        stream = self._stream
+        holdings = self.holdings
         has_snapshot = self._has_snapshot(position)
         at_start = began.get("generators") or start.get("rng", {}).get("owned") or {}
         if not began:
@@ -202,7 +207,9 @@ class DatasetCopy:
 
     def _begin_pass(self, snapshot: DatasetState | None, may_be_spent: bool) -> None:
         """Begin reading from the first item, and note what a resume must know of that moment."""
-        stream, holdings, news = self._stream, self.holdings, self.news
+        stream = self._stream
+        holdings = self.holdings
+        news = self.news
         generators = holdings.save(with_globals=True)
         news["began"] = {
             "generators": generators,
@@ -233,7 +240,9 @@ class DatasetCopy:
         stream.watch_at = 1
 
     def _resume_from_snapshot(self, position: WorkerPosition, handover: Handover) -> None:
-        now, began, stream = position.now or {}, position.began or {}, self._stream
+        now = position.now or {}
+        began = position.began or {}
+        stream = self._stream
         behind = position.behind()
         rng = now.get("rng") or (now.get("replay_rng") if behind else None)
         stream.count = stream.taken = (position.batches - behind) * (self._options.batch_size or 1)
@@ -266,7 +275,8 @@ class DatasetCopy:
 
     def _replay_pass(self, position: WorkerPosition) -> None:
         """Read the pass again from its start, and prove that it gave the same items."""
-        began, saved = position.began or {}, position.fingerprint
+        began = position.began or {}
+        saved = position.fingerprint
         was_spent = "dataset" in (position.start or {})
         rewind = self.holdings.mark()
 

@@ -162,7 +162,8 @@ class Evidence:
         for name, text in saved.get("first", {}).items():
             first = [int(text[at : at + 8], 16) for at in range(0, len(text), 8)]
             again = self._checksums.get(name, [])
-            counts, places = Counter(first), {checksum: at for at, checksum in enumerate(again)}
+            counts = Counter(first)
+            places = {checksum: at for at, checksum in enumerate(again)}
             moved = sum(
                 counts[old] == 1
                 and old != new

@@ -108,7 +108,8 @@ class Resumption:
         return item
 
     def _renew_unused(self) -> None:
-        handover, found = self._handover, self._generators()
+        handover = self._handover
+        found = self._generators()
         for name in self._habits:
             if name not in found and handover.salt:
                 handover.states.setdefault(name, derive(handover.salt, name) & 0xFFFFFFFF)
@@ -138,7 +139,8 @@ class Resumption:
         return bool(block == habit["after"][0] and is_near)
 
     def _only_for_items(self, name: str) -> bool:
-        first, second = self._habits[name]["first"], self._habits[name].get("second", 0)
+        first = self._habits[name]["first"]
+        second = self._habits[name].get("second", 0)
         is_exact = not self._handover.salt  # then a wrong "no" costs exactness
         return bool(first <= second or (is_exact and second and first <= second + 2))
 

@@ -64,7 +64,8 @@ def restore_others(state: RngState, generators: Sequence[torch.Generator]) -> No
 @contextlib.contextmanager
 def finding_those_set() -> Iterator[set[str]]:
     """Gives a set that gains the key of each global generator whose state the block sets."""
-    before, names = capture(), set[str]()
+    before = capture()
+    names = set[str]()
     # Without these draws, setting a generator to the state that it has would go unseen.
     random.random(), np.random.random(), torch.rand((), device="cpu")
     moved = capture()

@@ -36,7 +36,8 @@ def fetch_again(fetcher: Fetcher, batches: int, since: list[Any]) -> bool:
             if not _skip(fetcher, fetch):
                 return False
         if (now := monotonic()) - told_at >= PROGRESS_SECONDS:
-            told_at, left = now, (now - began) / (number + 1) * (batches - number - 1)
+            told_at = now
+            left = (now - began) / (number + 1) * (batches - number - 1)
             print(
                 f"pinlane: resuming has read {number + 1} of {batches} earlier batches again; "
                 f"about {left:.0f} s to go",
@@ -89,8 +90,9 @@ def too_short(batches: int) -> ReplayError:
 
 
 def _skip(fetcher: Fetcher, fetch: list[Any] | None) -> bool:
-    """A custom `collate_fn` runs too, since it may draw numbers."""
-    options, stream = fetcher.options, fetcher.stream
+    """Fetch and drop one batch. A custom `collate_fn` runs too, since it may draw numbers."""
+    options = fetcher.options
+    stream = fetcher.stream
     if fetch is not None:
         indices, seeds = fetch
         fetched = fetcher.reader.read(indices if options.batched else [indices], Seeds(*seeds))

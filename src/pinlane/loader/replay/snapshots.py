@@ -44,11 +44,13 @@ class Snapshots:
         state = pickled(ask())
         cost = perf_counter() - began
         if self._every is not None:
-            self._batches_left, leaves_gap = self._every, self._every > 1
+            self._batches_left = self._every
+            leaves_gap = self._every > 1
         else:
             # One slow call may only mean that the process had to wait for a core.
             is_quick = min(cost, self._last_cost) < _QUICK_SECONDS
-            leaves_gap, self._last_cost = not (is_quick and len(state) <= _SMALL_BYTES), cost
+            leaves_gap = not (is_quick and len(state) <= _SMALL_BYTES)
+            self._last_cost = cost
             self._due_at = perf_counter() + cost * self._rest if leaves_gap else 0.0
         extra: DatasetState = {"taken_after": batches}
         if leaves_gap:

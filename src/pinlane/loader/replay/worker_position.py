@@ -36,7 +36,8 @@ class WorkerPosition(NamedTuple):
 
     def told(self, news: dict[str, Any]) -> "WorkerPosition":
         """Return this with the news of a `DatasetCopy`, which are taken out of the dict."""
-        began, fingerprint = self.began, self.fingerprint
+        began = self.began
+        fingerprint = self.fingerprint
         if "began" in news:
             began = (began or {}) | news.pop("began")
         if "fingerprint" in news:
@@ -51,13 +52,13 @@ class WorkerPosition(NamedTuple):
         return self.batches - taken_after
 
     def without_later_batches(self) -> "WorkerPosition":
-        """The list of batches since the snapshot grows with those that are prefetched."""
+        """Return this without the prefetched batches in the list of those since the snapshot."""
         if self.now is None or "since" not in self.now:
             return self
         return self._replace(now=self.now | {"since": self.now["since"][: self.behind()]})
 
     def exhausted(self) -> bool:
-        """Also true after a short last batch, when the dataset may have reset its state already."""
+        """Whether the stream has run out, which a short last batch also shows."""
         return self.ended or "exhausted" in (self.now or {})
 
     def error(self) -> str | None:
@@ -88,5 +89,6 @@ def carried_over(worker: WorkerPosition) -> DatasetState | None:
     if worker.behind():  # only a map-style dataset can be brought to its end by a replay
         if not (since := last.get("since", [])[: worker.behind()]) or since[0][0] is None:
             return None
-        last, names = last | {"since": since}, [*names, "since", "replay_rng"]
+        last = last | {"since": since}
+        names = [*names, "since", "replay_rng"]
     return {name: last[name] for name in names if name in last} or None

@@ -35,7 +35,8 @@ def refuse_bombs(state: Mapping[str, Any]) -> None:
         if isinstance(value, str | bytes):
             own = whole = 1 + len(value) // 256
         elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            own, whole = 1 + value.untyped_storage().nbytes() // 256, 1 + value.nbytes // 256
+            own = 1 + value.untyped_storage().nbytes() // 256
+            whole = 1 + value.nbytes // 256
         elif isinstance(value, np.ndarray):
             whole = 1 + value.nbytes // 256
             own = 1 if 0 in value.strides else whole

@@ -169,7 +169,8 @@ class Epochs:
         """A state from between epochs has done most of this when it was loaded."""
         assert saved.loaded is not None
         assert start.at_iter is not None
-        contents, epochs = start.at_iter.get("sampler"), self.order.epochs()
+        contents = start.at_iter.get("sampler")
+        epochs = self.order.epochs()
         saved_epochs = (
             [epoch for epoch in contents["epochs"] if epoch is not None] if contents else []
         )
@@ -182,7 +183,8 @@ class Epochs:
             contents or saved.begun or epochs[:1] != [start.sampler_epoch]
         ):
             # The sampler's own state may be older than the `set_epoch` that began this epoch.
-            order, options = weakref.proxy(self.order), self._options
+            order = weakref.proxy(self.order)
+            options = self._options
             if epochs and (contents or any(epochs)):
                 self.order.after_load = lambda: order.set_epochs(epochs)
             elif not epochs and start.epoch_was_set:
@@ -206,8 +208,10 @@ class Epochs:
 
     def _begin_seeded(self, progress: Progress) -> None:
         """With `seed=` nothing is drawn from the trainer's generators, and so nothing replayed."""
-        start, loaded = progress.start, progress.loaded
-        key, place = derive(start.seed, start.epoch), world()
+        start = progress.start
+        loaded = progress.loaded
+        key = derive(start.seed, start.epoch)
+        place = world()
         if hugging_face.is_common_stream(self._dataset):
             place = World(1, 0)
         if loaded and start.at_iter is not None and self.order.generators:
@@ -271,7 +275,8 @@ class Epochs:
         if (loaded := progress.loaded) is None:
             self.order.peek()
             return
-        delivered, offset = progress.delivered, progress.start.offset
+        delivered = progress.delivered
+        offset = progress.start.offset
         if loaded.resized_from is not None:
             offset = self.order.offset_after(loaded.resized_from, offset, delivered.sampler)
             progress.start = replace(progress.start, offset=offset)
@@ -286,7 +291,8 @@ class Epochs:
 
     def upcoming(self, last: Progress, asked: int | None) -> Progress:
         """Return an epoch that would begin now, after `last`."""
-        workers, sampler = (WorkerPosition(),) * dataset_copies(self._options), SamplerPosition()
+        workers = (WorkerPosition(),) * dataset_copies(self._options)
+        sampler = SamplerPosition()
         if last.finished:  # a state from the middle of an abandoned epoch would skip samples
             sampler = SamplerPosition(state=self.order.sampler_state())
             datasets_live_on = self.base_seed is not None or not self._workers

@@ -26,15 +26,18 @@ class Fit(NamedTuple):
 
 def fit(fields: Fields, options: Options) -> Fit:
     """Raises ValueError, naming the settings, unless the loader can resume these fields exactly."""
-    progress, sharded = state_format.progress_of(fields), ShardedOrder.of(options)
-    was, now = fields["config"] | {"seed": progress.start.seed}, state_format.config(options)
+    progress = state_format.progress_of(fields)
+    sharded = ShardedOrder.of(options)
+    was = fields["config"] | {"seed": progress.start.seed}
+    now = state_format.config(options)
     seed = options.extra.seed
     # In pinlane 0.2, num_workers="auto" drew one integer for all epochs.
     now["seed"] = was["seed"] if seed == "auto" and progress.start.old_seeds else seed
     shard = None if sharded is None else sharded.shard()
     saved_shard = None if shard is None else _saved_shard(fields, shard)
     if shard is not None and saved_shard is not None:
-        was["num_replicas"], now["num_replicas"] = saved_shard.replicas, shard.replicas
+        was["num_replicas"] = saved_shard.replicas
+        now["num_replicas"] = shard.replicas
     changed = [name for name in now if was[name] != now[name]]
     _refuse(changed, was, now, progress, options, can_resize=saved_shard is not None)
 
@@ -68,7 +71,8 @@ def fit(fields: Fields, options: Options) -> Fit:
 
 def add_salt(progress: Progress, options: Options, to_all: bool = False) -> None:
     """Mark each copy of the dataset whose usual seed would repeat draws that it has made."""
-    start, delivered = progress.start, progress.delivered
+    start = progress.start
+    delivered = progress.delivered
     lives_on = start.base_seed is not None or (not options.num_workers and start.epoch > 0)
     lives_on &= start.epoch >= 0  # torchdata's state has the seed of any workers, and no epoch
     has_no_count = to_all or options.any_worker or options.fetch.concurrency > 1
@@ -101,7 +105,8 @@ def _saved_shard(fields: Fields, shard: Shard) -> Shard:
     """Version 1 did not record it. A wrong guess at another size fails the order's checksum."""
     if fields["shard"] is not None:
         return Shard(*fields["shard"])
-    saved, place = Shard(fields["config"]["world size"], fields["rank"]), world()
+    saved = Shard(fields["config"]["world size"], fields["rank"])
+    place = world()
     if saved.replicas != place.size:
         return saved
     return shard if saved.rank == place.rank else Shard(shard.replicas, saved.rank)
@@ -139,7 +144,7 @@ def _describe(names: list[str], was: dict[str, Any], now: dict[str, Any]) -> str
 
 
 def _forget_generators(progress: Progress) -> None:
-    """Another rank's would give both the same augmentation and dropout."""
+    """Drop another rank's generators and fingerprints, which do not describe this rank."""
     for worker in progress.delivered.workers:
         for state in filter(None, (worker.start, worker.now)):
             rng = state.pop("rng", None)

@@ -96,7 +96,8 @@ class InlineLog:
 
     def after_fetch(self) -> WorkerPosition:
         """Return the position for `Delivered.after`, whether the fetch succeeded or failed."""
-        worker, dataset = self._progress.delivered.workers[0], self._copy
+        worker = self._progress.delivered.workers[0]
+        dataset = self._copy
         if dataset.news or (dataset.fingerprinter is not None and dataset.fingerprinter.is_new):
             worker = worker.told(dataset.take_news())
         return tuple.__new__(WorkerPosition, (worker[0] + 1, False, *worker[2:]))
@@ -161,7 +162,8 @@ class InlineSnapshots:
 
         Reading them takes time, so until somebody is seen to draw they are read ever more seldom.
         """
-        behind, then = worker.behind(), (worker.now or {}).get("replay_rng")
+        behind = worker.behind()
+        then = (worker.now or {}).get("replay_rng")
         if self._fetch.seeded or not (self._shares_generators or behind.bit_count() == 1):
             return None
         now = randomness.capture()
@@ -171,7 +173,8 @@ class InlineSnapshots:
 
 def _handover(options: Options, loaded: Loaded, salt: int) -> Handover:
     """Return what the generators are to go on from, in a dataset that is resumed."""
-    fetch, states = options.fetch, dict(loaded.generators or {})
+    fetch = options.fetch
+    states = dict(loaded.generators or {})
     if fetch.seeded and not fetch.iterable:
         return Handover()
     if salt and loaded.generators is None:  # from workers, another rank or an older format

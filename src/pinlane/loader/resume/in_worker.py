@@ -88,7 +88,8 @@ class Reporter:
         return report
 
     def _state(self, ended: bool) -> bytes | None:
-        dataset, track_rng = self._copy, self._options.track_rng
+        dataset = self._copy
+        track_rng = self._options.track_rng
         if not dataset.has_position():
             if not (track_rng or ended):
                 return None

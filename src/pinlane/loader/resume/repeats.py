@@ -22,12 +22,12 @@ def with_epoch(earlier: tuple[int, ...], at_iter: RngState) -> tuple[int, ...]:
 
 
 def watch(marks: tuple[int, ...], after_replay: RngState) -> Rewind:
-    """A mark that is there twice is of a generator that is idle, or is reseeded on purpose."""
+    """Ignore repeated marks: that generator is unused, or is seeded anew on purpose."""
     return Rewind({mark for mark, count in Counter(marks).items() if count == 1}, after_replay)
 
 
 def avoid(rewind: Rewind, at_iter: RngState) -> RngState:
-    """The generators to begin an epoch with, instead of these."""
+    """Return `at_iter`, with each generator that would repeat an earlier epoch moved on."""
     rewound = [name for name, mark in _marks(at_iter).items() if mark in rewind.marks]
     state = at_iter | {name: rewind.instead[name] for name in rewound}
     return state | {"torch": [state["torch"][0], *at_iter["torch"][1:]]}

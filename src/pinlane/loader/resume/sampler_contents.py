@@ -84,7 +84,8 @@ class SamplerContents:
         for path, value in self._lists():
             if path in saved["lists"] and path in alike:
                 text, has_changed = saved["lists"][path]
-                wanted, present = json.loads(text), json.loads(_text_of(value) or "null")
+                wanted = json.loads(text)
+                present = json.loads(_text_of(value) or "null")
                 # One that only differs from the start is the user's to change.
                 is_shuffled = sorted(map(str, _leaves(wanted))) == sorted(
                     map(str, _leaves(present))

@@ -101,7 +101,8 @@ def progress_of(fields: Fields) -> Progress:
 
 def config(options: Options) -> dict[str, Any]:
     """All that the meaning of a saved position depends on. The keys are part of the format."""
-    dataset, iterable = options.fetch.dataset, options.fetch.iterable
+    dataset = options.fetch.dataset
+    iterable = options.fetch.iterable
     size: Any = getattr(options.batch_sampler, "batch_size", None)
     return {
         "kind of data set": "iterable" if iterable else "map",

@@ -73,7 +73,9 @@ class Tracker:
     @contextlib.contextmanager
     def begin(self, options: Options, epochs: Epochs) -> Iterator[Progress]:
         """Give the progress of a new epoch, which becomes the latest if the block succeeds."""
-        last, asked, saved = self.progress, self._asked, None
+        last = self.progress
+        asked = self._asked
+        saved = None
         if self.loaded is not None:
             saved = self._to_resume(options, epochs)
         elif last.is_void:
@@ -116,7 +118,8 @@ class Tracker:
     def state_dict(self, options: Options) -> dict[str, Any]:
         if (loaded := self.loaded) is not None:
             return state_format.write(state_format.read(loaded), options)
-        moment, progress = _moment.get(), dataclasses.replace(self.progress)
+        moment = _moment.get()
+        progress = dataclasses.replace(self.progress)
         if moment.before_latest_batch and not progress.finished:
             progress.delivered = progress.previous or progress.delivered
         was_dropped = False
@@ -144,10 +147,12 @@ class Tracker:
         self._undo_load(options)
         self.loaded = loaded
         self.progress.overruled = True
-        epochs, replaced = Epochs(options), None
+        epochs = Epochs(options)
+        replaced = None
         if not saved.begun and (contents := (saved.start.at_iter or {}).get("sampler")):
             # Now, so that the user's next `set_epoch` finds the sampler as the last epoch left it.
-            replaced, told = epochs.sampler.capture(None), epochs.order.epochs()
+            replaced = epochs.sampler.capture(None)
+            told = epochs.order.epochs()
             epochs.sampler.restore(contents, bool(saved.loaded and saved.loaded.other_rank))
             if self._asked is not None:
                 set_sampler_epoch(options, self._asked)
@@ -165,7 +170,8 @@ class Tracker:
         assert self.loaded is not None
         saved = fitting.fit(state_format.read(self.loaded), options).progress
         assert saved.loaded is not None
-        loaded, now = saved.loaded, _parts_now(options, epochs, None)
+        loaded = saved.loaded
+        now = _parts_now(options, epochs, None)
         if saved.start.epoch < 0:  # torchdata's state does not say, so it is the one that is set
             saved.start = convert.numbered(saved.start, self._asked, now.sampler_epochs)
         if loaded.generators and not (options.fetch.iterable and saved.delivered.yielded):
@@ -199,7 +205,8 @@ class Tracker:
         self, saved: Progress, now: _AtLoad, is_complete: bool
     ) -> tuple[int, int] | None:
         """Return the epoch that the user has set, if any, and the saved one as the user counts."""
-        start, at_load = saved.start, self._at_load or now
+        start = saved.start
+        at_load = self._at_load or now
         if self._asked is not None:
             return self._asked, start.epoch
         if now.sampler_epochs:
@@ -237,7 +244,9 @@ class Tracker:
 
     def _present(self, options: Options, progress: Progress, was_dropped: bool) -> Loaded:
         """Return what a state must say of this process at this moment."""
-        fetch, before_fetch, rng = options.fetch, progress.rng_before_fetch(), None
+        fetch = options.fetch
+        before_fetch = progress.rng_before_fetch()
+        rng = None
         if options.extra.track_rng:
             rng = dict(before_fetch or randomness.capture())
             rng.pop("owned", None)
@@ -247,7 +256,8 @@ class Tracker:
         )
         if not (has_generators or has_counters):
             return Loaded(rng=rng, was_dropped=was_dropped)
-        holdings, handover = (self._latest() or Epochs(options)).holdings, progress.handover
+        holdings = (self._latest() or Epochs(options)).holdings
+        handover = progress.handover
         generators = None
         if has_generators and not (handover.salt and handover.is_untouched()):
             generators = before_fetch["owned"] if before_fetch else holdings.save()
@@ -299,5 +309,6 @@ def _length(options: Options) -> int:
     """The number of batches in an epoch; negative if that is not known."""
     if not options.fetch.iterable:
         return operator.length_hint(options.index_sampler, -1)
-    items, size = operator.length_hint(options.fetch.dataset, -1), options.fetch.batch_size or 1
+    items = operator.length_hint(options.fetch.dataset, -1)
+    size = options.fetch.batch_size or 1
     return items // size if options.fetch.drop_last or items < 0 else -(-items // size)

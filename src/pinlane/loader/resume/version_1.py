@@ -36,7 +36,8 @@ def damaged_keys(state: Mapping[str, Any]) -> list[str]:
 
 def upgrade(state: dict[str, Any]) -> dict[str, Any]:
     """The fields of the present version that mean the same."""
-    config, sampler = state["config"], state["sampler"]
+    config = state["config"]
+    sampler = state["sampler"]
     size = config["batch_size"] if type(config["batch_size"]) is int else 1
     sampler["samples"] = sampler["position"] * size
     for worker in state["streams"]:
@@ -61,8 +62,10 @@ def upgrade(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _contradictions(state: Mapping[str, Any]) -> list[str]:
-    config, position = state["config"], state["sampler"]["position"]
-    copies, batches = max(config["num_workers"], 1), sum(w["batches"] for w in state["streams"])
+    config = state["config"]
+    position = state["sampler"]["position"]
+    copies = max(config["num_workers"], 1)
+    batches = sum(w["batches"] for w in state["streams"])
     drawn = position + len(state["ahead"])
     # The end of a worker's stream takes a draw that gives no batch.
     is_map = config["kind of data set"] == "map"

@@ -47,7 +47,8 @@ class WorkerLog:
             fields = (batches + 1, *position[1:3], state or now, *position[4:])
             self.position = tuple.__new__(WorkerPosition, fields)  # saves a Python call
         if self._unproven is not None and not failed:
-            death, self._unproven = self._unproven, None
+            death = self._unproven
+            self._unproven = None
             self._require_state(death)
         return self.position
 

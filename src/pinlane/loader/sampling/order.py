@@ -60,7 +60,8 @@ class _Batcher:
     exhausted = False
 
     def batches(self, sampler: BatchSampler, saved: Any) -> Iterator[list[Any]]:
-        size, drop_last = sampler.batch_size, sampler.drop_last
+        size = sampler.batch_size
+        drop_last = sampler.drop_last
         inner = self.inner = iter(sampler.sampler)
         if saved is not None:
             self.inner.load_state_dict(saved)
@@ -76,7 +77,8 @@ class Order:
 
     def __init__(self, options: Options) -> None:
         self._sampler = options.index_sampler
-        self._iterable, self._batched = options.fetch.iterable, options.fetch.batched
+        self._iterable = options.fetch.iterable
+        self._batched = options.fetch.batched
         self._dataset = options.fetch.dataset
         self._loader_generator = options.generator
         self._private: contextlib.AbstractContextManager[None] = _AS_THEY_ARE
@@ -111,14 +113,15 @@ class Order:
                 part.set_epoch(epoch)
 
     def sampler_state(self) -> dict[str, Any] | None:
-        """Between epochs, when there is no iterator to ask."""
+        """Return the sampler's own state between epochs, when there is no iterator to ask."""
         return _states(self._stateful_samplers()) or None
 
     def key_samples(self, key: int, size: int, rank: int) -> None:
         """Give this epoch's samples seeds from `key`. A sampler's own ranks come before these."""
         for part in self._chain:
             if all(type(getattr(part, name, None)) is int for name in ("num_replicas", "rank")):
-                size, rank = part.num_replicas, part.rank
+                size = part.num_replicas
+                rank = part.rank
                 break
         self._seeds = Seeds(key, rank, size).from_place(samples_skipped(self._sampler))
 
@@ -144,7 +147,7 @@ class Order:
             self._private = seeded.PrivateAfterFirstBatch(self._sampler, self._dataset, salt)
 
     def start(self, saved: dict[str, Any] | None = None) -> None:
-        """torch's `iter(index_sampler)`."""
+        """Make the sampler's iterator, as torch's loader does, and load any `saved` state."""
         self._loaded_state = saved or {}
         self._ahead = frozenset()
         saved = copy.deepcopy(saved) or {}
@@ -152,7 +155,9 @@ class Order:
             if name in saved:
                 part.load_state_dict(saved[name])
                 self.after_load()
-        self._stateful, self._last, self._peeked = None, SamplerPosition(), []
+        self._stateful = None
+        self._last = SamplerPosition()
+        self._peeked = []
         self._batcher = _Batcher()
         if torchdata_shuffle.is_state(saved.get("iterator")):
             self._batches = torchdata_shuffle.TorchdataShuffle(self._sampler, saved["iterator"])

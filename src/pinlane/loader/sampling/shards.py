@@ -46,7 +46,8 @@ class ShardedOrder(NamedTuple):
     def indices(self, shard: Shard, offset: int) -> list[int]:
         """This shard's part of the order after `offset`, padded or cut as the sampler would."""
         whole: Any = copy.copy(self.sampler)
-        whole.num_replicas, whole.rank = 1, 0
+        whole.num_replicas = 1
+        whole.rank = 0
         whole.num_samples = whole.total_size = len(whole.dataset)
         order = list(whole)
         left = max(len(order) - offset, 0)
