@@ -154,6 +154,12 @@ def test_the_manuals_edit_takes_a_checkpoint_back_to_torchs_loader(one_rank):
     assert edited == [1, 2, 3, 4, 5]
 
 
+def test_a_stream_that_does_not_repeat_warns_and_begins_the_epoch_anew(one_rank):
+    batches, warnings = one_rank[0]["changed stream"]
+    assert flat(batches) == list(range(SAMPLES))[::-1]
+    assert sum("begins its epoch anew" in warning for warning in warnings) == 1
+
+
 def test_rebuilt_loader_keeps_its_extra_arguments(two_ranks):
     assert {step["restarts"] for rank in two_ranks for step in rank["steps"]["whole"]} == {3}
 

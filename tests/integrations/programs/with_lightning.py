@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import warnings
 from pathlib import Path
 
 import lightning
@@ -43,6 +44,16 @@ class Uneven(torch.utils.data.IterableDataset):
 
     def load_state_dict(self, state):
         self.place = state["place"]
+
+
+class Changing(torch.utils.data.IterableDataset):
+    """Its order depends on something that no state holds."""
+
+    backwards = False
+
+    def __iter__(self):
+        order = range(SAMPLES)[:: -1 if Changing.backwards else 1]
+        return ((index, torch.zeros(1)) for index in order)
 
 
 class Model(lightning.LightningModule):
@@ -88,7 +99,9 @@ def trainer(ranks, **options):
 
 def fit(case, ranks, folder, saving, checkpoint=None):
     lightning.seed_everything(0, workers=True)
-    data = {None: Noisy, True: Stream, "own state": Uneven}[case.get("stream")]()
+    data = {None: Noisy, True: Stream, "own state": Uneven, "changing": Changing}[
+        case.get("stream")
+    ]()
     options = {"batch_size": 8 // ranks} | case.get("loader", {})
     if checkpoint is not None:
         options |= case.get("resumed with", {})
@@ -157,6 +170,17 @@ def back_to_torch():
     return resume("last.ckpt"), resume("for-torch.ckpt")
 
 
+def changed_stream():
+    """The samples and the warnings of a resume whose stream has another order."""
+    case = {"stream": "changing", "trainer": {"max_epochs": 1}}
+    fit(case, 1, "changing", "steps")
+    Changing.backwards = True
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        steps = fit(case, 1, "changed", "steps", "changing/step=1.ckpt")
+    return [step["ids"] for step in steps], [str(each.message) for each in caught]
+
+
 def gathered():
     """What the first rank gets of a large value, and of a rank that does not take part."""
     large = _ranks.gather("large", bytes([world().rank]) * 9_000_000)
@@ -188,6 +212,7 @@ if __name__ == "__main__":
     result["predicted"] = trainer(ranks).predict(Model(), loader)
     if ranks == 1:
         result["back to torch"] = back_to_torch()
+        result["changed stream"] = changed_stream()
     else:
         result["stored"] = stored_sample(ranks)
         result["gathered"] = gathered()
