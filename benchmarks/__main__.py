@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-PARTS = ("pipelines", "images", "waiting", "options", "loader", "overhead", "memory")
+PARTS = ("pipelines", "images", "waiting", "options", "loader", "overhead", "memory", "ray")
 ON_REQUEST = ("scale", "advice")
 
 
@@ -23,7 +23,7 @@ def main(parts, rounds, results, vision_python, chart):
     for part in parts or PARTS:
         path, began = results / f"{part}.json", time.monotonic()
         path.unlink(missing_ok=True)  # so that an earlier run's figures never pass for this one's
-        python = vision_python if part in ("pipelines", "images") else sys.executable
+        python = vision_python if part in ("pipelines", "images", "ray") else sys.executable
         command = [python, "-m", f"benchmarks.{part}", "--json", path]
         command += ["--rounds", str(rounds)] if rounds else []
         command += ["--chart", chart] if chart and part == "loader" else []

@@ -20,7 +20,7 @@ from benchmarks.harness import STEADY_SPREAD, Readings
 PACKAGES = (
     *("torch", "torchdata", "spdl", "grain"),
     *("torchvision", "timm", "transformers", "h5py", "webdataset", "nvidia-dali-cuda130"),
-    *("pillow", "numba"),
+    *("pillow", "numba", "ray"),
 )
 
 

@@ -162,4 +162,5 @@ def test_every_module_imports():
     optional = ("pinlane.integrations.", "pinlane.backends.", "pinlane.__main__")
     with_numba = ("vectors", "kernel", "deferred", "proof", "tail", "pipeline")  # see tests/vision
     optional += tuple(f"pinlane.vision.{name}" for name in with_numba)
+    optional += ("pinlane.loader.executors.ray", "pinlane.loader.worker.remote")
     assert all(importlib.import_module(name) for name in names if not name.startswith(optional))

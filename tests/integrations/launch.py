@@ -24,8 +24,8 @@ LOCAL_AND_QUIET = {
 }
 
 
-def launch(program, *arguments, ranks=1, env=None, timeout=280, torchrun=False):
-    command = [sys.executable]
+def launch(program, *arguments, ranks=1, env=None, timeout=280, torchrun=False, through=()):
+    command = [*through, sys.executable]
     if torchrun or ranks > 1:
         command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

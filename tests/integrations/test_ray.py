@@ -1,5 +1,6 @@
 import pytest
 
+from benchmarks.ray.isolation import ISOLATED
 from tests.integrations.launch import flat, launch
 from tests.integrations.programs.common import SAMPLES
 
@@ -7,16 +8,8 @@ pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    # Without this file Ray asks the clouds' metadata services where it is, statistics or not.
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    env = {
-        "HOME": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, Ray then stays on loopback
-    }
-    reports = launch("with_ray", env=env)
+def ranks():
+    reports = launch("with_ray", through=ISOLATED)
     assert len(reports) == 2
     return reports
 

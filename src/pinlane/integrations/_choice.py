@@ -57,7 +57,7 @@ class Choice:
                 f"does not get {option}: each worker's copy of its dataset has a position, so the "
                 f"batches depend on num_workers={loader.num_workers}."
             )
-        if name == "cache_dir":  # it suits any dataset, and is not valid without `cache`
+        if name in ("cache_dir", "ray_options"):  # these suit any dataset, and are not valid alone
             return None
         try:
             alone = ExtraOptions(**{"seed": self._given.get("seed"), name: value})

@@ -57,6 +57,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         prefetch_next_epoch: Let persistent workers begin the next epoch before `iter()` is called.
             It needs an integer `seed`, and is your promise that the data does not change between
             epochs.
+        worker_method: "ray" runs the workers as actors of a Ray cluster, on any of its machines.
+            That implies `seed="auto"`, unless there is a seed, and needs the extra `ray`.
+        ray_options: Ray's options for each of those actors, such as `{"num_cpus": 2}`.
         newer_arguments: Arguments that only a newer torch has. They are passed on to it.
 
     Raises:
@@ -102,6 +105,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         cache_dir: str | os.PathLike[str] | None = None,
         fuse_transforms: bool = False,
         prefetch_next_epoch: bool = False,
+        worker_method: Literal["multiprocessing", "ray"] = "multiprocessing",
+        ray_options: Mapping[str, Any] | None = None,
         **newer_arguments: Any,
     ) -> None:
         super().__init__(

@@ -54,6 +54,7 @@ class Engine:
         self.read_extra = read_extra
         self.tracker = Tracker()
         self._savings: Savings | None = None
+        self._cache_keepers: dict[Any, Any] = {}  # on the nodes of a Ray cluster
         self.has_warned_of_torchs_iterator = False
         self._start_afresh()
 
@@ -117,6 +118,7 @@ class Engine:
         for scheduler in self._schedulers:
             scheduler.close()
         self.tracker.forget_workers()
+        self._cache_keepers.clear()
         if self._delivery is not None:
             self._last_route = self._delivery.route
             self._delivery.close()
@@ -133,7 +135,9 @@ class Engine:
         if scheduler is not None and scheduler.can_begin_again():
             options = _pinning_as(scheduler.options, options)
         # Before any worker starts, so that all share it. Holding it keeps the entries.
-        self._cache = options.fetch.cache and options.fetch.cache.open()
+        self._cache = (
+            None if _uses_ray(options) else options.fetch.cache and options.fetch.cache.open()
+        )
         delivery, uploader = self._prepare_delivery(options)
         if scheduler is not None and not (
             self.tracker.loaded is None
@@ -145,9 +149,9 @@ class Engine:
             scheduler.close("the loader has started new workers")
             scheduler = None
         if scheduler is None:
-            if options.num_workers and not options.extra.auto_workers:
+            if options.num_workers and not (options.extra.auto_workers or _uses_ray(options)):
                 loader.check_worker_number_rationality()
-            executor = _executor_class(options)(options, delivery, self._recorder)
+            executor = self._new_executor(options, delivery)
             scheduler = Scheduler(options, delivery, self._recorder, executor)
             self._schedulers.add(scheduler)
             self._latest = weakref.ref(scheduler)
@@ -156,6 +160,16 @@ class Engine:
         for notify in after_epoch_begins:
             notify(loader, self)
         return scheduler
+
+    def _new_executor(self, options: Options, delivery: Delivery) -> Executor:
+        if _uses_ray(options):
+            from pinlane.loader.executors.ray import RayExecutor  # importing Ray takes a second
+
+            return RayExecutor(options, delivery, self._recorder, self._cache_keepers)
+        if options.num_workers:
+            return ProcessExecutor(options, delivery, self._recorder)
+        kind = ThreadExecutor if options.fetch.concurrency > 1 else InlineExecutor
+        return kind(options, delivery, self._recorder)
 
     def _prepare_delivery(self, options: Options) -> tuple[Delivery, Uploader | None]:
         """The last epoch's delivery, with its slots, unless the options for it have changed."""
@@ -185,15 +199,18 @@ def _stats(recorder: Recorder, options: Options, route: str, savings: Savings) -
     stats = recorder.report(route)
     workers = (options.extra.auto_workers and recorder.chosen_workers) or options.num_workers
     known = Circumstances(
-        options, workers, cores.share(), recorder.epochs, recorder.first_wait, recorder.fetch_queued
+        options,
+        workers,
+        recorder.cores or cores.share(),
+        recorder.epochs,
+        recorder.first_wait,
+        recorder.fetch_queued,
     )
     return dataclasses.replace(stats, advice=advise(stats, known._replace(savings=savings)))
 
 
-def _executor_class(options: Options) -> Callable[[Options, Delivery, Recorder], Executor]:
-    if options.num_workers:
-        return ProcessExecutor
-    return ThreadExecutor if options.fetch.concurrency > 1 else InlineExecutor
+def _uses_ray(options: Options) -> bool:
+    return options.num_workers > 0 and options.extra.worker_method == "ray"
 
 
 def _pinning_as(started: Options, options: Options) -> Options:

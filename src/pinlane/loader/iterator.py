@@ -95,7 +95,9 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         """torch's name for the processes. Programs ask whether it exists before they end them."""
         if not self._scheduler.options.num_workers:
             raise AttributeError("_workers")
-        return [WorkerHandle(process) for process in self._scheduler.executor.processes()]
+        executor = self._scheduler.executor
+        # A pid on another machine must never get a signal here.
+        return [WorkerHandle(each) if executor.is_local else each for each in executor.processes()]
 
     def _shutdown_workers(self) -> None:
         """torch's name, by which programs end persistent workers."""

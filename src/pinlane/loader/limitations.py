@@ -31,7 +31,8 @@ def why_not_driven(loader: torch.utils.data.DataLoader[Any]) -> str | None:
             return f"its workers have the start method {method!r}, which pinlane does not know"
     defaults = torch_defaults()
     for name in defaults.keys() - _KNOWN_ARGUMENTS:
-        if (value := getattr(loader, name, defaults[name])) != defaults[name]:
+        value = getattr(loader, name, defaults[name])
+        if value != defaults[name] and (name, value) != ("worker_method", "ray"):
             return f"{name}={value!r} is an argument of torch's that is newer than this pinlane"
     return None
 

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +15,11 @@ from pinlane.loader.stateful import is_stateful
 from pinlane.system import cores, installed, torch_private
 from pinlane.vision.report import FusionReport
 from pinlane.vision.scope import load_kernel
+
+_RAY_OPTIONS = (
+    *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "label_selector"),
+    *("runtime_env", "enable_task_events"),
+)
 
 
 class AutoWorkers(int):
@@ -41,6 +46,8 @@ class ExtraOptions:
     cache_dir: str | os.PathLike[str] | None = None
     fuse_transforms: bool = False
     prefetch_next_epoch: bool = False
+    worker_method: str = "multiprocessing"
+    ray_options: Mapping[str, Any] | None = None
     auto_workers: bool = False
     """Whether `num_workers` is "auto". Then there is a seed."""
 
@@ -51,7 +58,8 @@ class ExtraOptions:
         check_integer("max_worker_restarts", self.max_worker_restarts, least=0)
         check_integer("concurrency", self.concurrency, least=1)
         check_integer("max_skipped_samples", self.max_skipped_samples, least=0)
-        if self.seed is None and self.auto_workers:
+        self._check_worker_method()
+        if self.seed is None and (self.auto_workers or self.worker_method == "ray"):
             object.__setattr__(self, "seed", "auto")
         if isinstance(self.seed, str):
             if self.seed != "auto":
@@ -64,6 +72,26 @@ class ExtraOptions:
             raise ValueError(f"fuse_transforms must be True or False; got {self.fuse_transforms!r}")
         if self.fuse_transforms:
             installed.require_vision()
+
+    def _check_worker_method(self) -> None:
+        if self.worker_method not in ("multiprocessing", "ray"):
+            raise ValueError(
+                f"worker_method must be 'multiprocessing' or 'ray'; got {self.worker_method!r}"
+            )
+        if self.worker_method == "ray":
+            installed.require_ray()
+        if self.ray_options is None:
+            return
+        if self.worker_method != "ray":
+            raise ValueError("ray_options needs worker_method='ray'.")
+        if not isinstance(self.ray_options, Mapping):
+            raise ValueError(f"ray_options must be a dict; got {self.ray_options!r}")
+        if others := [name for name in self.ray_options if name not in _RAY_OPTIONS]:
+            raise ValueError(
+                f"ray_options may hold {', '.join(_RAY_OPTIONS)}; got {others[0]!r}. The loader "
+                "itself places, names and restarts its actors: choose nodes with resources or "
+                "label_selector, and allow restarts with max_worker_restarts."
+            )
 
     def check_workers(self, dataset: Any, persistent: bool) -> None:
         """Raise ValueError if `prefetch_next_epoch` cannot serve a loader with these workers."""

@@ -156,6 +156,8 @@ class Recorder:
         self.skipped: list[Any] = []
         self.fused: FusionReport | None = None
         self.processes: list[Any] = []
+        self.cores = 0
+        """How many cores the workers may use, if those are not this host's."""
         self._slowest: list[tuple[float, int, Any]] = [
             (0.0, -n, None) for n in range(_SLOWEST, 0, -1)
         ]

@@ -31,5 +31,15 @@ def require_vision() -> None:
             )
 
 
+def require_ray() -> None:
+    """Raise an error that says what to install, unless Ray is there."""
+    if not has("ray"):
+        raise ModuleNotFoundError(
+            "worker_method='ray' needs Ray, which comes with pinlane's extra `ray`. In pinlane's "
+            'folder, run: pip install ".[ray]"',
+            name="ray",
+        )
+
+
 POSIX = sys.platform != "win32" and has("fcntl") and has("resource")
 """False on Windows, where pinlane's workers cannot run."""

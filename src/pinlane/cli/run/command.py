@@ -130,6 +130,17 @@ class _OrAuto(click.ParamType):  # type: ignore[type-arg]
     default=None,
     help="Run known image transforms as one kernel, with the same bits.",
 )
+@click.option(
+    "--worker-method",
+    type=click.Choice(["multiprocessing", "ray"]),
+    help="ray runs the workers on a Ray cluster, and implies --seed auto.",
+)
+@click.option(
+    "--ray-options",
+    type=json.loads,
+    metavar="JSON",
+    help="""Ray's options for each worker, such as '{"num_cpus": 2}'.""",
+)
 @click.option("--device", help="Deliver batches on this device, such as cuda.")
 @click.option(
     "--fence",
@@ -148,8 +159,14 @@ def command(program: tuple[str, ...], **options: Any) -> None:
         raise click.UsageError("Name a script, or a module after -m: pinlane run train.py")
     installed.require_torch("pinlane run")
     try:
-        if cache := CacheSettings.parse(options["cache"], options["cache_dir"]):
+        cache = CacheSettings.parse(options["cache"], options["cache_dir"])
+        if cache and options["worker_method"] != "ray":  # there it takes the nodes' memory
             cache.check_memory()
+        if options["worker_method"] == "ray" or options["ray_options"] is not None:
+            from pinlane.loader.options import ExtraOptions  # it imports torch
+
+            method = options["worker_method"] or "multiprocessing"
+            ExtraOptions(worker_method=method, ray_options=options["ray_options"])
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if options["fuse_transforms"]:

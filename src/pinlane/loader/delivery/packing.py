@@ -31,14 +31,14 @@ _PICKLE_SWAPS_BYTES = pickle.DEFAULT_PROTOCOL < 5
 class Packer:
     """Puts the arrays of a worker's batches into their slots, and pickles the rest."""
 
-    def __init__(self, writer: SlotWriter, pinned: bool) -> None:
+    def __init__(self, writer: SlotWriter, pinned: bool, on_trainers_host: bool = True) -> None:
         """If batches will be `pinned`, each tensor that torch would pin gets bytes of its own."""
         self.copied_bytes = self.placed_bytes = 0
         """How many bytes of the last batch had to be copied, and how many were in the slot."""
         self._writer = writer
         self._pinned = pinned
         self._separator = Separator()
-        self._inherited = InheritedFiles()
+        self._inherited = InheritedFiles() if on_trainers_host else None
         self._encoder = Encoder(self._classify)
         self._layout: list[PackedRegion] | None = None
         self._sunk: list[Any] | None = None
@@ -87,8 +87,8 @@ class Packer:
         kind: Any = type(obj)
         if isinstance(obj, torch.Tensor):
             if tensors.is_dense(obj):
-                is_marked = id(obj) in self._separator.marked
-                if not is_marked and (reference := self._inherited.reduce(obj)):
+                inherited = None if id(obj) in self._separator.marked else self._inherited
+                if inherited is not None and (reference := inherited.reduce(obj)):
                     return reference
                 self._has_arrays = True
                 return DIVERT

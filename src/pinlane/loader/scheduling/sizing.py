@@ -31,6 +31,7 @@ class Sizing:
             fetches_whole_batches(fetch),
             factor,
             executor.most_tasks,
+            in_transit=0 if executor.is_local else 1,
         )
         self.blocked = 0.0
         """For how long the trainer has waited for workers."""

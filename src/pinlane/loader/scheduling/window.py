@@ -22,7 +22,13 @@ class AdaptiveWindow(Window):
     """A window that starts small, and grows only while it is what makes workers idle."""
 
     def __init__(
-        self, workers: int, concurrency: int, whole_batches: bool, factor: int | None, limit: int
+        self,
+        workers: int,
+        concurrency: int,
+        whole_batches: bool,
+        factor: int | None,
+        limit: int,
+        in_transit: int = 0,
     ) -> None:
         """Make the window of an epoch's first batch, which `note_samples` then widens.
 
@@ -32,6 +38,7 @@ class AdaptiveWindow(Window):
             whole_batches: Whether one call fetches a whole batch.
             factor: The `prefetch_factor`, if the user gave one.
             limit: A bound from outside, such as the number of files that may be open.
+            in_transit: How many of each worker's batches are on their way over a network.
         """
         super().__init__(1)
         self.each = 1
@@ -45,6 +52,7 @@ class AdaptiveWindow(Window):
         self._whole_batches = whole_batches
         self._factor = factor
         self._limit = limit
+        self._in_transit = in_transit
 
     def note_samples(self, samples: int) -> None:
         """Learn how many samples a batch has."""
@@ -72,13 +80,16 @@ class AdaptiveWindow(Window):
         each = at_once
         if self._concurrency > 1 and not self._whole_batches:
             each = math.ceil(SAMPLES_PER_THREAD * self._concurrency / calls)
+        each += self._in_transit
         self.each = each
         first = workers * each + min(workers, SPARE_BATCHES)
         most = workers * (each + GROWTH_PER_WORKER)
         if self._factor is not None:
             most = self._factor * workers * at_once
         if self.batch_bytes:
-            most = min(most, max(WINDOW_BYTES // self.batch_bytes, workers + 1))
+            most = min(
+                most, max(WINDOW_BYTES // self.batch_bytes, workers * (1 + self._in_transit) + 1)
+            )
         elif self._whole_batches:  # each thread could bring a huge batch
             first = workers * (math.ceil(self._concurrency / max(self.samples, 1)) + 1)
         self.most = min(most, self._limit)

@@ -45,6 +45,8 @@ class WorkerJob:
     reports: ReportOptions
     watches_draws: bool
     """Whether to report concurrent draws from the global generators."""
+    on_trainers_host: bool = True
+    """Whether the trainer can open the shared memory that the worker has."""
 
     @classmethod
     def of(cls, options: Options, num_workers: int) -> "WorkerJob":
@@ -60,7 +62,7 @@ class BatchMaker:
         self._job = job
         self.id = start.id
         self.writer = SlotWriter()
-        self._packer = Packer(self.writer, job.fetch.pinned)
+        self._packer = Packer(self.writer, job.fetch.pinned, job.on_trainers_host)
         self._custom = CustomCollate(job.fetch.collate_fn, self.writer)
         if job.fetch.collate_fn is default_collate:
             collator = Collator(self._custom.in_slot, self._packer.sink, in_worker=True)

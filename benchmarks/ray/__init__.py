@@ -1,0 +1,1 @@
+"""Workers on Ray, and the one way in which tests and benchmarks start Ray."""

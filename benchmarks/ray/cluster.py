@@ -1,0 +1,59 @@
+"""A real Ray cluster of several nodes on this machine."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.harness import MIB
+from benchmarks.ray.isolation import is_isolated
+
+_SETTINGS = {
+    # A removed node is noticed at once, and one that is only slow is not taken for dead.
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,
+    "health_check_timeout_ms": 120_000,
+    "worker_register_timeout_seconds": 600,
+    "agent_register_timeout_ms": 600_000,
+    "memory_monitor_refresh_ms": 0,  # it would kill workers for other programs' use of memory
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+}
+
+
+@contextlib.contextmanager
+def cluster(store_bytes: int = 100 * MIB) -> Iterator[Any]:
+    """Start a head without CPUs, for the trainer. RAY_ADDRESS names it while it runs."""
+    if not is_isolated():
+        raise RuntimeError("Start Ray only through `python -m benchmarks.ray.isolation`.")
+    os.environ["RAY_raylet_start_wait_time_s"] = "300"  # noqa: SIM112
+    import ray
+    from ray.cluster_utils import Cluster
+
+    nodes = Cluster()
+    try:
+        add_node(nodes, 0, store_bytes, include_dashboard=False, _system_config=_SETTINGS)
+        os.environ["RAY_ADDRESS"] = nodes.address
+        yield nodes
+    finally:
+        os.environ.pop("RAY_ADDRESS", None)
+        ray.shutdown()
+        nodes.shutdown()
+
+
+def add_node(nodes: Any, cpus: int, store_bytes: int = 100 * MIB, **options: Any) -> Any:
+    """Add a node, and wait for it for longer than Ray would."""
+    node = nodes.add_node(wait=False, num_cpus=cpus, object_store_memory=store_bytes, **options)
+    nodes.wait_for_nodes(timeout=300)
+    return node
+
+
+@contextlib.contextmanager
+def on_core(number: int) -> Iterator[None]:
+    """Keep this thread, and the processes that it starts, on one of the cores that it may use."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[number % len(cores)]})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
