@@ -17,6 +17,7 @@ nav:
           - Repeat random augmentation: seeds.md
           - Check a loader for mistakes: checking.md
           - Load images faster: images.md
+          - Run workers on other machines: ray.md
           - Get batches to the device: loading-to-device.md
           - Resume and restart: resuming.md
           - Use a training framework: frameworks.md
