@@ -81,7 +81,8 @@ def _remedy(stats: LoaderStats, known: Circumstances, seconds: float) -> str:
 
 def _for_busy_cores(stats: LoaderStats, known: Circumstances) -> str:
     """Only doing less for each sample can help."""
-    extra, cache = known.options.extra, known.options.fetch.cache
+    extra = known.options.extra
+    cache = known.options.fetch.cache
     settings = []
     if known.savings.fusing and not extra.fuse_transforms:
         needs = "" if installed.has("numba") else " (it needs the extra `vision`)"

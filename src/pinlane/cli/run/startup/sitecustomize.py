@@ -47,7 +47,8 @@ class _Loader:
     """Stands in for a module's loader until the module runs."""
 
     def __init__(self, loader: "Any", finder: _AfterTorch) -> None:
-        self._loader, self._finder = loader, finder
+        self._loader = loader
+        self._finder = finder
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
@@ -81,7 +82,8 @@ def _say_if_no_loader(pid: int, marker: str) -> None:
 
 def _step_aside() -> None:
     """Leave `sys.path` as it would be, and import any `sitecustomize` that this one hides."""
-    folder, ours = os.path.dirname(__file__), sys.modules.pop(__name__)
+    folder = os.path.dirname(__file__)
+    ours = sys.modules.pop(__name__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     try:
         __import__(__name__)
