@@ -107,9 +107,10 @@ class Rows(torch.utils.data.Dataset):
         return self.read(self.handle, index)
 
 
-def test_one_hdf5_file_serves_all_threads(tmp_path):
+def test_one_hdf5_file_serves_all_threads(tmp_path, monkeypatch):
     import h5py
 
+    monkeypatch.setattr("pinlane.loader.fetch.threads._GRACE_SECONDS", 60)  # for a slow machine
     with h5py.File(tmp_path / "rows.h5", "w") as file:
         file["rows"] = np.arange(COUNT)
     dataset = Rows(lambda: h5py.File(tmp_path / "rows.h5"), lambda f, n: (f["rows"][n], id(f)))

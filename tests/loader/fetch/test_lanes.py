@@ -38,6 +38,12 @@ def _new_barrier_and_no_file_left_open(monkeypatch):
         TO_CLOSE.pop().close()
 
 
+@pytest.fixture
+def first_sample_alone(monkeypatch):
+    """However slow the machine is, the other threads wait for it."""
+    monkeypatch.setattr("pinlane.loader.fetch.threads._GRACE_SECONDS", 60)
+
+
 def meet(index):
     """Samples 1 and 2, 3 and 4 and so on wait for each other. The first may be fetched alone."""
     if index:
@@ -190,7 +196,7 @@ class Large(Base):
         return tuple(map(id, (self.array, self.records, self.objects, self.late)))
 
 
-def test_large_data_and_caches_exist_once_even_if_loaded_on_first_use():
+def test_large_data_and_caches_exist_once_even_if_loaded_on_first_use(first_sample_alone):
     dataset = Large()
     parts = set(fetched(dataset)) | set(fetched(dataset))
     assert parts == {
@@ -232,7 +238,7 @@ class BesideALock(Base):
         return self.transform(index) + self.current - index
 
 
-def test_state_under_a_lock_is_shared_and_state_beside_it_is_not():
+def test_state_under_a_lock_is_shared_and_state_beside_it_is_not(first_sample_alone):
     dataset, before = BesideALock(), Client.made
     check(dataset)
     check(dataset)

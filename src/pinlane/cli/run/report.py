@@ -113,6 +113,8 @@ class LoaderTable(adoption.Listener):
         if weakref.ref(engine) not in row.live:
             row.add_up()
             row.loaders += 1
+        for problem in workers.problems(loader, self._options):
+            self.on_shortfall(loader, problem)
         row.live[weakref.ref(engine)] = engine.stats_reader(loader)
 
     def on_shortfall(self, loader: Loader, message: str) -> None:
@@ -124,7 +126,8 @@ class LoaderTable(adoption.Listener):
 
     def _row(self, loader: Loader) -> Row:
         if self._pid != os.getpid():
-            self._pid, self._rows = os.getpid(), {}
+            self._rows = {}
+            self._pid = os.getpid()
             with contextlib.suppress(KeyError, OSError):
                 os.unlink(os.environ["PINLANE_RUN_MARKER"])  # a loader has been seen
             # Unlike `atexit`, this also runs in a process that multiprocessing has forked.
@@ -164,7 +167,8 @@ def _place() -> str:
     frame: FrameType | None = sys._getframe()
     in_library = None
     while frame is not None:
-        file, module = frame.f_code.co_filename, f"{frame.f_globals.get('__name__')}."
+        file = frame.f_code.co_filename
+        module = f"{frame.f_globals.get('__name__')}."
         if not (module.startswith(("pinlane.", "torch.")) or _is_constructor(frame)):
             if not _is_library(file):
                 inside = file.removeprefix(os.path.join(_directory(), ""))

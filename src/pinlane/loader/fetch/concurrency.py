@@ -92,15 +92,17 @@ class ConcurrentReader:
             self._start_threads(self._unfinished + reading.left)
         with self._lock:
             self._unfinished += reading.left
+        calls = [] if self._loop else [(reading, call) for call in range(reading.left)]
         if self._loop is not None:
             self._loop.start(self._run_tasks(reading))
-        else:
-            for call in range(len(reading.calls)):
-                self._calls.put((reading, call))
         if lanes is not self._lanes and reading.calls:
             self._lanes, self._key = lanes, seeds.key  # one step, for Ctrl-C
+            if calls:
+                self._calls.put(calls.pop(0))  # so that this is the sample that may go first
             # The caller must not edit the dataset while the first fetch is looking through it.
             lanes.is_planned.wait(_PLANNING_SECONDS)
+        for queued in calls:
+            self._calls.put(queued)
         return reading
 
     def _start_threads(self, wanted: int) -> None:
