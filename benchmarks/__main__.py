@@ -1,11 +1,13 @@
 """Run the benchmarks one after another, and keep their results for `make bench-docs`."""
 
-import subprocess
+import json
 import sys
 import time
 from pathlib import Path
 
 import click
+
+from benchmarks.quiet import DISTURBED, run_watched
 
 PARTS = ("pipelines", "images", "waiting", "options", "loader", "overhead", "memory", "ray")
 ON_REQUEST = ("scale", "advice")
@@ -27,9 +29,16 @@ def main(parts, rounds, results, vision_python, chart):
         command = [python, "-m", f"benchmarks.{part}", "--json", path]
         command += ["--rounds", str(rounds)] if rounds else []
         command += ["--chart", chart] if chart and part == "loader" else []
-        if subprocess.run(command).returncode:
+        status, others = run_watched(command)
+        if status:
             failed.append(part)
-        click.echo(f"benchmarks.{part} took {time.monotonic() - began:.0f} s.\n")
+        else:
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"others": others}))
+        verdict = " That is TOO MUCH to publish." if others > DISTURBED else ""
+        click.echo(
+            f"benchmarks.{part} took {time.monotonic() - began:.0f} s. "
+            f"Other programs used {others:.1%} of the cores.{verdict}\n"
+        )
     if failed:
         raise click.ClickException(f"These parts failed, for the reasons above: {' '.join(failed)}")
 

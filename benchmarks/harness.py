@@ -4,10 +4,9 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import statistics
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -15,20 +14,29 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
+from benchmarks.figure import Figure
+
 Reading = dict[str, float]
 Trial = Callable[[], Reading]
 MIB = 2**20
 TRIAL_TIMEOUT_S = 300
 STEADY_SPREAD = 1.5
+QUALIFYING = 0.8  # of the fastest rival's speed in the first round
 
 
 class Readings(dict[str, list[Reading]]):
     """Each trial's readings, one per round, under a name such as `images/stock`."""
 
-    def median(self, trial: str, figure: str) -> float | None:
+    def median(self, trial: str, figure: str) -> Figure | None:
         """None if that trial was not run, or has no such figure."""
         values = [reading[figure] for reading in self.get(trial, ()) if figure in reading]
-        return statistics.median(values) if values else None
+        return Figure.median(values) if values else None
+
+    def best(self, name: str, sides: Iterable[str], figure: str) -> tuple[str, Figure | None]:
+        """The side with the highest figure on a workload, among those that ran in every round."""
+        ran = {side: found for side in sides if (found := self.median(f"{name}/{side}", figure))}
+        best = max(ran, key=lambda side: (len(ran[side].rounds), ran[side]), default="")
+        return best, ran.get(best)
 
     def unsteady(self) -> list[str]:
         """The trials whose main figure, which is their first, varies too much to be trusted."""
@@ -90,20 +98,27 @@ def isolated(name: str, trial: Trial, fresh: bool = False) -> Reading:
     return result
 
 
+def _outrun(readings: Readings, rivals: Collection[str]) -> set[str]:
+    """The rivals whose main figure, which is their first, was far behind in the first round."""
+    speeds = {name: next(iter(readings[name][0].values())) for name in rivals if name in readings}
+    return {name for name, speed in speeds.items() if speed < QUALIFYING * max(speeds.values())}
+
+
 def in_turns(
     trials: Mapping[str, Trial],
     rounds: int,
     fresh: bool = False,
-    once: Collection[str] = (),
+    rivals: Iterable[Collection[str]] = (),
     preload: Collection[str] = (),
 ) -> Readings:
     """Run every trial once per round. Every other round runs backwards, to cancel drift.
 
-    To save time, the trials named in `once` run only in every third round. The modules in
-    `preload` are imported once for all trials.
+    Each group of `rivals` names trials of which only the fastest is reported, so those far behind
+    it stop after the first round. The modules in `preload` are imported once for all trials.
     """
     multiprocessing.set_forkserver_preload(["benchmarks.trials", *preload])
     readings = Readings({name: [] for name in trials})
+    outrun: set[str] = set()
     console = Console(stderr=True)
     with Progress(
         console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
@@ -112,7 +127,9 @@ def in_turns(
         for number in range(rounds):
             for name in reversed(list(trials)) if number % 2 else trials:
                 bar.update(task, description=f"round {number + 1}: {name:<28}", refresh=True)
-                if name not in once or number % 3 == min(1, rounds - 1):
+                if name not in outrun:
                     readings[name].append(isolated(name, trials[name], fresh))
                 bar.advance(task)
+            if number == 0:
+                outrun.update(*(_outrun(readings, group) for group in rivals))
     return readings

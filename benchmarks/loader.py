@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 import click
 
 from benchmarks import report, trials
-from benchmarks.contenders import CONTENDERS, GRAIN, PEERS
+from benchmarks.contenders import CONTENDERS, PEERS
 from benchmarks.harness import Readings, Trial, in_turns
 from benchmarks.report import Row
 from benchmarks.workloads import EDGES, MAIN, SHAPES, WORKLOADS
@@ -48,17 +48,17 @@ def _speed_and_cost(readings: Readings, name: str) -> Iterator[Row]:
 
 def _peers(readings: Readings, name: str) -> Iterator[Row]:
     row = functools.partial(_row, readings, name, "batches_per_s", "pinlane")
-    ran = [row(peer) for peer in PEERS if f"{name}/{peer}" in readings]
+    ran = [peer for peer in PEERS if f"{name}/{peer}" in readings]
     if ran:
-        fastest = max(ran, key=lambda row: row.theirs)
+        fastest, _ = readings.best(name, ran, "batches_per_s")
         note = "the fastest peer" if len(ran) == len(PEERS) else f"the fastest of {len(ran)} run"
-        yield dataclasses.replace(fastest, at_least=OVER_PEERS.get(name), note=note)
+        yield row(fastest, at_least=OVER_PEERS.get(name), note=note)
     if name in OF_LIMIT:
         yield row("limit", at_least=OF_LIMIT[name], note="__getitem__ alone")
 
 
 def _grain(readings: Readings, name: str) -> Iterator[Row]:
-    yield from (_row(readings, name, "batches_per_s", "pinlane", setup) for setup in GRAIN)
+    yield _row(readings, name, "batches_per_s", "pinlane", "grain-threads")
 
 
 def _no_workers(readings: Readings, name: str) -> Iterator[Row]:
@@ -88,7 +88,9 @@ GROUPS = {
     "no-workers": Group("Against peers", _no_workers, WORKLOADS, ("pinlane-0", "stock-0")),
     "edges": Group("Against peers", _speed, EDGES, ("pinlane", "stock")),
     "start": Group("Against peers", _start, MAIN, ("pinlane/start", "stock/start")),
-    "grain": Group("Other batches, against Grain", _grain, EDGES | SHAPES, ("pinlane", *GRAIN)),
+    "grain": Group(
+        "Other batches, against Grain", _grain, EDGES | SHAPES, ("pinlane", "grain-threads")
+    ),
     "shapes": Group("Other batches, against stock", _speed_and_cost, SHAPES, ("pinlane", "stock")),
 }
 
@@ -119,14 +121,14 @@ def _show_medians(readings: Readings) -> None:
 @report.choose("-g", "--rows", "groups", among=GROUPS)
 @click.option("--workers", type=click.IntRange(min=1), default=2)
 @click.option("--chart", type=click.Path(dir_okay=False), help="Draw the speeds into this file.")
-@report.options(rounds=3, seconds=0.6)
+@report.options(rounds=2, seconds=0.5)
 def main(workloads, contenders, groups, workers, chart, rounds, seconds, fresh, json_path):
     pairs = [(GROUPS[g], w) for g in groups for w in workloads if w in GROUPS[g].workloads]
     plan = {
         f"{workload}/{name}": _trial(workload, name, workers, seconds)
         for group, workload in sorted(pairs, key=lambda pair: workloads.index(pair[1]))
         for name in group.trials
-        if name.partition("/")[0] in contenders
+        if name.partition("/")[0] in contenders and (name != "limit" or workload in OF_LIMIT)
     }
     if not plan:
         raise click.UsageError("None of those rows has those workloads and contenders.")
@@ -136,8 +138,9 @@ def main(workloads, contenders, groups, workers, chart, rounds, seconds, fresh, 
             transport,
         )  # before the run, in case Matplotlib is missing
 
-    once = [name for name in plan if name.partition("/")[2] not in ("pinlane", "stock")]
-    readings = in_turns(plan, rounds, fresh, once)
+    others = [peer for peer in PEERS if not peer.startswith("stock")]
+    rivals = [[f"{workload}/{peer}" for peer in others] for workload in MAIN]
+    readings = in_turns(plan, rounds, fresh, rivals)
     tables: dict[str, list[Row]] = {}
     for group, workload in pairs:
         tables.setdefault(group.table, []).extend(group.rows(readings, workload))

@@ -72,13 +72,12 @@ def _rows(readings: Readings, group: str, name: str) -> Iterator[Row]:
         ours = figure("pinlane", "us")
         most = 5 if group == "transfer" else 2.5
         yield Row(name, "microseconds", ours, "stock", figure("pinlane", "torch_us"), at_most=most)
-        yield Row(name, "microseconds", ours, "tuned", figure("tuned", "us"))
 
 
 @click.command(help=__doc__)
 @report.choose("-g", "--rows", "groups", among=plan(0))
 @report.choose("-c", "--contender", "contenders", among=CONTENDERS)
-@report.options(rounds=3, seconds=0.3)
+@report.options(rounds=2, seconds=0.3)
 def main(groups, contenders, rounds, seconds, fresh, json_path):
     readings = Readings()
     rows = []
@@ -88,9 +87,12 @@ def main(groups, contenders, rounds, seconds, fresh, json_path):
             f"{name}/{contender}": partial(trial, contender)
             for name, trial in named.items()
             for contender in contenders
+            if contender != "tuned" or group in ("gpt2", "churn")  # it is tuned to lock less
         }
-        # Byte counts come out the same every time.
-        readings.update(in_turns(trials, 1 if group in ("gpt2", "churn") else rounds, fresh))
+        # torch's churn is slow, and its three seeds give the spread.
+        slow = {n: t for n, t in trials.items() if group == "churn" and not n.endswith("/pinlane")}
+        readings.update(in_turns(slow, 1, fresh))
+        readings.update(in_turns({n: t for n, t in trials.items() if n not in slow}, rounds, fresh))
         rows += [row for name in named for row in _rows(readings, group, name)]
     report.publish({"Memory": rows}, readings, json_path)
 

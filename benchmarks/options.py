@@ -13,6 +13,7 @@ import torch
 
 import pinlane
 from benchmarks import report, trials, workloads
+from benchmarks.figure import Figure
 from benchmarks.harness import Reading, Readings, Trial, in_turns
 from benchmarks.report import Row
 from benchmarks.waiting import contenders, shares
@@ -61,12 +62,14 @@ def _seed_rows(readings: Readings, name: str) -> Iterator[Row]:
 
 def _locked_rows(readings: Readings, name: str) -> Iterator[Row]:
     seeded, default = (
-        max(r["locked_mib"] / r["batch_mib"] for r in readings[f"locked/{name}/{mode}"])
+        [r["locked_mib"] / r["batch_mib"] for r in readings[f"locked/{name}/{mode}"]]
         for mode in MODES
     )
-    title, note = f"seed=, {MANY_WORKERS} workers, {name}", f"{default:.1f} without a seed"
     # Rounded, because a slot is a little larger than its batch.
-    yield Row(title, "peak locked batches", round(seeded, 1), "allowed", 24, at_most=1, note=note)
+    peak = Figure(round(max(seeded), 1), seeded)
+    title = f"seed=, {MANY_WORKERS} workers, {name}"
+    yield Row(title, "peak locked batches", peak, "allowed", 24, at_most=1)
+    yield Row(title, "peak locked batches", peak, "no seed", Figure(max(default), default))
 
 
 def _auto_trial(name: str, workers: int | str, seconds: float) -> Trial:
@@ -84,12 +87,10 @@ def _auto_trial(name: str, workers: int | str, seconds: float) -> Trial:
 
 def _auto_rows(readings: Readings, name: str, counts: tuple[int, ...]) -> Iterator[Row]:
     figure, unit = ("share", shares.UNIT) if name == "uneven" else ("batches_per_s", "batches/s")
-    fixed = {count: readings.median(f"auto/{name}/{count}", figure) for count in counts}
-    best, ours = max(fixed, key=fixed.get), readings.median(f"auto/{name}/auto", figure)
+    best, fixed = readings.best(f"auto/{name}", map(str, counts), figure)
+    ours = readings.median(f"auto/{name}/auto", figure)
     note = f"the best of {', '.join(map(str, counts))}"
-    yield Row(
-        f"auto on {name}", unit, ours, f"{best} workers", fixed[best], at_least=0.9, note=note
-    )
+    yield Row(f"auto on {name}", unit, ours, f"{best} workers", fixed, at_least=0.9, note=note)
 
 
 class Files(torch.utils.data.Dataset):
@@ -150,8 +151,8 @@ def _start_rows(readings: Readings, method: str, workers: int) -> Iterator[Row]:
     default=COUNTS,
     help="A fixed count of workers that auto is held against. Repeatable.",
 )
-@click.option("--workers", type=click.IntRange(min=1), default=8, help="How many to start.")
-@report.options(rounds=3, seconds=1.0)
+@click.option("--workers", type=click.IntRange(min=1), default=4, help="How many to start.")
+@report.options(rounds=2, seconds=0.8)
 def main(groups, names, counts, workers, rounds, seconds, fresh, json_path):
     def chosen(group: str, among: dict) -> dict:
         return {name: among[name] for name in among if group in groups and name in names}
@@ -165,14 +166,14 @@ def main(groups, names, counts, workers, rounds, seconds, fresh, json_path):
     plan |= _both_modes("locked", locked, MANY_WORKERS, seconds)
     for name, count in itertools.product(auto, ["auto", *counts]):
         plan[f"auto/{name}/{count}"] = _auto_trial(name, count, seconds)
-    once = [name for name in plan if not name.startswith("seed/")]
-    readings = in_turns(plan, rounds, fresh, once)
+    rivals = [[f"auto/{name}/{count}" for count in counts] for name in auto]
+    readings = in_turns(plan, rounds, fresh, rivals)
     starts = {
         f"start/{method}/{contender}": functools.partial(start, contender, method, workers)
         for method, contender in itertools.product(methods, ("pinlane", "torch"))
     }
     # Always fresh: a forked trial would inherit our fork server, which has imported torch already.
-    readings.update(in_turns(starts, rounds, fresh=True, once=starts))
+    readings.update(in_turns(starts, rounds, fresh=True))
     rows = [
         *(row for name in seed for row in _seed_rows(readings, name)),
         *(row for name in locked for row in _locked_rows(readings, name)),

@@ -71,7 +71,7 @@ def _export(commit: str, folder: str) -> str:
 @click.command(help=__doc__)
 @report.choose("-w", "--workload", "workloads", among=SMALL)
 @click.option("--against", default="6324aed", show_default=True, help="The earlier commit.")
-@report.options(rounds=5, seconds=0.6)
+@report.options(rounds=3, seconds=0.6)
 def main(workloads, against, rounds, seconds, fresh, json_path):
     with tempfile.TemporaryDirectory() as folder:
         sources = {"pinlane": None, against: _export(against, folder)}

@@ -15,6 +15,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.figure import Figure
 from benchmarks.harness import STEADY_SPREAD, Readings
 
 PACKAGES = (
@@ -94,16 +95,19 @@ def _cells(row: Row) -> list[str]:
     return [row.name, row.unit, ours, row.against, theirs, ratio, target, verdict, row.note]
 
 
+def _record(row: Row) -> dict:
+    sides = {"ours": row.ours, "theirs": row.theirs}
+    rounds = {side: value.rounds for side, value in sides.items() if isinstance(value, Figure)}
+    return {**dataclasses.asdict(row), "ratio": row.ratio, "met": row.met, "rounds": rounds}
+
+
 def publish(tables: Mapping[str, list[Row]], readings: Readings, json_path: str | None) -> None:
     """Print the rows of which both sides were measured, and write the JSON if it was asked for."""
     tables = {
         title: [r for r in rows if None not in (r.ours, r.theirs)] for title, rows in tables.items()
     }
     if json_path:
-        records = {
-            title: [{**dataclasses.asdict(r), "ratio": r.ratio, "met": r.met} for r in rows]
-            for title, rows in tables.items()
-        }
+        records = {title: [_record(row) for row in rows] for title, rows in tables.items()}
         with click.open_file(json_path, "w") as file:
             json.dump({"machine": machine(), "tables": records, "readings": readings}, file)
     if json_path == "-":

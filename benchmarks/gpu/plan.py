@@ -12,6 +12,7 @@ from benchmarks.gpu.table import Result, Row
 
 MODELS = ("ResNet-50", "transformer")
 CONTENDERS = ("torch", "pinlane", "pinlane, device=")
+IMAGE_CONTENDERS = ("torch", "pinlane", "pinlane, fused", "pinlane, fused and cached")
 DRIVER = "driver"  # the name of the process that runs the driver's rows
 LONGEST_ROW_S = 90  # the first row of a process also imports torch and loads cuDNN
 USUAL_ROW_S = 8
@@ -71,6 +72,12 @@ def training_rows(worker_counts: tuple[int, ...], tiny: bool) -> Iterator[Row]:
                         in_training, "with_loader", model, graphs, tiny, name, workers
                     )
                     yield Row(f"{job}, {workers} workers", name, "steps/s", measure, job, "torch")
+            if model == "ResNet-50" and not graphs:
+                workers = min(worker_counts)  # few, so that decoding sets the speed
+                for name in IMAGE_CONTENDERS:
+                    measure = partial(in_training, "with_jpegs", tiny, name, workers)
+                    subject = f"{model} on JPEGs, {workers} workers"
+                    yield Row(subject, name, "steps/s", measure, job, "torch")
 
 
 def run(

@@ -89,6 +89,7 @@ class Trainer:
         self.first_batch = [
             leaf.to(self.device) for leaf in torch.utils.data.default_collate(first)
         ]
+        self.checks_targets = False  # in place of the inputs, where those are not numbered
         self._static = [leaf.clone() for leaf in self.first_batch]
         self._wrong = torch.zeros((), dtype=torch.int64, device=self.device)
         self._graph = self._capture() if graphs else None
@@ -126,8 +127,8 @@ class Trainer:
             for static, leaf in zip(self._static, batch, strict=True):
                 static.copy_(leaf, non_blocking=True)
             self._graph.replay()
-            inputs = self._static[0]
-        rows = inputs.flatten(1)
+            inputs, targets = self._static
+        rows = targets[None] if self.checks_targets else inputs.flatten(1)
         self._wrong += (rows[:, :: rows.shape[1] - 1] != number % CLASSES).sum()
 
     def resident(self) -> Iterator[tuple[int, Any]]:
@@ -157,8 +158,7 @@ _trainer = functools.lru_cache(maxsize=1)(Trainer)  # every loader feeds the sam
 
 
 @contextlib.contextmanager
-def _loader(contender: str, trainer: Trainer, workers: int) -> Iterator[Any]:
-    dataset = trainer.dataset
+def _loader(contender: str, trainer: Trainer, workers: int, dataset: Any) -> Iterator[Any]:
     options = {
         "batch_size": dataset.batch_size,
         "num_workers": workers,
@@ -168,8 +168,13 @@ def _loader(contender: str, trainer: Trainer, workers: int) -> Iterator[Any]:
     if contender == "torch":
         yield torch.utils.data.DataLoader(dataset, **options)
     else:
-        device = trainer.device if contender == "pinlane, device=" else None
-        with pinlane.DataLoader(dataset, **options, device=device) as loader:
+        options |= {
+            "pinlane": {},
+            "pinlane, device=": {"device": trainer.device},
+            "pinlane, fused": {"fuse_transforms": True},
+            "pinlane, fused and cached": {"fuse_transforms": True, "cache": "1GiB"},
+        }[contender]
+        with pinlane.DataLoader(dataset, **options) as loader:
             yield loader
 
 
@@ -178,6 +183,7 @@ def _start_row(model: str, graphs: bool, tiny: bool) -> Trainer:
     if tiny:
         warnings.filterwarnings("ignore", "'pin_memory' argument is set as true")
     trainer = _trainer(model, graphs, tiny)
+    trainer.checks_targets = False
     gc.collect()
     pinlane.empty_cache()
     if not tiny:
@@ -202,10 +208,25 @@ def without_loader(model: str, graphs: bool, tiny: bool) -> Result:
 def with_loader(model: str, graphs: bool, tiny: bool, contender: str, workers: int) -> Result:
     """Steps per second with this loader, and for pinlane's, where its time went."""
     trainer = _start_row(model, graphs, tiny)
-    with _loader(contender, trainer, workers) as loader:
+    return _fed(trainer, contender, workers, trainer.dataset)
+
+
+def with_jpegs(tiny: bool, contender: str, workers: int) -> Result:
+    """The same for ResNet-50 on JPEGs, with torchvision's transforms for ImageNet."""
+    from benchmarks.gpu.jpegs import Jpegs  # here, so that the other rows run without torchvision
+
+    trainer = _start_row("ResNet-50", False, tiny)
+    trainer.checks_targets = True
+    side = trainer.dataset.pool.shape[-1]
+    dataset = Jpegs(2 if tiny else 512, side, trainer.dataset.batch_size, CLASSES)
+    return _fed(trainer, contender, workers, dataset)
+
+
+def _fed(trainer: Trainer, contender: str, workers: int, dataset: Any) -> Result:
+    with _loader(contender, trainer, workers, dataset) as loader:
         numbered = enumerate(loader)
         # The warm-up outlasts the prefetch queue, so that every slot is pinned before the timing.
-        trainer.run(numbered, 1 if tiny else 2 * workers + 4)
+        trainer.run(numbered, 1 if trainer.tiny else 2 * workers + 4)
         trainer.run(numbered, trainer.steps_in(WARM_UP_SECONDS), WARM_UP_SECONDS)
         before = None if contender == "torch" else loader.stats()
         seconds = trainer.run(numbered, trainer.steps_in(SECONDS), SECONDS)
@@ -216,7 +237,9 @@ def _waits(before: pinlane.LoaderStats, after: pinlane.LoaderStats) -> str:
     steps = after.batches - before.batches
     data_ms = 1e3 * (after.wait_seconds - before.wait_seconds) / steps
     device_ms = 1e3 * (after.device_wait_seconds - before.device_wait_seconds) / steps
-    return (
+    hits = after.cache_hits - before.cache_hits
+    savings = [after.fused, hits and f"{hits / steps:.0f} cache hits a batch"]
+    return "".join(f"{saving.rstrip('.')}; " for saving in savings if saving) + (
         f"a step waits {data_ms:.2f} ms for data and {device_ms:.2f} ms for the device; "
         f"{after.unpinned_batches} batches unpinned; {after.route}"
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,6 @@ def _options(contender: str, files: Files) -> dict[str, Any]:
         "fused": {"fuse_transforms": True},
         "cache": {"cache": whole},
         "both": {"fuse_transforms": True, "cache": whole},
-        "touched": {"fuse_transforms": True, "cache": whole},
         "half": {"fuse_transforms": True, "cache": half},
     }.get(contender, {})
 
@@ -102,8 +102,6 @@ def speed(
     """Images a second in the first epoch and, for a contender with a cache, in later ones."""
     epochs = Epochs(contender, name, files, root, workers)
     start_s = epochs.compare(epochs.starting) - epochs.began
-    if contender == "touched":  # a virtual machine's host has then provided these pages already
-        np.ones(_options(contender, files)["cache"], np.uint8)
     first = later = len(epochs.timed) / epochs.time_one()
     epochs.compare(epochs.timed[: CHECKED_BATCHES * files.batch_size])  # from the cache, if any
     reading = {"first_images_per_s": first, "start_s": start_s, "fingerprint": epochs.fingerprint}
@@ -118,20 +116,23 @@ def speed(
     return {"images_per_s": later, **reading, "resident_mib": trials.resident_bytes() / MIB}
 
 
-def first_start(name: str, files: Files, root: Path, workers: int, kernels: str = "") -> Reading:
-    """The time to the first batch. With an empty folder as `kernels`, that includes compiling."""
-    if kernels:
-        os.environ["NUMBA_CACHE_DIR"] = kernels
+def first_start(
+    name: str, files: Files, root: Path, workers: int, compiles: bool = False
+) -> Reading:
+    """The time to the first batch. With `compiles`, Numba's cache is empty."""
+    if compiles:
+        os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(dir=root)
     epochs = Epochs("both", name, files, root, workers)
     return {"start_s": epochs.compare(epochs.starting) - epochs.began}
 
 
-def dali(name: str, files: Files, root: Path, workers: int, seconds: float) -> Reading:
-    """DALI's own operators give other pixels, so there is no fingerprint."""
+def peer(
+    contender: str, name: str, files: Files, root: Path, workers: int, seconds: float
+) -> Reading:
+    """A peer has other random numbers, and DALI other pixels, so there is no fingerprint."""
     pipeline = RECIPES[name].make(root / files.name)
-    with dali_batches(
-        dataclasses.replace(pipeline, batch_size=files.batch_size), workers
-    ) as batches:
+    setup = dali_batches if contender == "dali" else contenders.CONTENDERS[contender]
+    with setup(dataclasses.replace(pipeline, batch_size=files.batch_size), workers) as batches:
         timed = time_batches(batches, seconds, workers)
         trials.require_pinned(next(batches))
     resident = trials.resident_bytes() / MIB

@@ -50,14 +50,14 @@ def _rows(readings: Readings, name: str) -> Iterator[Row]:
     row = functools.partial(Row, name, "batches/s", speeds["pinlane"])
     yield row("stock", speeds["stock"], at_least=1)
     yield row("limit", speeds["limit"], at_least=OF_LIMIT, note="the user's code alone")
-    yield from (row(peer, speeds[peer]) for peer in PEERS)
+    yield row(*readings.best(name, PEERS, "batches_per_s"), note="the fastest peer")
 
 
 @click.command(help=__doc__)
 @report.choose("-w", "--workload", "names", among=PIPELINES)
 @report.choose("-c", "--contender", "contenders", among=CONTENDERS)
 @click.option("--workers", type=click.IntRange(min=1, max=files.SHARDS), default=2)
-@report.options(rounds=3, seconds=1.2)
+@report.options(rounds=2, seconds=1.2)
 def main(names, contenders, workers, rounds, seconds, fresh, json_path):
     pairs = [(name, side) for name in names for side in contenders if _can_run(side, name)]
     if ("imagefolder", "dali") in pairs and not is_installed("nvidia.dali"):
@@ -71,8 +71,8 @@ def main(names, contenders, workers, rounds, seconds, fresh, json_path):
         files.write(root := Path(folder))
         plan = {f"{n}/{side}": _trial(side, n, root, workers, seconds) for n, side in pairs}
         libraries = [library for name in names for library in LIBRARIES[name]]
-        once = [trial for trial in plan if trial.partition("/")[2] in PEERS]
-        readings = in_turns(plan, rounds, fresh, once, preload=libraries)
+        rivals = [[f"{name}/{peer}" for peer in PEERS] for name in names]
+        readings = in_turns(plan, rounds, fresh, rivals, preload=libraries)
     for name in names:
         require_same_batches(readings, name)
     if json_path != "-":

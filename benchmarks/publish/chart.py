@@ -9,14 +9,18 @@ import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
 from benchmarks import report
-from benchmarks.contenders import GRAIN
+from benchmarks.contenders import PEERS
 from benchmarks.harness import Readings
-from benchmarks.pipelines.workloads import PIPELINES
-from benchmarks.waiting.shares import share
+from benchmarks.images import speeds as image_speeds
+from benchmarks.images.workloads import RECIPES
+from benchmarks.waiting import contenders as waiters
+from benchmarks.waiting.shares import best
 from benchmarks.waiting.workloads import TITLES as WAITING
 from benchmarks.workloads import MAIN
 
-OURS, OTHERS, LIMIT, INK = "#1a66c2", "#b4bcc6", "#e4e8ec", "#57606a"
+OURS = "#1a66c2"
+OTHERS = "#b4bcc6"
+INK = "#57606a"
 # Text stays text and ids are fixed, so the file is small and changes only with the figures.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "pinlane", "font.size": 9}
 
@@ -30,31 +34,28 @@ class Section:
     label: Callable[[float], str] = report.number
 
 
-def _speeds(readings: Readings, names: Iterable[str], bars: dict[str, tuple[str, ...]]) -> dict:
-    """Each bar shows the fastest of its setups."""
-
-    def fastest(name: str, setups: tuple[str, ...]) -> float | None:
-        speeds = (readings.median(f"{name}/{setup}", "batches_per_s") for setup in setups)
-        return max(filter(None, speeds), default=None)
-
-    return {
-        name: {label: fastest(name, setups) for label, setups in bars.items()}
+def _speeds(
+    readings: Readings, names: Iterable[str], bars: dict[str, Iterable[str]], figure: str
+) -> dict:
+    """Each bar shows the fastest of its setups. A workload that the first bar lacks is left out."""
+    panels = {
+        name: {label: readings.best(name, setups, figure)[1] for label, setups in bars.items()}
         for name in names
-        if f"{name}/pinlane" in readings
     }
+    return {name: panel for name, panel in panels.items() if next(iter(panel.values()))}
 
 
-def pipelines(readings: Readings) -> Section:
-    bars = {"pinlane": ("pinlane",), "torch": ("stock",), "Grain": GRAIN, "DALI, CPU": ("dali",)}
-    panels = _speeds(readings, PIPELINES, bars | {"the limit": ("limit",)})
-    return Section("Real pipelines: pinned batches per second", panels)
+def images(readings: Readings) -> Section:
+    bars = {"pinlane": ["plain"], "pinlane, fused": ["fused"], "pinlane, cached too": ["both"]}
+    bars |= {"torch": ["stock"], "best peer": image_speeds.PEERS}
+    panels = _speeds(readings, RECIPES, bars, "images_per_s")
+    return Section("Real pipelines: pinned images per second", panels)
 
 
 def waiting(readings: Readings) -> Section:
-    bars = {"pinlane": "pinlane-options", "torch": "torch", "Grain": "grain", "SPDL": "spdl"}
-    bars["torchdata"] = "torchdata"
+    bars = {"pinlane": ["pinlane-options"], "torch": ["torch"], "best peer": waiters.PEERS}
     panels = {
-        name: {label: share(readings, name, contender) for label, contender in bars.items()}
+        name: {label: best(readings, name, contenders)[1] for label, contenders in bars.items()}
         for name in WAITING
     }
     title = "Waiting workloads: share of the limit, with pinlane's concurrency= or seed="
@@ -62,14 +63,13 @@ def waiting(readings: Readings) -> Section:
 
 
 def transport(readings: Readings) -> Section:
-    bars = {"pinlane": ("pinlane",), "torch": ("stock",), "torch, no workers": ("stock-0",)}
-    bars |= {"Grain": GRAIN, "SPDL": ("spdl-threads", "spdl-processes"), "torchdata": ("nodes",)}
-    panels = _speeds(readings, [name for name in MAIN if name != "jpegs"], bars)
+    bars = {"pinlane": ["pinlane"], "torch": ["stock"], "best peer": PEERS}
+    panels = _speeds(readings, [name for name in MAIN if name != "jpegs"], bars, "batches_per_s")
     title = "Transport-bound workloads, which decode nothing: pinned batches per second"
     return Section(title, panels)
 
 
-SECTIONS = {"pipelines": pipelines, "waiting": waiting, "loader": transport}
+SECTIONS = {"images": images, "waiting": waiting, "loader": transport}
 
 
 def _draw_section(row: SubFigure, section: Section) -> None:
@@ -78,7 +78,7 @@ def _draw_section(row: SubFigure, section: Section) -> None:
     row.suptitle(section.title, x=0.005, ha="left", fontsize=11)
     panels = row.subplots(1, len(section.panels), sharey=True, squeeze=False)[0]
     for panel, (name, figures) in zip(panels, section.panels.items(), strict=True):
-        colours = [{"pinlane": OURS, "the limit": LIMIT}.get(label, OTHERS) for label in figures]
+        colours = [OURS if label.startswith("pinlane") else OTHERS for label in figures]
         bars = panel.barh(list(figures), [f or 0 for f in figures.values()], 0.7, color=colours)
         panel.bar_label(bars, [section.label(f) if f else "-" for f in figures.values()], padding=3)
         panel.set_title(name, loc="left", fontweight="bold", fontsize=10)
@@ -90,7 +90,7 @@ def _draw_section(row: SubFigure, section: Section) -> None:
 def draw(sections: list[Section], machine: str, path: str | Path) -> None:
     """Write the chart in the format that the path's suffix names."""
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(9.5, 0.3 + 2 * len(sections)), layout="constrained")
+        figure = Figure(figsize=(9.5, 0.3 + 1.6 * len(sections)), layout="constrained")
         rows = figure.subfigures(len(sections), squeeze=False, hspace=0.08)[:, 0]
         for row, section in zip(rows, sections, strict=True):
             _draw_section(row, section)

@@ -1,7 +1,8 @@
 """Rewrite the tables and the chart of the manual from the results of `make bench`.
 
 A page marks a table with `<!-- results: PART TABLE -->` before it and `<!-- end -->` after it.
-PART.json holds the results, and TABLE is a function of tables.py, or `machine`.
+PART.json holds the results, and TABLE is a function of tables.py or sentences.py.
+A run that other programs disturbed, or that had only one round, is refused.
 """
 
 import re
@@ -10,12 +11,13 @@ from pathlib import Path
 import click
 
 from benchmarks.publish.results import Results
+from benchmarks.publish.sentences import CAUSES, SENTENCES, unexplained
 from benchmarks.publish.tables import TABLES, Table
 
 PAGES = ("README.md", "docs/benchmarks.md")
 CHART = "docs/benchmark.svg"
 MARKED = re.compile(r"(<!-- results: (\w+) (\w+) -->\n).*?(<!-- end -->)", re.S)
-FIGURE = re.compile(r"[-*\d][-*\d.,x() ]*(to .*)?")
+FIGURE = re.compile(r"[-*\d][-*\d.,x()±% ]*")
 
 
 def markdown(table: Table) -> str:
@@ -36,9 +38,11 @@ def rewritten(text: str, results: dict[str, Results]) -> str:
         start, part, table, end = match.groups()
         if part not in results:
             return match[0]
-        if table == "machine":
-            return f"{start}\nMeasured on {results[part].machine}.\n\n{end}"
-        return f"{start}\n{markdown(TABLES[table](results[part]))}\n\n{end}"
+        if table in SENTENCES:
+            body = SENTENCES[table](results[part])
+        else:
+            body = markdown(TABLES[table](results[part]))
+        return f"{start}\n{body}\n\n{end}" if body else start + end
 
     return MARKED.sub(replace, text)
 
@@ -49,13 +53,13 @@ def rewritten(text: str, results: dict[str, Results]) -> str:
 def main(folder, root):
     from benchmarks.publish import chart  # needs Matplotlib, which the tables do not
 
-    results = {path.stem: Results(path) for path in folder.glob("*.json")}
+    texts = {root / page: (root / page).read_text() for page in PAGES}
+    wanted = {part for text in texts.values() for _, part, *_ in MARKED.findall(text)}
+    results = {path.stem: Results(path) for path in folder.glob("*.json") if path.stem in wanted}
     if not results:
         raise click.ClickException(f"There are no results in {folder}. Run `make bench` first.")
-    texts = {root / page: (root / page).read_text() for page in PAGES}
     for page, text in {page: rewritten(text, results) for page, text in texts.items()}.items():
         page.write_text(text)
-    wanted = {part for text in texts.values() for _, part, *_ in MARKED.findall(text)}
     click.echo(f"Rewrote the tables of: {' '.join(sorted(wanted & results.keys()))}")
     if missing := wanted - results.keys():
         click.echo(f"Left as they were, for want of results: {' '.join(sorted(missing))}")
@@ -65,4 +69,6 @@ def main(folder, root):
         click.echo(f"Drew {CHART}.")
     else:
         click.echo(f"Left {CHART} as it was. It needs the results of: {' '.join(chart.SECTIONS)}")
-    click.echo("Now check each figure in bold against 'Where the targets are missed'.")
+    if keys := [key for part in results.values() for key in unexplained(part)]:
+        click.echo(f"Give each of these misses a cause in {CAUSES.name}, and run this again:")
+        click.echo("\n".join(f'"{key}" = ""' for key in dict.fromkeys(keys)))

@@ -82,7 +82,10 @@ def _grain(workload: Workload, dataset: Sleeping, processes: bool) -> Batches:
         stream = samples.to_iter_dataset(reading).mp_prefetch(options)
     else:
         stream = samples.to_iter_dataset(grain.ReadOptions(workload.fetchers, WINDOW))
-    yield _epochs(stream.batch(workload.batch_size, batch_fn=_collate))
+    batches = stream.batch(workload.batch_size, batch_fn=_collate)
+    if workload.step_seconds:  # or Grain would gather and stack each batch between two steps
+        batches = grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=4)
+    yield _epochs(batches)
 
 
 def _spdl_builder(indices: Iterable[int], dataset: Sleeping, size: int, threads: int) -> Any:
@@ -156,6 +159,8 @@ def _torchdata(workload: Workload, dataset: Sleeping) -> Batches:
         prebatch=prebatch,
     )
     batches = nodes.Mapper(nodes.Batcher(samples, workload.batch_size), _collate)
+    if workload.reads_ahead:  # stack during the trainer's step, as for Grain
+        batches = nodes.Prefetcher(batches, 4, snapshot_frequency=0)
     yield _epochs(nodes.Loader(batches))
 
 
@@ -164,7 +169,7 @@ Setup = Callable[[Workload, Sleeping], contextlib.AbstractContextManager[Iterato
 
 def setups(contender: str, workload: Workload) -> dict[str, Setup]:
     """The ways to set a contender up for a workload, by name. The best one counts."""
-    if contender in ("torch", "pinlane"):
+    if contender == "torch":
         return {contender: functools.partial(loader, contender)}
     if contender == "pinlane-options":
         return {contender: functools.partial(loader, "pinlane", **workload.options)}
@@ -180,4 +185,4 @@ def setups(contender: str, workload: Workload) -> dict[str, Setup]:
 
 
 PEERS = ("grain", "spdl", "torchdata")
-CONTENDERS = ("torch", "pinlane", "pinlane-options", *PEERS)
+CONTENDERS = ("torch", "pinlane-options", *PEERS)

@@ -4,11 +4,12 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import click
 
 from benchmarks import report
+from benchmarks.figure import Figure
 from benchmarks.harness import Reading, Readings, in_turns
 from benchmarks.report import Row
 from benchmarks.waiting.contenders import CONTENDERS, PEERS, Setup, setups
@@ -52,25 +53,30 @@ def measure(setup: Setup, workload: Workload, seconds: float, settle: float = 0)
     return {"share": 1 / statistics.linear_regression(limit, clock).slope}
 
 
-def share(readings: Readings, name: str, contender: str) -> float | None:
-    """Of the contender's best setup; None if it was not run."""
-    shares = [readings.median(f"{name}/{s}", "share") for s in setups(contender, WORKLOADS[name])]
-    return None if None in shares else max(shares)
+def best(readings: Readings, name: str, contenders: Iterable[str]) -> tuple[str, Figure | None]:
+    """The best setup of any of these contenders, and its share."""
+    sides = [side for contender in contenders for side in setups(contender, WORKLOADS[name])]
+    return readings.best(name, sides, "share")
+
+
+def share(readings: Readings, name: str, contender: str) -> Figure | None:
+    """The share of the contender's best setup, or None if it was not run."""
+    return best(readings, name, [contender])[1]
 
 
 def _rows(readings: Readings, name: str) -> Iterator[Row]:
     workload, ours = WORKLOADS[name], share(readings, name, "pinlane-options")
     yield Row(name, UNIT, ours, "the limit", 1.0, at_least=workload.required, note=workload.option)
-    if ran := {peer: theirs for peer in PEERS if (theirs := share(readings, name, peer))}:
-        best = max(ran, key=ran.get)
-        target = workload.required and 1
-        yield Row(name, UNIT, ours, best, ran[best], at_least=target, note="the best peer")
+    peer, theirs = best(readings, name, PEERS)
+    yield Row(
+        name, UNIT, ours, peer, theirs, at_least=workload.required and 1, note="the best peer"
+    )
 
 
 @click.command(help=__doc__)
 @report.choose("-w", "--workload", "workloads", among=WORKLOADS)
 @report.choose("-c", "--contender", "contenders", among=CONTENDERS)
-@report.options(rounds=3, seconds=2.0)
+@report.options(rounds=2, seconds=2.0)
 def main(workloads, contenders, rounds, seconds, fresh, json_path):
     plan = {
         f"{name}/{label}": functools.partial(measure, setup, WORKLOADS[name], seconds)
@@ -78,8 +84,11 @@ def main(workloads, contenders, rounds, seconds, fresh, json_path):
         for contender in contenders
         for label, setup in setups(contender, WORKLOADS[name]).items()
     }
-    once = [name for name in plan if not name.endswith("/pinlane-options")]  # sleeps vary little
-    readings = in_turns(plan, rounds, fresh, once)
+    rivals = [
+        [f"{name}/{label}" for peer in PEERS for label in setups(peer, WORKLOADS[name])]
+        for name in workloads
+    ]
+    readings = in_turns(plan, rounds, fresh, rivals)
     if json_path != "-":
         rows = [[w, *(f"{share(readings, w, c):.3f}" for c in contenders)] for w in workloads]
         report.show("Medians: shares of the limit", ["", *contenders], rows, left={0})

@@ -29,7 +29,7 @@ def test_a_row_is_met_only_within_its_bound(ours, target, met):
 
 
 def test_pinlane_is_held_against_the_median_of_the_fastest_peer():
-    speeds = {"pinlane": [12], "stock": [1, 2, 99], "nodes": [9, 10, 11], "limit": [50]}
+    speeds = {"pinlane": [12] * 3, "stock": [1, 2, 99], "nodes": [9, 10, 11], "limit": [50]}
     readings = Readings(
         {f"tokens/{name}": [{"batches_per_s": s} for s in speeds[name]] for name in speeds}
     )
@@ -58,9 +58,9 @@ def test_a_workload_is_built_again_and_not_pickled():
 @pytest.mark.full
 def test_every_contender_runs_and_is_drawn(tmp_path):
     found = run("loader", "-w", "tokens", "--chart", tmp_path / "chart.svg")
-    assert {f"tokens/{name}" for name in loader.ENTRANTS} <= set(found["readings"])
+    assert {f"tokens/{name}" for name in loader.CONTENDERS} <= set(found["readings"])
     assert [len(rows) for rows in found["tables"].values()] == [3, 4]
-    assert "SPDL" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+    assert "best peer" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 
 
 @pytest.mark.full

@@ -50,7 +50,7 @@ def test_rows_beyond_the_budget_are_marked():
 
 def test_every_model_has_every_loader_at_every_worker_count():
     names = [row.name for row in plan.training_rows((4, 12), tiny=False)]
-    assert len(set(names)) == len(names) == 2 * 2 * (1 + 2 * 3)
+    assert len(set(names)) == len(names) == 2 * 2 * (1 + 2 * 3) + len(plan.IMAGE_CONTENDERS)
     assert set(plan.MODELS) == set(training.MODELS)
 
 

@@ -1,19 +1,22 @@
 """A run's results reach the manual. The trials are faked, and everything after them is real."""
 
 import collections
+import json
 import re
 import shutil
 from xml.etree import ElementTree
 
+import click
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import loader, memory, options, scale
+from benchmarks import __main__ as bench
+from benchmarks import loader, memory, options, overhead
 from benchmarks.harness import Readings
 from benchmarks.images import speeds as images
 from benchmarks.images.workloads import Files
 from benchmarks.pipelines import speeds
-from benchmarks.publish import pages
+from benchmarks.publish import pages, sentences
 from benchmarks.publish.results import Results
 from benchmarks.waiting import shares
 from tests.support import ROOT
@@ -25,18 +28,17 @@ PARTS = {
     "options": options,
     "loader": loader,
     "memory": memory,
-    "scale": scale,
+    "overhead": overhead,
 }
 FIGURES = (
     *("batches_per_s", "cpu_ms", "locked_mib", "resident_mib", "batch_mib", "batch_ms", "share"),
     *("first_batch_ms", "epoch_ms", "seconds", "cpu_bound", "asked_mib", "calls_per_1000"),
     *("replace_us", "mean_replace_us", "gb_per_s", "copy_gb_per_s", "us", "torch_us"),
-    *("images_per_s", "first_images_per_s", "start_s"),
+    *("images_per_s", "first_images_per_s", "start_s", "cache_mib", "calls"),
 )
 VALUES = collections.defaultdict(
     lambda: 10.0,
     {
-        "hdf5/pinlane": 40.0,
         "hdf5/limit": 50.0,
         "hdf5/grain-processes": 20.0,
         "remote/pinlane-options": 0.5,
@@ -45,6 +47,10 @@ VALUES = collections.defaultdict(
         "remote/torch": 0.03,
         "remote/grain-threads": 0.7,
         "remote/grain-processes": 0.8,
+        "remote/torchdata": 0.9,
+        "remote/spdl-threads": 0.6,
+        "remote/spdl-processes": 0.6,
+        "training/dali": 15.0,
         "tokens/pinlane": 110.0,
         "tokens/nodes": 100.0,
     },
@@ -52,9 +58,13 @@ VALUES = collections.defaultdict(
 
 
 def fake_in_turns(trials, *arguments, **keywords):
-    return Readings(
-        {name: [{**dict.fromkeys(FIGURES, VALUES[name]), "fingerprint": 1}] for name in trials}
-    )
+    """Two rounds, which differ only for one trial."""
+
+    def rounds(name):
+        values = (36.0, 44.0) if name == "hdf5/pinlane" else (VALUES[name],) * 2
+        return [{**dict.fromkeys(FIGURES, value), "fingerprint": 1} for value in values]
+
+    return Readings({name: rounds(name) for name in trials})
 
 
 @pytest.fixture(scope="module")
@@ -66,10 +76,13 @@ def folder(tmp_path_factory):
         patch.setattr(speeds.files, "write", lambda root: None)
         patch.setattr(images, "is_installed", lambda module: True)
         patch.setattr(Files, "write", lambda self, root: None)
+        patch.setattr(overhead, "_export", lambda commit, folder: folder)
         for part, module in PARTS.items():
             patch.setattr(module, "in_turns", fake_in_turns)
             printed = CliRunner().invoke(module.main, ["--json", "-"], catch_exceptions=False)
-            (path / f"{part}.json").write_text(printed.stdout)
+            (path / f"{part}.json").write_text(
+                json.dumps(json.loads(printed.stdout) | {"others": 0.01})
+            )
     return path
 
 
@@ -78,21 +91,43 @@ def rewrite(page, folder):
     return pages.rewritten((ROOT / page).read_text(), results)
 
 
-def test_the_readme_gets_ratios_over_the_best_setup_of_each_peer(folder):
+def test_the_readme_gets_the_best_peer_and_each_figures_spread(folder):
     text = rewrite("README.md", folder)
-    assert "| h5py, rows of 64 KiB | 4.0x | 2.0x | 0.80 |" in text
-    assert "| Remote reads of 30 ms | 0.03 | 0.80 | 0.50 | `concurrency=32` |" in text
-    assert "| Over the fastest peer | 1.0x | 1.1x | 1.0x | 1.0x |" in text
-    assert text.index("Real pipelines") < text.index("Waiting") < text.index("Transport-bound")
+    assert "500x375 | 1.0x±0% | 2.0x±0% | 8.0x±0% | 1.5x±0% DALI |" in text
+    assert "| h5py, rows of 64 KiB | 4.0x±10% | 2.0x±10% Grain | 0.80±10% |" in text
+    assert "| Remote reads of 30 ms | 0.03±0% | 0.90±0% torchdata | 0.50±0% |" in text
+    assert text.index("Cached too") < text.index("The cache costs") < text.index("Remote reads")
 
 
-def test_only_a_figure_that_misses_its_target_is_bold(folder):
+def test_a_miss_is_bold_and_listed_with_its_cause(folder, monkeypatch, tmp_path):
+    key = "pipelines, hdf5: batches/s over the limit"
+    monkeypatch.setattr(sentences, "CAUSES", tmp_path / "causes.toml")
+    sentences.CAUSES.write_text(f'"{key}" = "A copy."')
     text = rewrite("docs/benchmarks.md", folder)
-    assert "| hdf5 | 40 | 10 | 4.00 | 50 | **0.80** | 10 | 20 | - |" in text
-    assert "| remote | `concurrency=32` | **0.50** | 0.92 |" in text
-    assert "500x375 | 10 | **2.0x** | 8.0x | 4.00 |" in text
-    assert "| tokens | 110 | 10 | 11.0 | 10 |" in text
-    assert "| **1.1** | 1.3 |" in text
+    assert "| tokens | 11.0x±0% | **1.1x±0%** torchdata |" in text
+    assert f"- {key} is 0.8±10%, not ≥0.95. A copy.\n" in text
+    assert "- loader, tokens: batches/s over torchdata is 1.1±0%, not ≥2.\n" in text
+    assert "- pipelines, hdf5: batches/s over torch" not in text
+    assert sentences.unexplained(Results(folder / "pipelines.json")) == []
+    assert "loader, tokens: batches/s over torchdata" in sentences.unexplained(
+        Results(folder / "loader.json")
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda found: found.update(others=0.2), "other programs used 20% of the cores"),
+        (lambda found: found.pop("others"), "does not say how quiet"),
+        (lambda found: found["readings"]["remote/torch"].pop(), "one round"),
+    ],
+)
+def test_a_disturbed_or_single_round_is_refused(folder, tmp_path, change, message):
+    found = json.loads((folder / "waiting.json").read_text())
+    change(found)
+    (tmp_path / "waiting.json").write_text(json.dumps(found))
+    with pytest.raises(click.ClickException, match=message):
+        rewrite("README.md", tmp_path)
 
 
 @pytest.mark.parametrize("page", pages.PAGES)
@@ -100,7 +135,7 @@ def test_nothing_changes_but_the_tables_of_parts_that_ran(folder, page):
     before = (ROOT / page).read_text()
     assert pages.MARKED.sub("", rewrite(page, folder)) == pages.MARKED.sub("", before)
     assert pages.rewritten(before, {}) == before
-    assert {part for _, part, *_ in pages.MARKED.findall(before)} <= PARTS.keys()
+    assert {part for _, part, *_ in pages.MARKED.findall(before)} <= {*bench.PARTS, "ray"}
     assert len(pages.MARKED.findall(before)) == len(re.findall("<!-- results", before)) > 0
 
 
@@ -113,6 +148,6 @@ def test_one_command_rewrites_the_pages_and_the_chart(folder):
     assert result.exit_code == 0
     assert (folder / "README.md").read_text() == rewrite("README.md", folder)
     labels = ElementTree.parse(folder / pages.CHART).getroot().itertext()
-    assert {"hdf5", "remote", "tokens"} <= set(labels)
+    assert {"training", "remote", "tokens"} <= set(labels)
     result = CliRunner().invoke(pages.main, ["--results", folder / "docs", "--root", folder])
     assert "Run `make bench` first" in result.output

@@ -1,0 +1,54 @@
+"""The manual's generated text that is no table, from one part's results."""
+
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.images.workloads import JPEGS, STARTING_BATCHES
+from benchmarks.publish.results import NAMES, Results, over, shown
+from benchmarks.publish.tables import target
+from benchmarks.report import Row
+
+CAUSES = Path(__file__).with_name("causes.toml")
+
+
+def machine(results: Results) -> str:
+    return f"Measured on {results.machine}."
+
+
+def cache_cost(results: Results) -> str:
+    files = JPEGS.batch_size * (STARTING_BATCHES + JPEGS.batches)
+    size = results.figure("training", "both", "cache_mib") * 1000 / files
+    first = results.figure("training", "both", "first_images_per_s")
+    filling = over(first, results.figure("training", "fused", "images_per_s"))
+    return (
+        f"The cache costs memory, {shown(size)} MiB for 1,000 of those JPEGs, and the epoch that "
+        f"fills it runs at {shown(filling, '{:.2f}'.format)} of the fused speed."
+    )
+
+
+def _key(results: Results, row: Row) -> str:
+    against = NAMES.get(row.against, row.against)
+    return f"{results.part}, {results.label(row)}: {row.unit} over {against}"
+
+
+def _causes(results: Results) -> list[tuple[Row, str]]:
+    known = tomllib.loads(CAUSES.read_text())
+    return [(row, known.get(_key(results, row), "")) for row in results.rows if row.met is False]
+
+
+def unexplained(results: Results) -> list[str]:
+    """The keys that causes.toml lacks for this part's misses."""
+    return [_key(results, row) for row, cause in _causes(results) if not cause]
+
+
+def misses(results: Results) -> str:
+    return "\n".join(
+        f"- {_key(results, row)} is {shown(row.ratio)}, not {target(row)}. {cause}".rstrip()
+        for row, cause in _causes(results)
+    )
+
+
+SENTENCES: dict[str, Callable[[Results], str]] = {
+    text.__name__: text for text in (machine, cache_cost, misses)
+}
