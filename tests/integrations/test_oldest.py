@@ -10,7 +10,7 @@ import pytest
 
 import pinlane
 from pinlane.integrations import _versions
-from tests.integrations import test_lightning
+from tests.integrations import test_accelerate, test_lightning
 from tests.integrations.launch import launch
 from tests.support import ROOT
 
@@ -65,3 +65,12 @@ def test_the_trainer_resumes_on_the_oldest_accelerate():
         for step, run in runs.items():
             assert [batch[:kept] for batch in run["seen"]] == whole[2 * int(step) :], (name, step)
             assert len(run["warnings"]) == (name == "no state" and step != "0")
+
+
+@pytest.mark.full
+def test_accelerate_trains_and_resumes_on_two_ranks():
+    ranks = launch("with_accelerate", ranks=2, env=OLDEST)
+    test_accelerate.test_training_with_accumulation_is_stocks_and_sees_each_sample_once(ranks)
+    test_accelerate.test_save_state_and_load_state_resume_mid_epoch(ranks)
+    for name in test_accelerate.SHAPES:
+        test_accelerate.test_every_way_of_sharding_skips_and_resumes_from_every_step(ranks, name)

@@ -6,7 +6,7 @@ import re
 from pinlane.errors import PinlaneError
 
 OLDEST = {
-    "accelerate": "1.10.0",
+    "accelerate": "1.13.0",
     "lightning": "2.5.5",
     "pytorch_lightning": "2.5.5",
     "transformers": "5.17.0",
