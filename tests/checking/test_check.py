@@ -7,6 +7,7 @@ import random
 import socket
 import tempfile
 import threading
+import time
 import types
 
 import numpy as np
@@ -15,7 +16,9 @@ import torch
 from torch.utils import data
 
 import pinlane
+from pinlane.checking.draws import first_states
 from pinlane.checking.fingerprints import differing, fingerprint
+from pinlane.checking.trials import Trials
 from pinlane.loader.replay import randomness
 from tests.checking.datasets import (
     Counting,
@@ -171,6 +174,20 @@ def test_no_false_alarm(name):
     assert found(RIGHT[name]()) == []
 
 
+def test_pythons_generator_does_not_tell_whether_it_had_a_seed():
+    report = check(torchs(Rows(own_noise, rng=random.Random()), num_workers=0))
+    assert report.passed == []
+    assert "two runs: they agree only if dataset.rng was given a seed." in report.not_judged
+
+
+@pytest.mark.full
+def test_spawned_workers_are_watched_too():
+    dataset = Rows(own_noise, rng=np.random.default_rng(0))
+    loader = torchs(dataset, num_workers=1, multiprocessing_context="spawn")
+    traces = Trials(loader, 2, time.monotonic() + 600).run(spied=True).traces
+    assert [sorted(first_states(trace)) for trace in traces] == [["dataset.rng"]]
+
+
 def test_a_right_loader_passes_every_part():
     report = check(pinlane.DataLoader(Counting(forgets=False), 4, pin_memory=True))
     assert report.passed == [
@@ -193,7 +210,9 @@ def test_nothing_in_the_caller_changes():
     with tempfile.NamedTemporaryFile(buffering=0) as file, open(file.name, "rb", 0) as readable:
         file.write(bytes(range(256)))
         file.seek(0)
-        dataset = Rows(make, calls=[], rng=random.Random(0), file=file.file, readable=readable)
+        dataset = Rows(
+            make, calls=[], rng=np.random.default_rng(0), file=file.file, readable=readable
+        )
         dataset.shared = torch.zeros(()).share_memory_()
         dataset.count = multiprocessing.Value("i")
         generator = torch.Generator().manual_seed(1)
@@ -201,7 +220,11 @@ def test_nothing_in_the_caller_changes():
 
         def everything():
             return (
-                (randomness.capture([generator]), dataset.rng.getstate(), dict(vars(loader))),
+                (
+                    randomness.capture([generator]),
+                    dataset.rng.bit_generator.state,
+                    dict(vars(loader)),
+                ),
                 (list(dataset.calls), dataset.shared.item(), dataset.count.value),
                 (file.tell(), readable.tell(), loader.state_dict(), loader.stats().batches),
             )

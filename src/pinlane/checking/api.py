@@ -14,6 +14,7 @@ from pinlane.checking.trials import Trials
 from pinlane.integrations._wrappers import inner_loader
 from pinlane.loader.options import check_integer
 from pinlane.loader.sampling.frameworks import accelerate_wrapper
+from pinlane.vision.scope import load_kernel
 
 SET_EPOCH_UNSEEN = "whether your loop calls sampler.set_epoch(). pinlane run --check sees that."
 
@@ -63,6 +64,8 @@ def check(loader: object, batches: int = 8, *, timeout: float = 60.0) -> CheckRe
         report.not_judged.append(_sentence("anything", reason))
         exchange.publish(None)
         return report
+    if (extra := trials.run().extra) is not None and extra.fuse_transforms:
+        load_kernel()  # once, instead of in every trial
     if exchange.size > 1 and not _is_dispatched(loader, inner):
         parts["ranks"] = functools.partial(check_ranks, exchange=exchange)
         try:

@@ -77,7 +77,10 @@ def run_in_child(function: Callable[[], T], root: object, deadline: float) -> T:
 
     child = context.Process(target=main, name="pinlane-check")
     with reader, writer:
-        child.start()
+        try:
+            child.start()
+        except OSError as refusal:
+            raise CannotJudge(f"the system refused another process: {refusal}") from refusal
         try:
             writer.close()
             if not reader.poll(seconds):

@@ -88,8 +88,9 @@ def summarize(trials: Trials) -> dict[str, Any]:
     }
     for part in sampler_chain(torch_private.index_sampler(trials.loader)):
         held = attributes(part)
-        if "num_replicas" in held and "rank" in held:
-            summary["shard"] = [int(held["num_replicas"]), int(held["rank"])]
+        shard = [held.get("num_replicas"), held.get("rank")]
+        if all(type(number) is int for number in shard):
+            summary["shard"] = shard
     if (sampler := distributed_sampler(trials.loader)) is not None and sampler.shuffle:
         summary["order"] = [int(sampler.total_size), int(sampler.seed + sampler.epoch)]
     return summary
@@ -127,7 +128,7 @@ def _shared_samples(
     if "shard" in ours and ours["shard"] == theirs.get("shard"):
         problem = f"{both} both take shard {ours['shard'][1]}."
         return Finding("shared_samples", "sampler.rank", problem, "pass the global rank.")
-    if "order" in ours and "order" in theirs and ours["shard"][0] > 1:
+    if "order" in ours and "order" in theirs and ours.get("shard", [1])[0] > 1:
         (size, seed), (their_size, their_seed) = ours["order"], theirs["order"]
         if size == their_size and seed != their_seed:
             problem = f"{both} shuffle differently, so they share some samples and miss others."

@@ -12,9 +12,9 @@ from pinlane.loader.options import ExtraOptions
 from pinlane.system import torch_private
 
 _SAME_BATCHES = ("cache", "fuse_transforms", "concurrency")  # options that promise them
-_USE_GLOBALS = (
-    "draw from torch's, NumPy's or Python's global generator, not from the clock or from a "
-    "generator that is made without a seed."
+_GIVE_SEEDS = (
+    "give a seed to each generator or shuffle that it makes, or draw from the global generators. "
+    "Leave out times and process ids."
 )
 
 
@@ -26,21 +26,26 @@ def check_runs(trials: Trials, report: CheckReport) -> None:
         report.findings.append(Finding("not_repeatable", attribute, problem, fix))
         return
     # Forks inherit a generator that was made without a seed, so they agree where runs would not.
-    unseeded = {
-        path
+    drawing = {
+        path: each.is_unseeded
         for trace in trials.watched().traces
         for path, each in trace.generators.items()
-        if each.is_unseeded and len(set(each.states)) > 1
+        if len(set(each.states)) > 1
     }
-    attributes = that_matter(trials, unseeded)
-    for attribute in attributes:
-        problem = "it was made without a seed, so two runs with the same seed differ."
-        fix = "give it a seed." if trials.is_iterable else SEED_AUTO
-        report.findings.append(Finding("not_repeatable", attribute, problem, fix))
+    fix = "give it a seed." if trials.is_iterable else SEED_AUTO
+    named = {finding.attribute for finding in report.findings if finding.fix == fix}
+    unseeded = that_matter(trials, {path for path in drawing if drawing[path]})
+    problem = "it was made without a seed, so two runs with the same seed differ."
+    report.findings += [
+        Finding("not_repeatable", path, problem, fix) for path in unseeded if path not in named
+    ]
+    if unseeded:
+        return
     if not trials.loader.in_order:
-        report.not_judged.append("the order of two runs: in_order=False leaves it to chance.")
-    elif not attributes:
-        report.passed.append("two runs with the same seed agree")
+        raise CannotJudge("in_order=False leaves the order of batches to chance")
+    if unknown := that_matter(trials, {path for path in drawing if drawing[path] is None}):
+        raise CannotJudge(f"they agree only if {_listed(unknown)} was given a seed")
+    report.passed.append("two runs with the same seed agree")
 
 
 def _source_of_difference(trials: Trials) -> tuple[str, str]:
@@ -57,20 +62,22 @@ def _source_of_difference(trials: Trials) -> tuple[str, str]:
             return False
 
     if not trials.is_iterable and trials.call(order) != trials.call(order):
-        return _sampler_name(trials), _USE_GLOBALS
+        return _sampler_name(trials), _GIVE_SEEDS
+    if trials.has_threads:
+        return "multiprocessing_context", "use processes: threads draw in whatever order they run."
     extra = trials.run().extra
     if extra and extra.concurrency > 1 and agrees(Variation(without=frozenset(["concurrency"]))):
         return "concurrency", SEED_AUTO if extra.seed is None else "leave concurrency out."
     is_custom = loader.collate_fn not in (default_collate, default_convert)
     if is_custom and agrees(Variation(uncollated=True)):
-        return "collate_fn", _USE_GLOBALS
+        return "collate_fn", _GIVE_SEEDS
     if (
         not trials.is_iterable
         and trials.workers > 1
         and agrees(Variation(workers=1, without=frozenset(["auto_workers"])))
     ):
         return "dataset", "keep nothing between samples that depends on which worker runs first."
-    return "dataset", _USE_GLOBALS
+    return "dataset", _GIVE_SEEDS
 
 
 def check_resume(trials: Trials, report: CheckReport) -> None:

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pinlane.checking.fingerprints import short_hash, whole
 from pinlane.loader.contents import generators
-from pinlane.loader.contents.walk import Find
+from pinlane.loader.contents.walk import Find, attributes
 
 GLOBALS = ("random", "np.random", "torch.default_generator")
 
@@ -28,8 +28,8 @@ class GeneratorTrace:
 
     is_transforms: bool
     """Whether a callable object keeps it, as a transform does."""
-    is_unseeded: bool
-    """Whether its state came from the operating system."""
+    is_unseeded: bool | None
+    """Whether its state came from the operating system. None if there is no telling."""
     states: list[str] = field(default_factory=list)
     """A hash of its state when it was first seen, and after each later batch."""
 
@@ -88,7 +88,7 @@ class Spy:
             if path not in self._trace.generators:
                 self._trace.generators[path] = GeneratorTrace(
                     is_transforms=find is not None and _is_transform(find.holder),
-                    is_unseeded=find is not None and _is_unseeded(generator),
+                    is_unseeded=find is not None and _is_unseeded(generator, find.holder),
                 )
                 if path in self._reseeded:
                     generators.seeder(generator)(int(short_hash(path)[:8], 16))
@@ -118,8 +118,14 @@ def _is_transform(holder: Any) -> bool:
     return is_instance and callable(holder) and not isinstance(holder, IterableDataset)
 
 
-def _is_unseeded(generator: Any) -> bool:
+def _is_unseeded(generator: Any, holder: Any) -> bool | None:
     """Only NumPy's generators remember where their seed came from."""
+    if isinstance(generator, random.Random):
+        # Albumentations makes one of each kind from the same seed.
+        held = attributes(holder)
+        if held.get("py_random") is not generator or "random_generator" not in held:
+            return None
+        generator = held["random_generator"]
     bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", None)
     sequence = getattr(bits, "seed_seq", None)
     entropy = getattr(sequence, "entropy", None)

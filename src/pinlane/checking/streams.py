@@ -25,8 +25,7 @@ def check_stream(trials: Trials, report: CheckReport) -> None:
             Finding(
                 "duplicate_items",
                 "dataset.__iter__",
-                f"all {trials.workers} workers yield the same items, so each comes "
-                f"{trials.workers} times.",
+                f"every worker yields the same items, so each comes {trials.workers} times.",
                 "give each worker its part: with info = torch.utils.data.get_worker_info(), yield "
                 "only itertools.islice(items, info.id, None, info.num_workers).",
             )
@@ -36,7 +35,8 @@ def check_stream(trials: Trials, report: CheckReport) -> None:
 
 
 def _is_duplicated(trials: Trials) -> bool:
-    count = max(-(-_ITEMS // (trials.loader.batch_size or _ITEMS // 64)), 2)
+    # Without a batch size, an item is likely to be a whole batch.
+    count = max(_ITEMS // (trials.loader.batch_size or 8), 2)
     together = trials.run(spied=True, batches=count * trials.workers)
     alone = trials.run(spied=True, batches=count, workers=1)
     [stream] = _items(alone)

@@ -9,6 +9,7 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
@@ -78,12 +79,16 @@ class Trials:
         if not self.is_iterable:
             self.workers = min(self.workers, _MAP_WORKERS)
         self.batches = max(batches, 2 * self.workers)
+        process = getattr(loader.multiprocessing_context, "Process", BaseProcess)
+        self.has_threads = not (isinstance(process, type) and issubclass(process, BaseProcess))
         self._generators = randomness.capture()
         self._outcomes: dict[Variation, TrialResult | CannotJudge] = {}
 
     def run(self, **changes: Any) -> TrialResult:
         """Return the outcome for these fields of `Variation`. Each is tried only once."""
         variation = Variation(**changes)
+        if variation.spied and self.has_threads and self.workers:
+            raise CannotJudge("its workers are threads, which cannot be watched apart")
         if variation not in self._outcomes:
             try:
                 self._outcomes[variation] = self.run_anew(variation)
@@ -188,8 +193,9 @@ class Trials:
 
         def read_changed(loader: Any) -> ExtraOptions:
             extra = read_extra(loader)
-            cache = None if extra.cache is None else _CACHE_BYTES
-            return dataclasses.replace(extra, **{"cache": cache} | defaults)
+            if extra.cache is not None:
+                extra = dataclasses.replace(extra, cache=_CACHE_BYTES)
+            return dataclasses.replace(extra, **defaults)
 
         engine.read_extra = read_changed
         if variation.on_torch:
