@@ -9,6 +9,7 @@ nav:
   - Getting started:
       - Install and first steps: index.md
       - Migrating from torch: migrating.md
+      - What can change your results: results.md
       - Compared with other loaders: comparison.md
   - Guides:
       - Load data:

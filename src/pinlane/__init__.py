@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from pinlane.pinning.patch import patch_torch
     from pinlane.transfers.offload import offload, restore
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _NEED_TORCH = {
     "CheckReport": "pinlane.checking.report",
