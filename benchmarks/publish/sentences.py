@@ -22,8 +22,17 @@ def cache_cost(results: Results) -> str:
     first = results.figure("training", "both", "first_images_per_s")
     filling = over(first, results.figure("training", "fused", "images_per_s"))
     return (
-        f"The cache costs memory, {shown(size)} MiB for 1,000 of those JPEGs, and the epoch that "
-        f"fills it runs at {shown(filling, '{:.2f}'.format)} of the fused speed."
+        f"The cache costs memory, {shown(size)} MiB for 1,000 JPEGs of 500x375, and the epoch "
+        f"that fills it runs at {shown(filling, '{:.2f}'.format)} of the fused speed."
+    )
+
+
+def one_core(results: Results) -> str:
+    rows = [row for row in results.rows if row.name == "one core"]
+    cores = [f"{shown(row.theirs / row.ours)} for {row.against}" for row in rows]
+    return (
+        f"By that measure, one core of the trainer's host receives {shown(rows[0].ours)} float "
+        f"images a second. The cores that a full link would need are {' and '.join(cores)}."
     )
 
 
@@ -50,5 +59,5 @@ def misses(results: Results) -> str:
 
 
 SENTENCES: dict[str, Callable[[Results], str]] = {
-    text.__name__: text for text in (machine, cache_cost, misses)
+    text.__name__: text for text in (machine, cache_cost, one_core, misses)
 }

@@ -128,6 +128,15 @@ def costs(results: Results) -> Table:
         yield cells
 
 
+def on_ray(results: Results) -> Table:
+    yield ["", "Batches/s", "Share of the limit", "Over Ray Data", "Host, ms", "Loop, ms"]
+    for row in results.rows:
+        if row.against in ("limit", "linear"):
+            peer = _times(row.ours, results.figure(row.name, "ray_data"))
+            cpu = [results.figure(row.name, "pinlane", each) for each in ("host_ms", "thread_ms")]
+            yield [row.name, shown(row.ours), _ratio(row.ratio), peer, *map(shown, cpu)]
+
+
 def allocator(results: Results) -> Table:
     plan = memory.plan(seconds=0)
 
@@ -161,6 +170,6 @@ TABLES: dict[str, Callable[[Results], Table]] = {
     table.__name__: table
     for table in (
         *(any_rows, images, cache_costs, image_contenders, pipelines, waiting),
-        *(transport, costs, allocator),
+        *(transport, costs, on_ray, allocator),
     )
 }

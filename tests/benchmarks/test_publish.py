@@ -4,6 +4,7 @@ import collections
 import json
 import re
 import shutil
+from unittest import mock
 from xml.etree import ElementTree
 
 import click
@@ -18,6 +19,7 @@ from benchmarks.images.workloads import Files
 from benchmarks.pipelines import speeds
 from benchmarks.publish import pages, sentences
 from benchmarks.publish.results import Results
+from benchmarks.ray import speeds as ray
 from benchmarks.waiting import shares
 from tests.support import ROOT
 
@@ -28,6 +30,7 @@ PARTS = {
     "options": options,
     "loader": loader,
     "memory": memory,
+    "ray": ray,
     "overhead": overhead,
 }
 FIGURES = (
@@ -35,6 +38,7 @@ FIGURES = (
     *("first_batch_ms", "epoch_ms", "seconds", "cpu_bound", "asked_mib", "calls_per_1000"),
     *("replace_us", "mean_replace_us", "gb_per_s", "copy_gb_per_s", "us", "torch_us"),
     *("images_per_s", "first_images_per_s", "start_s", "cache_mib", "calls"),
+    *("host_ms", "thread_ms"),
 )
 VALUES = collections.defaultdict(
     lambda: 10.0,
@@ -67,6 +71,14 @@ def fake_in_turns(trials, *arguments, **keywords):
     return Readings({name: rounds(name) for name in trials})
 
 
+def fake_cluster(readings, sides, *arguments):
+    """Stands in for the trials on Ray, which is not started."""
+    names = ("imagefolder", "1 nodes", "2 nodes", "4 nodes")
+    readings.update(
+        fake_in_turns([f"{name}/{side}" for name in names for side in [*sides, "limit"]])
+    )
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """The results of every part."""
@@ -77,8 +89,15 @@ def folder(tmp_path_factory):
         patch.setattr(images, "is_installed", lambda module: True)
         patch.setattr(Files, "write", lambda self, root: None)
         patch.setattr(overhead, "_export", lambda commit, folder: folder)
+        patch.setattr(ray, "is_installed", lambda module: True)
+        patch.setattr(ray, "is_isolated", lambda: True)
+        patch.setattr(ray, "multiprocessing", mock.Mock())
+        patch.setattr(ray, "forkserver", mock.Mock())
+        patch.setattr(ray, "_images", fake_cluster)
+        patch.setattr(ray, "_sleepers", fake_cluster)
         for part, module in PARTS.items():
-            patch.setattr(module, "in_turns", fake_in_turns)
+            if module is not ray:
+                patch.setattr(module, "in_turns", fake_in_turns)
             printed = CliRunner().invoke(module.main, ["--json", "-"], catch_exceptions=False)
             (path / f"{part}.json").write_text(
                 json.dumps(json.loads(printed.stdout) | {"others": 0.01})
@@ -107,6 +126,8 @@ def test_a_miss_is_bold_and_listed_with_its_cause(folder, monkeypatch, tmp_path)
     assert "| tokens | 11.0x±0% | **1.1x±0%** torchdata |" in text
     assert f"- {key} is 0.8±10%, not ≥0.95. A copy.\n" in text
     assert "- loader, tokens: batches/s over torchdata is 1.1±0%, not ≥2.\n" in text
+    assert "| imagefolder | 10±0% | 1.00±0% | 1.0x±0% | 10±0% | 10±0% |" in text
+    assert "host receives 6,400±0% float images" in text
     assert "- pipelines, hdf5: batches/s over torch" not in text
     assert sentences.unexplained(Results(folder / "pipelines.json")) == []
     assert "loader, tokens: batches/s over torchdata" in sentences.unexplained(
@@ -135,7 +156,9 @@ def test_nothing_changes_but_the_tables_of_parts_that_ran(folder, page):
     before = (ROOT / page).read_text()
     assert pages.MARKED.sub("", rewrite(page, folder)) == pages.MARKED.sub("", before)
     assert pages.rewritten(before, {}) == before
-    assert {part for _, part, *_ in pages.MARKED.findall(before)} <= {*bench.PARTS, "ray"}
+    assert (
+        {part for _, part, *_ in pages.MARKED.findall(before)} <= PARTS.keys() == set(bench.PARTS)
+    )
     assert len(pages.MARKED.findall(before)) == len(re.findall("<!-- results", before)) > 0
 
 
