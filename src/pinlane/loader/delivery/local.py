@@ -1,7 +1,10 @@
 """Pinning the batches that are made in the trainer's own process."""
 
+import array
+import mmap
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,6 +28,7 @@ from pinlane.system.references import references_outside
 from pinlane.transfers.upload import PartialBatch
 
 _ARRAYS = (torch.Tensor, np.ndarray)
+_BUFFERS = (bytearray, memoryview, mmap.mmap, array.array)
 _FLAT = nests.ATOMS - {range} | {torch.Tensor}
 
 
@@ -131,7 +135,7 @@ class LocalBatches:
         return [copies.get(id(leaf), leaf) for leaf in found]
 
     def _may_copy(self, leaf: Any) -> bool:
-        """False if it is pinned, or is `torch.from_numpy` of one of the dataset's arrays."""
+        """False if it is pinned, or is a tensor over memory that the dataset holds."""
         own = leaves.extent(leaf).range
         if self._buffers.is_pinned(*own):
             return False
@@ -141,9 +145,17 @@ class LocalBatches:
 
     @cached_property
     def _dataset_ranges(self) -> Ranges:
-        """Where the dataset's NumPy arrays lie. A tensor cannot tell which array it is over."""
+        """Where the dataset's arrays and buffers lie. A tensor cannot tell which it is over."""
         ranges = Ranges()
-        extents = [ndarrays.extent(find.value) for find in walk(self._fetch.dataset, np.ndarray)]
+        extents = []
+        for find in walk(self._fetch.dataset, _ARRAYS + _BUFFERS):
+            if isinstance(value := find.value, _BUFFERS):
+                with suppress(ValueError, BufferError):  # closed, or not contiguous
+                    extents.append(ndarrays.extent(np.frombuffer(value, np.uint8)))
+            elif isinstance(value, np.ndarray):
+                extents.append(ndarrays.extent(value))
+            elif tensors.is_dense(value):
+                extents.append(leaves.extent(value))
         for region in layout.regions([extent for extent in extents if extent.nbytes]):
             ranges.add(region.start, region.nbytes)
         return ranges
