@@ -173,3 +173,23 @@ def test_failure_to_start_the_second_worker_stops_the_first():
     with pytest.raises(TypeError, match="generator"):
         process.start(context, jobs.echo, [0, (item for item in ())])
     assert (descriptors(), psutil.Process().children()) == before
+
+
+def test_a_stack_is_awaited_from_a_worker_that_waits_for_a_core(monkeypatch):
+    (worker,) = process.start(FORK, jobs.echo, [0])
+    looks = itertools.count()
+    real = process.Process._cpu_if_runnable
+
+    def starved(self):
+        """For longer than a sleeping worker would be waited for."""
+        if (look := next(looks)) == 60:
+            os.kill(worker.pid, signal.SIGCONT)
+        return 0.0 if look <= 60 else real(self)
+
+    try:
+        assert jobs.reply(worker) == 0
+        os.kill(worker.pid, signal.SIGSTOP)
+        monkeypatch.setattr(process.Process, "_cpu_if_runnable", starved)
+        assert "in echo" in worker.stack()
+    finally:
+        process.stop([worker], 0)

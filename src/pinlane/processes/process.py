@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable
 from multiprocessing import forkserver, reduction, resource_tracker
 from typing import Any, NamedTuple
 
+import psutil
+
 from pinlane.processes import child, signals
 from pinlane.processes.channel import ParentEnd, WorkerEnd
 from pinlane.processes.exits import UNKNOWN_EXIT_CODE, ExitWatcher
@@ -87,12 +89,19 @@ class Process:
         if self._watcher is not None:
             self._watcher.send_signal(child.STACK_SIGNAL)
         text = ""
-        for _ in range(25):
+        tries = 25
+        for _ in range(500):
+            used = self._cpu_if_runnable()
             time.sleep(0.02)
+            if used is not None and used == self._cpu_if_runnable():
+                continue  # on a busy host, it is still waiting for a core
             before = text
             text = self._read_log()[start:]
-            if text and text == before:
-                return text.strip()
+            tries -= 1
+            if (text and text == before) or not tries:
+                break
+        if text := self._read_log()[start:].strip():
+            return text
         return "(no stack: the worker is stopped, still starting, or blocked in the kernel)"
 
     def exit_report(self) -> ExitReport:
@@ -182,6 +191,14 @@ class Process:
             vars(multiprocessing.process)["_dangling"].discard(self._process)
         self._process = self._watcher = self._job = None
         self._close_files()
+
+    def _cpu_if_runnable(self) -> float | None:
+        """Return the CPU time that the worker has used, unless it sleeps, is stopped or is gone."""
+        with contextlib.suppress(psutil.Error):
+            worker = psutil.Process(self.pid)
+            if worker.status() == psutil.STATUS_RUNNING:
+                return float(sum(worker.cpu_times()))
+        return None
 
     def _read_log(self) -> str:
         if self._log is None or self._log.closed:
