@@ -25,6 +25,12 @@ OPTIONS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _no_wait_is_given_up(monkeypatch):
+    """A thread waits for each fence, and a busy machine may be slow to run it."""
+    monkeypatch.setattr("pinlane.accelerator.fences.PATIENCE_SECONDS", 120)
+
+
 def growing(index):
     return filled(index, 10_000 * (1 + index)), index
 

@@ -4,6 +4,8 @@ import errno
 import itertools
 import multiprocessing
 import os
+import pickle
+import select
 import threading
 import time
 
@@ -15,6 +17,8 @@ from torch.utils.data import get_worker_info
 
 import pinlane
 from pinlane import DataLoader, WorkerError
+from pinlane.loader.scheduling.scaling import Scaler
+from pinlane.processes import process
 from tests.loader.datasets import Bulk, Stream, Table, filled
 from tests.support import assert_same, children, descriptors
 
@@ -179,22 +183,19 @@ def test_out_of_order_delivery_passes_a_slow_batch_and_gives_each_once(options, 
     ]
 
 
-def test_a_timeout_blames_the_worker_that_is_stuck():
-    stuck = multiprocessing.Value("i", 0, lock=False)
-
+def test_a_timeout_blames_the_worker_that_is_stuck(clock):
     def collate(samples):
         if samples[0] == 4:
-            stuck.value = os.getpid()
-            time.sleep(600)
+            clock.hang()
 
     batches = iter(DataLoader(range(16), 2, num_workers=4, seed=0, timeout=3, collate_fn=collate))
     with pytest.raises(WorkerError, match=r"(?s)indices \[4, 5\].*in collate") as caught:
         list(batches)
-    assert f"pid {stuck.value}" in str(caught.value)
+    assert f"pid {clock.hung_pid}" in str(caught.value)
 
 
 @pytest.mark.parametrize("concurrency", [1, 2])
-def test_a_read_that_hangs_in_a_batch_given_up_by_break_is_restarted(concurrency):
+def test_a_read_that_hangs_in_a_batch_given_up_by_break_is_restarted(concurrency, clock):
     hung = multiprocessing.Event()
 
     def sample(index):
@@ -212,20 +213,38 @@ def test_a_read_that_hangs_in_a_batch_given_up_by_break_is_restarted(concurrency
         def go_on():
             while not loader.stats().restarts and time.monotonic() < deadline:
                 assert [int(batch) for batch in loader] == list(range(8))
+                clock.advance(3)
 
         with pytest.warns(RuntimeWarning, match=r"timed out.*indices \[2\]"):
             go_on()
 
 
-def test_a_stuck_worker_is_replaced(tmp_path):
+def test_a_worker_that_waits_for_the_rest_of_a_request_does_not_time_out(clock):
+    indices = [list(range(10**6, 10**6 + 80_000))] * 2  # more than a socket holds
+    options = {"num_workers": 1, "persistent_workers": True, "seed": 0, "timeout": 2}
+    may_read = multiprocessing.Event()
+    options["worker_init_fn"] = lambda worker: may_read.wait()
+    with DataLoader(Table(1, len), None, sampler=indices, **options) as loader:
+        iter(loader)
+        batches = iter(loader)
+        may_read.set()
+        (worker,) = batches._scheduler.executor.processes()
+        writable = select.poll()
+        writable.register(worker.channel.socket, select.POLLOUT)
+        assert writable.poll(120_000)
+        clock.advance(3)  # the trainer does something else, and so sends nothing
+        assert list(batches) == [80_000] * 2
+
+
+def test_a_stuck_worker_is_replaced(tmp_path, clock):
     def sample(index):
         if index == 5 and not (tmp_path / "stuck").exists():
             (tmp_path / "stuck").touch()
-            time.sleep(600)
+            clock.hang()
         return index
 
     loader = DataLoader(
-        Table(16, sample), 4, num_workers=2, seed=0, timeout=2, max_worker_restarts=3
+        Table(16, sample), 4, num_workers=2, seed=0, timeout=2, max_worker_restarts=1
     )
     with pytest.warns(RuntimeWarning, match="timed out"):
         assert torch.cat(list(loader)).tolist() == list(range(16))
@@ -247,21 +266,33 @@ def test_nothing_is_left_open():
     assert run() == run()
 
 
+def as_on_an_idle_host(monkeypatch):
+    """Two cores, for which no worker queues. A busy host rightly keeps "auto" from growing."""
+    choose = Scaler.choose
+
+    def choose_as_if_idle(scaler, count, interval):
+        return choose(scaler, count, interval._replace(cpu=0.0, queued=0.0, spare_cores=2.0))
+
+    monkeypatch.setattr(Scaler, "choose", choose_as_if_idle)
+    monkeypatch.setattr("pinlane.system.cores.share", lambda: 2)
+
+
 def test_auto_grows_while_the_trainer_waits_and_shrinks_when_it_does_not(monkeypatch):
-    monkeypatch.setattr("pinlane.system.cores.SpareCores.read", lambda self: 1.0)
-    loader = DataLoader(Table(10**6, slowly(int)), 4, num_workers="auto")
-    first, seen, batches = loader.num_workers, [], iter(loader)
     deadline = time.monotonic() + 120
-    while loader.num_workers < 4:
-        seen += next(batches).tolist()
-        assert time.monotonic() < deadline
+    with monkeypatch.context() as patch:
+        as_on_an_idle_host(patch)
+        loader = DataLoader(Table(10**6, slowly(int)), 4, num_workers="auto")
+        first, seen, batches = loader.num_workers, [], iter(loader)
+        while loader.num_workers < 4:
+            seen += next(batches).tolist()
+            assert time.monotonic() < deadline
     while len(loader.stats().workers) > 1:
         seen += next(batches).tolist()
         time.sleep(0.1)
         assert time.monotonic() < deadline
-    seen += [index for _ in range(8) for index in next(batches).tolist()]
-    assert (first <= 2, loader.num_workers, loader.stats().restarts) == (True, 1, 0)
-    assert seen == list(range(len(seen)))
+    assert (first, loader.num_workers) == (2, 1)
+    seen += [index for _ in range(8) for index in next(batches).tolist()]  # it may grow again
+    assert (seen, loader.stats().restarts) == (list(range(len(seen))), 0)
 
 
 def grow(loader, until):
@@ -286,7 +317,7 @@ def test_auto_survives_a_look_at_one_batch_inside_the_loop(monkeypatch):
     grow(loader, has_shrunk)
 
 
-@pytest.mark.parametrize("fault", ["fork", "worker_init_fn", "death"])
+@pytest.mark.parametrize("fault", ["fork", "pickle", "worker_init_fn", "death"])
 def test_auto_goes_on_without_a_worker_that_cannot_start(monkeypatch, fault):
     def no_fork():
         raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
@@ -298,10 +329,12 @@ def test_auto_goes_on_without_a_worker_that_cannot_start(monkeypatch, fault):
     def is_over(step):
         if fault == "fork":
             monkeypatch.setattr(os, "fork", no_fork)
+        elif fault == "pickle":  # as under spawn, once the trainer's dataset has opened a file
+            monkeypatch.setattr(process, "start", lambda *_: pickle.dumps(threading.Lock()))
         steps_after.extend([step] * bool(seen))
         return len(steps_after) > 30 and loader.num_workers <= 2
 
-    monkeypatch.setattr("pinlane.system.cores.share", lambda: 2)
+    as_on_an_idle_host(monkeypatch)
     steps_after = []
     loader = DataLoader(Table(10**6, slowly(int, 0.02)), num_workers="auto", worker_init_fn=init)
     with pytest.warns(RuntimeWarning, match="could not start another worker") as seen:

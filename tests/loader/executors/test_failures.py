@@ -6,7 +6,6 @@ import errno
 import functools
 import gc
 import mmap
-import multiprocessing
 import os
 import platform
 import signal
@@ -20,7 +19,7 @@ import psutil
 import pytest
 import torch
 
-from pinlane import DataLoader, WorkerError
+from pinlane import DataLoader, PinlaneError, WorkerError
 from pinlane.loader.executors.processes import ProcessExecutor
 from pinlane.loader.scheduling import recovery
 from tests.loader.datasets import Bundle, ResumableStream, Stream, Table, filled, noise, seed_all
@@ -212,27 +211,25 @@ def test_dead_worker_is_explained(action, parts, options):
 
 
 @with_workers
-def test_timeout_shows_the_stack_and_the_user_may_wait_on(options):
-    release = multiprocessing.Event()
-
+def test_timeout_shows_the_stack_and_the_user_may_wait_on(options, clock):
     def stuck_here():
-        return release.wait() and 0
+        clock.hang()
+        return 0
 
     batches = iter(DataLoader(Table(3, failing(stuck_here, at=0)), timeout=2, **options))
     with pytest.raises(
         WorkerError, match=r"(?s)^DataLoader timed out after 2 seconds.*\[0\].*in stuck_here"
     ):
         next(batches)
-    release.set()
+    clock.release()
     assert [int(batch) for batch in batches] == [0, 1, 2]
 
 
-def test_long_wait_without_a_timeout_warns_once(monkeypatch):
+def test_long_wait_without_a_timeout_warns_once(clock):
     def slow_here():
-        time.sleep(1.5)
+        clock.hang(3 * recovery.STALL_SECONDS)
         return 0
 
-    monkeypatch.setattr(recovery, "STALL_SECONDS", 0.6)
     with pytest.warns(RuntimeWarning, match=r"(?s)waits on.*Worker 0") as seen:
         assert len(list(DataLoader(Table(2, failing(slow_here, at=0)), num_workers=1))) == 2
     assert [w.category for w in seen].count(RuntimeWarning) == 1
@@ -275,14 +272,16 @@ class StatefulIterator:
     [
         (Table, kill, 0, {}),
         (Table, segfault, 13, {"shuffle": True, "persistent_workers": True}),
-        (Table, lambda: time.sleep(60), 7, {"timeout": 2}),
+        (Table, "hang", 7, {"timeout": 2}),
         (Table, kill, 7, {"seed": 0, "shuffle": True, "persistent_workers": True}),
-        (Table, lambda: time.sleep(60), 7, {"seed": 0, "timeout": 2}),
+        (Table, "hang", 7, {"seed": 0, "timeout": 2}),
         (ResumableStream, kill, 9, {}),
         (StreamWithStatefulIterator, kill, 1, {}),
     ],
 )
-def test_restart_replays_bit_for_bit(kind, action, at, options, tmp_path):
+def test_restart_replays_bit_for_bit(kind, action, at, options, tmp_path, clock):
+    action = clock.hang if action == "hang" else action
+
     def epochs():
         seed_all(0)
         data = kind(20, once(action, tmp_path / "marker", at))
@@ -328,6 +327,26 @@ def test_iterable_without_a_state_gives_no_batch_after_a_death_in_its_first(tmp_
         pytest.raises(WorkerError, match=r"(?s)Killed.*no state_dict\(\)"),
     ):
         next(batches)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"concurrency": 2}])
+def test_a_close_from_elsewhere_during_next_is_never_a_short_epoch(options, monkeypatch):
+    loader = DataLoader(range(64), **options)
+    batches = iter(loader)
+    next(batches)
+    # As a signal handler or another thread might, while `next()` waits for the device.
+    monkeypatch.setattr(batches._scheduler.delivery, "wait_for_device", loader.close)
+    with pytest.raises(PinlaneError, match="cannot go on: it was closed"):
+        next(batches)
+
+
+@with_workers
+def test_a_reset_after_the_workers_have_ended_starts_new_ones(options):
+    loader = DataLoader(range(4), **options)
+    batches = iter(loader)
+    assert len(list(batches)) == 4
+    batches._reset(loader)
+    assert [int(batch) for batch in batches] == [0, 1, 2, 3]
 
 
 TRAINER = """

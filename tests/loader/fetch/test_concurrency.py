@@ -143,28 +143,26 @@ def test_stop_iteration_does_not_end_the_epoch_quietly(workers):
 
 
 @with_and_without_workers
-def test_a_timeout_shows_the_stuck_threads_stack(workers, tmp_path):
+def test_a_timeout_shows_the_stuck_threads_stack(workers, clock):
     def stuck_in_here(index):
-        while index == 3 and not (tmp_path / "go").exists():
-            time.sleep(0.01)
+        if index == 3:
+            clock.hang()
         return index
 
     options = {"num_workers": workers, "concurrency": 4, "timeout": 1}
     batches = iter(DataLoader(Table(4, stuck_in_here), 4, **options))
     with pytest.raises(WorkerError, match=r"(?s)timed out after 1 seconds.*\b3\b.*stuck_in_here"):
         next(batches)
-    (tmp_path / "go").touch()
+    clock.release()
     assert next(batches).tolist() == [0, 1, 2, 3]
 
 
-def test_a_blocked_event_loop_is_shown_and_does_not_hold_up_later_loaders():
-    go = threading.Event()
-    try:
-        with pytest.raises(WorkerError, match=r"(?s)blocks the event loop.*in wait"):
-            list(DataLoader(AsyncTable(2, lambda index: go.wait()), concurrency=2, timeout=0.2))
-        assert len(list(DataLoader(AsyncTable(2, int), concurrency=2, timeout=20))) == 2
-    finally:
-        go.set()
+def test_a_blocked_event_loop_is_shown_and_does_not_hold_up_later_loaders(clock, monkeypatch):
+    blocking = AsyncTable(2, lambda index: index or clock.hang())
+    with pytest.raises(WorkerError, match=r"(?s)blocks the event loop.*in hang"):
+        list(DataLoader(blocking, concurrency=2, timeout=0.2))
+    monkeypatch.undo()  # the real clock, while the first loop is still blocked
+    assert len(list(DataLoader(AsyncTable(2, int), concurrency=2, timeout=60))) == 2
 
 
 class CancelsOne(Table):

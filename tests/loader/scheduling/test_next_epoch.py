@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import threading
 import time
 
 import pytest
@@ -87,6 +88,61 @@ def test_the_next_epoch_begins_early_and_nothing_is_fetched_twice(sets_epoch):
             time.sleep(0.01)
     # Epoch 0 does not show whether the sampler is being set, so one guess may be wrong.
     assert dataset.fetches.value <= 4 * 24 + 8 * (2 if sets_epoch == "nobody" else 1)
+
+
+class Curriculum:
+    """It has only two epochs. The third fails in `set_epoch`, `iter()` or after one batch."""
+
+    def __init__(self, fails_in):
+        self.fails_in = fails_in
+        self.epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        self.check("set_epoch")
+
+    def __iter__(self):
+        self.check("iter")
+        return (index for index in range(8) if index < 2 or self.check("next"))
+
+    def check(self, step):
+        if self.epoch > 1 and step == self.fails_in:
+            raise IndexError("no such epoch")
+        return True
+
+
+@pytest.mark.parametrize("fails_in", ["set_epoch", "iter", "next"])
+def test_an_error_in_the_guessed_epoch_comes_only_if_that_epoch_does(fails_in):
+    with DataLoader(range(8), 2, sampler=Curriculum(fails_in), **EARLY) as loader:
+
+        def run(epoch):
+            loader.set_epoch(epoch)
+            return torch.cat([batch for batch in loader]).tolist()  # noqa: C416
+
+        assert [run(0), run(1)] == [list(range(8))] * 2
+        with pytest.raises(IndexError, match="no such epoch"):
+            run(2)
+
+
+def test_a_dataset_that_refuses_the_guessed_epoch_leaves_its_workers_usable():
+    class TwoEpochs(Table):
+        def set_epoch(self, epoch):
+            self.size = [64, 128][epoch]
+
+        def __getitem__(self, index):
+            return self.size
+
+    with DataLoader(TwoEpochs(8), **EARLY) as loader:
+        for epoch, size in [(0, 64), (1, 128), (0, 64), (1, 128), (1, 128)]:
+            loader.set_epoch(epoch)
+            assert [int(batch) for batch in loader] == [size] * 8
+
+
+def test_a_sampler_that_cannot_be_copied_is_refused_at_once():
+    sampler = CountsItsEpochs(range(1000))
+    sampler.lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"needs a sampler that copy\.deepcopy"):
+        iter(DataLoader(range(1000), sampler=sampler, **EARLY))
 
 
 def test_a_state_resumes_as_without_it():

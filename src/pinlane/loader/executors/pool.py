@@ -214,7 +214,7 @@ class WorkerPool(Executor):
             self.count = count
             try:
                 self._add_workers([self.workers[0].start.position] * (count - before))
-            except OSError as error:
+            except Exception as error:  # such as a dataset that can no longer be pickled
                 self.count = before
                 self._stop_growing(repr(error))
             for worker in self.workers[before:]:

@@ -5,6 +5,7 @@ import pickle
 import select
 import socket
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from pinlane.loader.contents import open_files
@@ -47,6 +48,7 @@ class ProcessExecutor(SlotWorkers):
             channel = worker.process.channel
             if event & select.POLLOUT:
                 channel.flush()
+                worker.heard_at = worker.heard_at and monotonic()  # it was waiting for the trainer
                 if not channel.outbox:
                     self._poll.modify(descriptor, select.POLLIN)
             for message in channel.receive():

@@ -4,12 +4,13 @@ import copy
 import dataclasses
 import pickle
 from collections import deque
+from contextlib import suppress
 
 from pinlane.loader.executors.base import Executor, Task, with_own_indices
 from pinlane.loader.options import Options
 from pinlane.loader.resume.epoch import Epochs, WorkerEpoch
 from pinlane.loader.resume.position import Progress
-from pinlane.loader.sampling.order import IndexBatch
+from pinlane.loader.sampling.order import IndexBatch, Order
 from pinlane.loader.worker.messages import pack_indices
 
 
@@ -18,22 +19,32 @@ class NextEpoch:
 
     They come from a copy of the sampler, so that the user's own is not moved. The guess is that a
     program which chose this epoch's number will choose the following number next.
+
+    That epoch may never come, so an error of the sampler only ends the guess. If the epoch does
+    come, the user's own sampler raises it.
     """
 
     def __init__(self, options: Options, progress: Progress, now: WorkerEpoch) -> None:
         self.tasks: deque[Task] = deque()
         self._before = now
+        self._epoch = now
+        self._order: Order | None = None
         start = progress.start
-        epochs = Epochs(_with_copied_samplers(options))
-        if start.sampler_epochs and start.sampler_epoch == start.epoch:
-            epochs.order.set_epochs([start.epoch + 1] * len(start.sampler_epochs))
-        with epochs.begin(Progress(start), None, None) as upcoming:
-            self._epoch = epochs.for_workers(upcoming)._replace(epoch_was_set=now.epoch_was_set)
-        self._order = epochs.order
+        epochs = Epochs(with_copied_samplers(options))
+        with suppress(Exception):
+            if start.sampler_epochs and start.sampler_epoch == start.epoch:
+                epochs.order.set_epochs([start.epoch + 1] * len(start.sampler_epochs))
+            with epochs.begin(Progress(start), None, None) as upcoming:
+                self._epoch = epochs.for_workers(upcoming)._replace(epoch_was_set=now.epoch_was_set)
+            self._order = epochs.order
 
     def issue(self, executor: Executor) -> bool:
         """Ask for one more batch. Returns False if the epoch has no more."""
-        if (batch := self._order.pull()) is None:
+        batch = None
+        with suppress(Exception):
+            batch = None if self._order is None else self._order.pull()
+        if batch is None:
+            self._order = None
             return False
         self.tasks.append(Task(with_own_indices(batch), None, self._epoch))
         executor.submit(self.tasks[-1])
@@ -64,7 +75,8 @@ def _identity(batch: IndexBatch) -> bytes:
     return pickle.dumps((pack_indices(batch.indices), batch.seeds))
 
 
-def _with_copied_samplers(options: Options) -> Options:
+def with_copied_samplers(options: Options) -> Options:
+    """Raises ValueError for a sampler that cannot be copied."""
     dataset = options.fetch.dataset
     parts = options.sampler, options.batch_sampler, options.index_sampler, options.generator
     try:

@@ -18,7 +18,7 @@ from pinlane.loader.profiling import in_span
 from pinlane.loader.resume.epoch import Epochs, WorkerEpoch
 from pinlane.loader.resume.position import Progress
 from pinlane.loader.sampling.order import IndexBatch
-from pinlane.loader.scheduling.next_epoch import NextEpoch
+from pinlane.loader.scheduling.next_epoch import NextEpoch, with_copied_samplers
 from pinlane.loader.scheduling.recovery import Recovery
 from pinlane.loader.scheduling.sizing import LOOK_SECONDS, Sizing
 from pinlane.loader.scheduling.skipping import Result, count_skipped
@@ -60,6 +60,7 @@ class Scheduler:
         If a `next()` finds it set, Ctrl-C came in between, and the rest of the epoch is refused.
         """
         self._has_workers = options.num_workers > 0
+        self._keeps_workers = self._has_workers and options.persistent_workers
         self._has_fresh_indices = type(options.index_sampler) is BatchSampler
         self._in_order = options.in_order or not self._has_workers
         self._arrived: deque[Task] = deque()  # without `in_order`: the done tasks, as they came
@@ -116,7 +117,7 @@ class Scheduler:
             warn_of_global_draws()
         if not self._has_workers:
             executor.before_next()
-            if not self.pending:
+            if not (self.pending or self.failure):
                 self._issue_first()
         elif self.pending and monotonic() > self._next_check:
             self._take_in(executor.poll(0), checks=True)
@@ -134,15 +135,17 @@ class Scheduler:
             if not task.ended:
                 return result
             self.progress.delivered, self.handing_out = result[2], False  # one step, for Ctrl-C
-        keeps_workers = self._has_workers and self.options.persistent_workers
-        if not keeps_workers:
+        if self.failure:  # a signal handler or another thread has closed the loader meanwhile
+            self._check_usable()
+        if not self._keeps_workers:
             executor.close()
-        self.delivery.end_epoch(keep=keeps_workers)
+        self.delivery.end_epoch(keep=self._keeps_workers)
         return None
 
     def can_begin_again(self) -> bool:
         """Whether its workers can go on to another epoch. After Ctrl-C a message may be lost."""
-        return not (self.failure or self.handing_out) and self._generation == forks.generation
+        is_intact = not (self.failure or self.handing_out) and self._generation == forks.generation
+        return is_intact and self._keeps_workers
 
     def close(self, reason: str = "it was closed") -> None:
         """End the workers, and let go of all pending batches."""
@@ -179,6 +182,8 @@ class Scheduler:
             self.window.size = self.options.prefetch_factor * self.options.num_workers
             self._turns = Turns(ended, delivered.next_worker, self.window.size, self._in_order)
         self._top_up()
+        if is_first and self.options.extra.prefetch_next_epoch:
+            with_copied_samplers(self.options)  # refuse now, and not at the end of a long epoch
 
     def _drop_pending(self) -> None:
         self.pending.clear()

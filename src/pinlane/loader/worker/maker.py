@@ -72,8 +72,9 @@ class BatchMaker:
             self.fetcher = Fetcher(fetch, Collator(None, None, in_worker=True))
         self._reporter = Reporter(self.fetcher, start.id, job.reports)
         self.broken: Failure | None = None
-        """Set when the worker could not start. Every batch then gets this error."""
+        """Set when the worker or its epoch could not start. Every batch then gets this error."""
         self._set_up(start)
+        self._has_started = self.broken is None
 
     def _set_up(self, start: WorkerStart) -> None:
         keep_freed_memory()
@@ -104,7 +105,8 @@ class BatchMaker:
 
     def begin_epoch(self, epoch: WorkerEpoch) -> Reply:
         """Begin another epoch. The reply has the state that the dataset takes into it."""
-        if self.broken is None:
+        if self._has_started:
+            self.broken = None  # the last epoch's, which may only have been a guess
             try:
                 self._set_worker_info(epoch)
                 return Reply(EPOCH_BEGUN, report=self._reporter.begin_again(epoch))
