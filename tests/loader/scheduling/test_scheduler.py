@@ -72,7 +72,7 @@ class Machine(RuleBasedStateMachine):
     )
     def start(self, workers, factor, in_order, seed):
         self.patch = pytest.MonkeyPatch()
-        self.patch.setattr(engine, "_executor_class", lambda options: ScriptedExecutor)
+        self.patch.setattr(engine, "ProcessExecutor", ScriptedExecutor)
         self.loader = DataLoader(
             range(LENGTH),
             num_workers=workers,
