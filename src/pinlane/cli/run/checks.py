@@ -72,7 +72,8 @@ class Checker:
             return
         self._seen.add(loader, True)
         # A loader that is made anew for each epoch, from the same dataset, is checked once.
-        kind = (self._place_of(loader), id(loader.dataset), type(loader.sampler))
+        order = (type(loader.sampler), bool(getattr(loader.sampler, "shuffle", False)))
+        kind = (self._place_of(loader), id(loader.dataset), order, loader.batch_size)
         if kind in self._kinds or len(self._kinds) > _MOST_CHECKS:
             return
         self._kinds.add(kind)
