@@ -188,6 +188,14 @@ def test_spawned_workers_are_watched_too():
     assert [sorted(first_states(trace)) for trace in traces] == [["dataset.rng"]]
 
 
+@pytest.mark.full
+def test_local_workers_stand_in_for_rays():
+    loader = pinlane.DataLoader(Rows(), num_workers=1, worker_method="ray")
+    trials = Trials(loader, 2, time.monotonic() + 600)
+    extra = trials.run().extra
+    assert (extra.worker_method, extra.seed) == ("multiprocessing", "auto")
+
+
 def test_a_right_loader_passes_every_part():
     report = check(pinlane.DataLoader(Counting(forgets=False), 4, pin_memory=True))
     assert report.passed == [

@@ -31,6 +31,8 @@ T = TypeVar("T")
 _CACHE_BYTES = (
     256 << 20
 ) + 4096  # Caches of one size are shared, so this is one that nobody picks.
+# A fork can reach neither the GPU nor the Ray cluster, and a trial needs no head start.
+_NEVER_IN_A_TRIAL = ("device", "worker_method", "ray_options", "prefetch_next_epoch")
 _MAP_WORKERS = 2  # More would show nothing new of a map-style dataset.
 
 
@@ -187,7 +189,7 @@ class Trials:
         adoption.listener = adoption.Listener()
         if (engine := adoption.engine_for(loader)) is None:
             return
-        left_out = {"device", "prefetch_next_epoch", *variation.without}
+        left_out = {*_NEVER_IN_A_TRIAL, *variation.without}
         defaults = {name: getattr(ExtraOptions, name) for name in left_out}
         read_extra = engine.read_extra
 
