@@ -1,5 +1,6 @@
 """An image from the cache is the image that Pillow would have given."""
 
+import contextlib
 import io
 import pickle
 import threading
@@ -160,6 +161,15 @@ def test_a_damaged_file_raises_or_is_forgiven_as_it_would_be(name, damage, acces
             assert [outcome(data), outcome(data)] == [expected, expected]
 
 
+def test_a_png_that_lacks_its_last_bytes_is_the_same_in_every_epoch(access):
+    """Pillow forgives a cut in the checksums after the last pixel."""
+    whole = KEPT["png RGB"]()
+    for data in (whole[:-cut] for cut in (1, 12, 16, 17, 20, 21)):
+        expected = outcome(data)
+        with serving(access):
+            assert [outcome(data), outcome(data)] == [expected, expected]
+
+
 def test_a_file_that_is_rewritten_while_it_loads_leaves_no_wrong_entry(access, monkeypatch):
     old, new = (encoded(noise(seed), "JPEG") for seed in (0, 1))
     expected = use(old, facts)
@@ -175,6 +185,18 @@ def test_a_file_that_is_rewritten_while_it_loads_leaves_no_wrong_entry(access, m
         use(file, facts)
         assert use(old, facts) == expected
     assert access.report()[:2] == (1, 1)
+
+
+def test_a_png_that_is_rewritten_after_it_was_opened_leaves_no_wrong_entry(access, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    old, new = encoded(Image.new("RGB", (260, 200)), "PNG"), KEPT["png RGB"]()
+    expected = use(new, facts)
+    with serving(access):
+        with Image.open(file := io.BytesIO(old)) as image, contextlib.suppress(Exception):
+            file.seek(0)
+            file.write(new)
+            image.load()
+        assert use(new, facts) == expected
 
 
 def test_code_outside_a_fetch_is_left_alone(access):

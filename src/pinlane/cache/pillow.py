@@ -106,7 +106,7 @@ class _Decoders:
                 self._set_pixels(image, access.store.read(entry))
                 _finish_loading(image)
                 return entry
-            if not access.store.has_room(nbytes):
+            if not access.store.has_room(nbytes) or _is_cut_png(data):
                 decode(image)
                 return None
             forgiving = self._image_file.LOAD_TRUNCATED_IMAGES
@@ -117,9 +117,13 @@ class _Decoders:
         return access.store.add(key, [pixels]) if is_as_keyed else None
 
     def _settings(self, image: Any) -> bytes:
-        """All that decides the pixels, apart from the file. `draft()` changes most of it."""
+        """All that decides the pixels, apart from the file.
+
+        `draft()` changes most of it, and `open()` may have read it from an older file.
+        """
         tiles = list(map(tuple, image.tile))
-        flags = (self._image_file.LOAD_TRUNCATED_IMAGES, image.info.get("interlace"))
+        first_chunk = getattr(getattr(image, "png", None), "im_idat", None)  # its length
+        flags = (self._image_file.LOAD_TRUNCATED_IMAGES, image.info.get("interlace"), first_chunk)
         return repr(("PIL", image.mode, image.size, tiles, image.decoderconfig, flags)).encode()
 
     def _set_pixels(self, image: Any, pixels: Bytes) -> None:
@@ -159,6 +163,19 @@ def _encoded_bytes(image: Any) -> bytes | None:
     except Exception:
         return None
     return data if isinstance(data, bytes) and len(data) == nbytes else None
+
+
+def _is_cut_png(data: bytes) -> bool:
+    """Whether this is a PNG file that ends within a chunk.
+
+    Pillow may forgive that while it decodes, but not when it skips the pixels, as on a hit.
+    """
+    if not data.startswith(b"\x89PNG"):
+        return False
+    at = 8  # after the signature; a chunk is its length, its type, its data and a checksum
+    while at < len(data) and data[at + 4 : at + 8] != b"IEND":
+        at += 12 + int.from_bytes(data[at : at + 4])
+    return at > len(data)
 
 
 @contextlib.contextmanager
