@@ -139,6 +139,18 @@ def test_the_usual_recipes_in_every_mode(mode):
             )
 
 
+def test_the_report_calls_a_tensor_a_tensor(v2):
+    said = check(v2.Compose([v2.ToImage(), v2.CenterCrop(8)]), noise(20, 10), 0)
+    assert "CenterCrop ran as written, because its input is a tensor," in said
+
+
+def test_pixels_of_another_mode_than_their_image_are_left_to_pillow(v1):
+    """The kernel would write four bytes for each pixel into a result that has one."""
+    image = noise(50, 40, "L")
+    image.im = noise(50, 40).im
+    assert "Fused" not in check(v1.Resize((20, 30)), image, 0)
+
+
 def test_images_in_any_kind_of_memory(v1):
     from PIL import Image
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
 from pinlane.vision import kernel, pixels
@@ -53,7 +54,7 @@ def why_not_deferred(image: Any) -> str:
     """Why the kernel cannot take this input of a step. Empty if it can."""
     kind, plain = type(image), Image.Image
     if not isinstance(image, plain):
-        return f"its input is a {kind.__name__}, not a Pillow image"
+        return f"its input is {_described(image)}, not a Pillow image"
     if not (
         kind.crop is plain.crop
         and kind.resize is plain.resize
@@ -67,6 +68,13 @@ def why_not_deferred(image: Any) -> str:
     if not 0 < width * height <= (Image.MAX_IMAGE_PIXELS or 1 << 48) or max(image.size) > _LONGEST:
         return "the image is empty or very large"
     return ""
+
+
+def _described(value: Any) -> str:
+    """Not by the class's name where that misleads: v2's tensors are called `Image` too."""
+    if isinstance(value, torch.Tensor):
+        return "a tensor"
+    return "an array" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
 
 
 class DeferredImage(Image.Image):
@@ -142,7 +150,9 @@ class DeferredImage(Image.Image):
         if self.calls:
             return True
         self.source.load()
-        return self.source.size == self._size and self.source.mode == self._mode
+        core = self.source.im  # what the kernel reads, whatever the image says of itself
+        is_same = self.source.size == self._size and self.source.mode == self._mode
+        return is_same and core.size == self._size and core.mode == self._mode
 
     @property
     def is_resized(self) -> bool:
