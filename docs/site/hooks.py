@@ -14,7 +14,8 @@ class ContextManagers(griffe.Extension):
     """Shows what a caller gets from a `@contextmanager`, in place of its generator's `Iterator`."""
 
     def on_function_instance(self, *, func, **_):
-        if any(each.callable_path == "contextlib.contextmanager" for each in func.decorators):
+        decorators = [each.callable_path for each in func.decorators]
+        if "contextlib.contextmanager" in decorators and hasattr(func.returns, "slice"):
             func.returns = f"ContextManager[{func.returns.slice}]"
 
 
