@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +13,28 @@ _SETTINGS = {
     # A removed node is noticed at once, and one that is only slow is not taken for dead.
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
-    "health_check_timeout_ms": 120_000,
+    "health_check_timeout_ms": 30_000,
     "worker_register_timeout_seconds": 600,
     "agent_register_timeout_ms": 600_000,
     "memory_monitor_refresh_ms": 0,  # it would kill workers for other programs' use of memory
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
 }
+_AGENT_PORTS = (
+    *("metrics_agent_port", "metrics_export_port"),
+    *("dashboard_agent_listen_port", "runtime_env_agent_port"),
+)
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
+
+
+# Below the range from which the system gives out ports, so that nothing takes one meanwhile.
+_free_ports = filter(_is_free, range(20000 + os.getpid() % 100 * 100, 32000))
 
 
 @contextlib.contextmanager
@@ -27,6 +43,7 @@ def cluster(store_bytes: int = 100 * MIB) -> Iterator[Any]:
     if not is_isolated():
         raise RuntimeError("Start Ray only through `python -m benchmarks.ray.isolation`.")
     os.environ["RAY_raylet_start_wait_time_s"] = "300"  # noqa: SIM112
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "600"
     import ray
     from ray.cluster_utils import Cluster
 
@@ -43,6 +60,8 @@ def cluster(store_bytes: int = 100 * MIB) -> Iterator[Any]:
 
 def add_node(nodes: Any, cpus: int, store_bytes: int = 100 * MIB, **options: Any) -> Any:
     """Add a node, and wait for it for longer than Ray would."""
+    # Unless its agents' ports are given, a node dies if they take over 15 seconds to start.
+    options |= {name: next(_free_ports) for name in _AGENT_PORTS}
     node = nodes.add_node(wait=False, num_cpus=cpus, object_store_memory=store_bytes, **options)
     nodes.wait_for_nodes(timeout=300)
     return node

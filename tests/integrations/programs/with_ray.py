@@ -1,7 +1,6 @@
 """Ray Train with two workers on a cluster of this machine alone."""
 
 import os
-import tempfile
 
 import ray
 import ray.train.torch
@@ -9,6 +8,7 @@ import torch
 from torch.utils import data
 
 import pinlane
+from benchmarks.ray.cluster import add_node, cluster
 from pinlane.integrations.ray import prepare_data_loader
 from tests.integrations.programs.common import SAMPLES, Noisy, Stream, ids, report
 
@@ -67,20 +67,12 @@ def train(config):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="r") as sockets:  # their paths must be short
-        ray.init(
-            "local",
-            num_cpus=2,
-            include_dashboard=False,
-            object_store_memory=100 << 20,
-            _temp_dir=sockets,
-        )
-        try:
-            ray.train.torch.TorchTrainer(
-                train,
-                train_loop_config={"folder": os.getcwd()},
-                scaling_config=ray.train.ScalingConfig(num_workers=2),
-                run_config=ray.train.RunConfig(storage_path=os.getcwd()),
-            ).fit()
-        finally:
-            ray.shutdown()
+    with cluster() as nodes:
+        add_node(nodes, 2)
+        ray.init()
+        ray.train.torch.TorchTrainer(
+            train,
+            train_loop_config={"folder": os.getcwd()},
+            scaling_config=ray.train.ScalingConfig(num_workers=2),
+            run_config=ray.train.RunConfig(storage_path=os.getcwd()),
+        ).fit()

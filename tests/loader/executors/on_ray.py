@@ -337,16 +337,18 @@ def test_inside_a_ray_train_worker():
 
 
 ALONE = """
-import os, random, pinlane
+import os, random, pinlane, ray
 del os.environ["RAY_USAGE_STATS_ENABLED"]
-import ray
+running = os.environ.pop("RAY_ADDRESS")
 real_init = ray.init
 
-def init(*arguments, **options):
-    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
-    return real_init(*arguments, **options, num_cpus=2, object_store_memory=100 << 20)
+def fake_init(address, **options):
+    # A node that ray.init() starts dies on a busy machine, so the tests' cluster stands in.
+    assert (address, os.environ["RAY_USAGE_STATS_ENABLED"]) == ("local", "0")
+    random.random()  # as for its ports
+    return real_init(running, **options)
 
-ray.init = init
+ray.init = fake_init
 before = random.getstate()
 loader = pinlane.DataLoader(range(4), 2, num_workers=1, worker_method="ray", seed=0)
 assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
@@ -355,7 +357,7 @@ left_running = iter(loader)
 """
 
 
-def test_without_a_cluster_it_starts_one_and_says_so_once():
-    env = {"RAY_ADDRESS": "", "PYTHONWARNINGS": "always"}
+def test_without_a_cluster_it_asks_for_a_local_one_and_says_so_once():
+    env = {"PYTHONWARNINGS": "always"}
     result = run_python(ALONE, env=env, timeout=PATIENCE)
     assert result.stderr.count("is starting a Ray cluster on this machine") == 1

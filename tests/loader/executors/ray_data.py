@@ -119,8 +119,13 @@ def square(index):
 
 
 class Squares:
+    """Its indices lie in Ray's object store."""
+
+    def __init__(self):
+        self.numbers = ray.put(list(range(8)))
+
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        return square(index)
+        return square(ray.get(self.numbers)[index])

@@ -1,6 +1,7 @@
 """Batches made by Ray actors on any machine, and copied once into this host's slots."""
 
 import pickle
+from collections import OrderedDict, defaultdict
 from time import monotonic
 from typing import Any
 
@@ -27,6 +28,7 @@ from pinlane.system.warn import warn
 
 _WORKER = ray.remote(max_concurrency=2**16)(RemoteWorker)  # every request must reach the loop
 _LOOK_SECONDS = 1.0  # how often workers that have not started are asked after
+_SHORTEST_WAIT_SECONDS = 0.1  # news ends a wait anyway, and waking for none costs the loop's thread
 
 
 class RayExecutor(SlotWorkers):
@@ -44,6 +46,7 @@ class RayExecutor(SlotWorkers):
         self._resources = WorkerResources(options.extra.ray_options)
         self._job: Any = None  # the pickled job, in the object store
         self._by_actor: dict[Actor, Worker] = {}
+        self._by_load = defaultdict[int, OrderedDict[Worker, None]](OrderedDict)
         self._unused: list[Reservation] = []
         self._next_look = 0.0
         self._receiver = Receiver()
@@ -54,7 +57,7 @@ class RayExecutor(SlotWorkers):
             raise
 
     def poll(self, seconds: float) -> None:
-        self._receiver.wait(seconds)
+        self._receiver.wait(seconds and max(seconds, _SHORTEST_WAIT_SECONDS))
 
     def collect(self, news: None) -> list[Task]:
         done: list[Task] = []
@@ -73,6 +76,7 @@ class RayExecutor(SlotWorkers):
                 task.grant = grant
                 actor.free_slots.append(actor.slot_of.pop(fields[0]))
             self._take_reply(worker, fields, done)
+            self._note_load(worker)
         if self._backlog:
             self.submit()
         return done
@@ -149,6 +153,7 @@ class RayExecutor(SlotWorkers):
             actor = worker.process = Actor(handle, place)
             self._receiver.actors.add(actor)
             self._by_actor[actor] = worker
+            self._note_load(worker)
             if is_new:
                 self.workers.append(worker)
             wait_for = []
@@ -172,6 +177,24 @@ class RayExecutor(SlotWorkers):
         actor.slot_of[serial] = slot
         request = (serial, indices, task.batch.seeds, slot, 0, is_new, None)
         self._receiver.send(actor, pickle.dumps(request, 5))
+        self._note_load(worker)
+
+    def _note_load(self, worker: Worker) -> None:
+        self._by_load[len(worker.tasks)][worker] = None
+
+    def _free_worker(self) -> Worker | None:
+        """Return one with the fewest tasks, without going through hundreds of workers.
+
+        Outdated entries are dropped here. A worker is listed again with each of its replies.
+        """
+        for load in range(self.queue_depth):
+            listed = self._by_load[load]
+            while listed:
+                worker = listed.popitem(last=False)[0]
+                is_unfit = worker.is_leaving or worker.is_optional or worker.heard_at
+                if len(worker.tasks) == load and not is_unfit:
+                    return worker
+        return None
 
     def _dismiss(self, worker: Worker) -> None:
         self._receiver.deliver(Arrival(worker.process, None))

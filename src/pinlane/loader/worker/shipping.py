@@ -82,6 +82,8 @@ class _ShippingPickler(cloudpickle.Pickler):  # type: ignore[misc]
             name = obj.__qualname__.partition(".")[0]
             if "<" not in obj.__qualname__ and hasattr(sys.modules["__main__"], name):
                 self.from_main[name] = getattr(sys.modules["__main__"], name)
+        elif (ray := sys.modules.get("ray")) and isinstance(obj, ray.ObjectRef):
+            return pickle.loads, (ray.cloudpickle.dumps(obj),)  # only that one adds its owner
         elif type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
             return _storage, (torch.empty(0, dtype=torch.uint8).set_(obj).numpy(),)
         elif tensors.is_dense(obj):
