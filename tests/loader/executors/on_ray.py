@@ -22,6 +22,7 @@ import pinlane
 from benchmarks.ray.cluster import add_node, cluster
 from benchmarks.ray.isolation import has_own_network
 from pinlane.loader.executors import ray_cluster
+from pinlane.loader.scheduling import recovery
 from tests.integrations.launch import LOCAL_AND_QUIET, free_port
 from tests.loader.executors import ray_data
 from tests.loader.executors.ray_data import Counting, Mixed, Noted
@@ -68,6 +69,7 @@ def nodes():
 @pytest.fixture(autouse=True)
 def _idle_cluster(nodes, monkeypatch):
     monkeypatch.setattr(ray_cluster, "_NO_ANSWER_SECONDS", PATIENCE)
+    monkeypatch.setattr(recovery, "STALL_SECONDS", PATIENCE)
     until(is_idle)
 
 
@@ -171,8 +173,9 @@ def test_a_removed_nodes_batches_come_once(nodes, tmp_path, room):
     with pytest.warns(RuntimeWarning) as warned:
         seen += batches
     assert indices(seen) == list(range(40))
-    assert "Restart 1 of 2" in str(warned[0].message)
-    assert room or "goes on with 1 workers" in str(warned[-1].message)
+    said = " ".join(str(each.message) for each in warned)
+    assert "Restart 1 of 2" in said
+    assert ("goes on with 1 workers" in said) == (not room)
     ray.util.remove_placement_group(taken)
 
 
