@@ -50,10 +50,13 @@ class Packer:
         buffer, offset, address = self._writer.reserve(nbytes)
         return self._encoder.gap((offset, nbytes, shape, dtype)), buffer, offset, address
 
-    def pack(self, batch: Any) -> PackedBatch:
-        """Copy into the open slot what does not lie there yet, and describe the batch."""
+    def pack(self, batch: Any, all_sunk: bool = False) -> PackedBatch:
+        """Copy into the open slot what does not lie there yet, and describe the batch.
+
+        `all_sunk` says that every array went to `sink`, so that none can be an alias of another.
+        """
         self._pins_itself = self._has_arrays = False
-        if self._pinned:
+        if self._pinned and not all_sunk:
             batch = map_like_torch(batch, self._separator.mark, self._separator.meet)
         try:
             payload, items = self._encoder.encode(batch)

@@ -40,8 +40,9 @@ class InlineExecutor(Executor):
         try:
             self._log.before_fetch(task.batch)
             self._local.begin()
+            seeds = tuple.__new__(Seeds, task.batch.seeds)  # the class itself is a Python call
             with self._generators:
-                box = [self._fetcher.batch(task.batch.indices, Seeds(*task.batch.seeds))]
+                box = [self._fetcher.batch(task.batch.indices, seeds)]
             if box[0] is END:
                 task.ended = True
             else:

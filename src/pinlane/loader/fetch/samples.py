@@ -25,6 +25,7 @@ from pinlane.loader.sampling.seeds import Seeds, current_seed, seed_globals, see
 from pinlane.loader.stateful import is_stateful
 from pinlane.system import cores
 
+_BRIEF_SECONDS = 1e-4  # a shorter fetch counts as CPU time, since asking the kernel takes a while
 _NOTHING = contextlib.nullcontext()
 
 
@@ -116,7 +117,8 @@ class SampleReader:
         self.awaits = options.awaits
         self.fused = options.fused
         self.is_async = self.awaits and not options.iterable and _is_async(dataset)
-        self._iterable, self._skips = options.iterable, options.skips
+        self._iterable = options.iterable
+        self._skips = options.skips
         # Threads share the generators, so seeding those for each sample would make draws repeat.
         self._seeds_globals = options.seeded and options.concurrency == 1 and not options.iterable
         self._seeds_owned = options.seeded and not options.iterable
@@ -140,25 +142,31 @@ class SampleReader:
     ) -> Fetched:
         """Fetch these indices. `store` may replace each sample as soon as it is there."""
         fetched = Fetched()
-        samples, failures = fetched.samples, fetched.failures
-        began, cpu_began, switches = perf_counter(), thread_time(), cores.switches()
+        samples = fetched.samples
+        failures = fetched.failures
+        began = perf_counter()
+        cpu_began = thread_time()
+        switches = cores.switches()
         token = current_seed.set(lambda: seeds.of(len(samples) + len(failures)))
         try:
             owned = self._owned_seeds(seeds) if self._seeds_owned else None
-            borrowed = _NOTHING if owned is None else owned.borrowed()
-            with serving(self.cache), fusion_scope(self.fused, store), borrowed:
-                if self.whole_batches:
-                    self._read_whole(indices, seeds, fetched, owned)
-                else:
-                    self._read_each(indices, seeds, fetched, store, owned)
+            read = self._read_whole if self.whole_batches else self._read_each
+            if owned is None and self.cache is None and self.fused is None:
+                read(indices, seeds, fetched, store, None)  # empty contexts would cost ten calls
+            else:
+                borrowed = _NOTHING if owned is None else owned.borrowed()
+                with serving(self.cache), fusion_scope(self.fused, store), borrowed:
+                    read(indices, seeds, fetched, store, owned)
         finally:
             current_seed.reset(token)
             # Copies of the context, such as an open connection's, keep the function above for
             # good. It must not keep the samples, which may be rows of a pinned batch.
             samples = failures = []
-        fetched.seconds, fetched.cpu_seconds = perf_counter() - began, thread_time() - cpu_began
-        if (off_core := fetched.seconds - fetched.cpu_seconds) > 1e-4:
-            fetched.queued_seconds = off_core * cores.queued_share(switches)
+        fetched.seconds = fetched.cpu_seconds = perf_counter() - began
+        if fetched.seconds > _BRIEF_SECONDS:
+            fetched.cpu_seconds = thread_time() - cpu_began
+            if (off_core := fetched.seconds - fetched.cpu_seconds) > _BRIEF_SECONDS:
+                fetched.queued_seconds = off_core * cores.queued_share(switches)
         return fetched
 
     def name(self, index: Any) -> str:
@@ -196,9 +204,12 @@ class SampleReader:
         store: Callable[[Any], Any] | None,
         owned: OwnedSeeds | None,
     ) -> None:
-        dataset, samples, seeded = self.dataset, fetched.samples, self._seeds_globals
-        awaits, coroutine = self.awaits, event_loop.CoroutineType
-        worst, last = 0.0, perf_counter()
+        dataset = self.dataset
+        samples = fetched.samples
+        seeded = self._seeds_globals
+        coroutine = event_loop.CoroutineType
+        worst = 0.0
+        last = perf_counter()
         for place, index in enumerate(indices):
             try:
                 if owned is not None:
@@ -209,7 +220,7 @@ class SampleReader:
                     if seeded:
                         seed_globals(seeds.of(place))
                     sample = dataset[index]
-                    if type(sample) is coroutine and awaits:
+                    if type(sample) is coroutine and self.awaits:
                         sample = event_loop.wait_for(sample)
             except Exception as error:
                 if self._iterable and isinstance(error, StopIteration):
@@ -228,7 +239,7 @@ class SampleReader:
             samples.append(sample)
 
     def _read_whole(
-        self, indices: Any, seeds: Seeds, fetched: Fetched, owned: OwnedSeeds | None
+        self, indices: Any, seeds: Seeds, fetched: Fetched, store: object, owned: OwnedSeeds | None
     ) -> None:
         def call(indices: Any) -> Any:
             read = functools.partial(self._call_getitems, indices, seeds)

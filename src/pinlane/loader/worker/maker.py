@@ -65,11 +65,12 @@ class BatchMaker:
         self._packer = Packer(self.writer, job.fetch.pinned, job.on_trainers_host)
         self._custom = CustomCollate(job.fetch.collate_fn, self.writer)
         if job.fetch.collate_fn is default_collate:
-            collator = Collator(self._custom.in_slot, self._packer.sink, in_worker=True)
-            self.fetcher = Fetcher(job.fetch, collator)
+            self._collator = Collator(self._custom.in_slot, self._packer.sink, in_worker=True)
+            self.fetcher = Fetcher(job.fetch, self._collator)
         else:
             fetch = dataclasses.replace(job.fetch, collate_fn=self._custom)
-            self.fetcher = Fetcher(fetch, Collator(None, None, in_worker=True))
+            self._collator = Collator(None, None, in_worker=True)
+            self.fetcher = Fetcher(fetch, self._collator)
         self._reporter = Reporter(self.fetcher, start.id, job.reports)
         self.broken: Failure | None = None
         """Set when the worker or its epoch could not start. Every batch then gets this error."""
@@ -138,7 +139,7 @@ class BatchMaker:
     def _pack(self, batch: Any, indices: Any) -> PackedBatch | None:
         """None when an iterable dataset has run out."""
         try:
-            return None if batch is END else self._packer.pack(batch)
+            return None if batch is END else self._packer.pack(batch, self._collator.all_sunk)
         except Exception as error:
             if not self._job.fetch.iterable:
                 note(error, f"While sending the dataset's indices {short(indices)}.")
