@@ -23,7 +23,8 @@ def main(parts, rounds, results, vision_python, chart):
     results.mkdir(parents=True, exist_ok=True)
     failed = []
     for part in parts or PARTS:
-        path, began = results / f"{part}.json", time.monotonic()
+        path = results / f"{part}.json"
+        began = time.monotonic()
         path.unlink(missing_ok=True)  # so that an earlier run's figures never pass for this one's
         python = vision_python if part in ("pipelines", "images", "ray") else sys.executable
         command = [python, "-m", f"benchmarks.{part}", "--json", path]

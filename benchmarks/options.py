@@ -116,10 +116,12 @@ def start(contender: str, method: str, workers: int) -> Reading:
     loader_class = pinlane.DataLoader if contender == "pinlane" else torch.utils.data.DataLoader
     dataset = Files()
     loader = loader_class(dataset, None, num_workers=workers, multiprocessing_context=method)
-    cpu, began = _family_cpu_seconds(), time.perf_counter()
+    cpu = _family_cpu_seconds()
+    began = time.perf_counter()
     batches = iter(loader)
     first = list(itertools.islice(batches, workers))  # batch k comes from worker k
-    seconds, cpu = time.perf_counter() - began, _family_cpu_seconds() - cpu
+    seconds = time.perf_counter() - began
+    cpu = _family_cpu_seconds() - cpu
     if first != dataset.paths[:workers]:
         raise RuntimeError(f"The first batches are not what the dataset gives: {first}")
     return {"seconds": seconds, "cpu_bound": cpu / min(workers, len(os.sched_getaffinity(0)))}
@@ -157,7 +159,8 @@ def main(groups, names, counts, workers, rounds, seconds, fresh, json_path):
     def chosen(group: str, among: dict) -> dict:
         return {name: among[name] for name in among if group in groups and name in names}
 
-    seed, locked = chosen("seed", _SEED_WORKLOADS), chosen("locked", _EVEN_WORKLOADS)
+    seed = chosen("seed", _SEED_WORKLOADS)
+    locked = chosen("locked", _EVEN_WORKLOADS)
     auto = chosen("auto", dict.fromkeys(_AUTO_WORKLOADS))
     methods = chosen("start", dict.fromkeys(START_METHODS))
     if not (seed or locked or auto or methods):

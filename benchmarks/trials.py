@@ -35,7 +35,8 @@ def require_pinned(batch: Any) -> None:
     """Raise unless the kernel holds all of the batch locked."""
     locked = locked_ranges()
     for tensor in tensors(batch):
-        first, last = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes - 1
+        first = tensor.data_ptr()
+        last = tensor.data_ptr() + tensor.nbytes - 1
         if not any(first in span and last in span for span in locked):
             raise RuntimeError("A batch is not pinned. Is `ulimit -l` high enough?")
 
@@ -58,7 +59,8 @@ def steady(
     `settle` is seconds of extra warm-up, and `options` go to the DataLoader.
     """
     workload = build(make)
-    locked, sizes = [], []
+    locked = []
+    sizes = []
 
     def watch(batch: Any) -> None:
         locked.append(locked_bytes())
@@ -93,7 +95,8 @@ def start(contender: str, make: Callable[[], Workload], workers: int, seconds: f
         collate_fn=workload.collate_fn,
         pin_memory=True,
     )
-    first, epochs = None, []
+    first = None
+    epochs = []
     while len(epochs) < 2 or epoch_began - began < seconds / 2:
         for batch in loader:
             touch(batch)
@@ -108,7 +111,8 @@ def _rate(steps: Iterator[None], seconds: float, rates: multiprocessing.SimpleQu
     torch.set_num_threads(1)
     keep_freed_memory()  # as pinlane's workers do: page faults are no part of a limit
     for duration in (seconds / 5, seconds):
-        began, count = time.perf_counter(), 0
+        began = time.perf_counter()
+        count = 0
         while not count or time.perf_counter() - began < duration:
             next(steps)
             count += 1

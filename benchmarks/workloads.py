@@ -135,7 +135,8 @@ def cutmix() -> Workload:
 
 def detection() -> Workload:
     """Lists of images of many sizes, with a dict of boxes each: nothing is stacked."""
-    canvas, boxes = (_floats(3, 640, 640) * 255).byte(), _floats(40, 4)
+    canvas = (_floats(3, 640, 640) * 255).byte()
+    boxes = _floats(40, 4)
 
     def sample(i: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         count = 1 + i * 7 % 40
@@ -163,7 +164,8 @@ def _join(samples: list[Any]) -> Graphs:
 
 def graphs() -> Workload:
     """A dataclass batch, concatenated from samples of many sizes."""
-    nodes, edges = _floats(500, 64), (_floats(2, 2000) * 100).long()
+    nodes = _floats(500, 64)
+    edges = (_floats(2, 2000) * 100).long()
 
     def sample(i: int) -> tuple[torch.Tensor, torch.Tensor]:
         count = 100 + i * 37 % 401

@@ -124,7 +124,8 @@ def _slot(nbytes: int) -> Mapping:
 def copy_speed(make_gpu: type[Gpu], source: str) -> Result:
     """GB/s to the device from a "slot", from memory that the "driver" allocated, or "pageable"."""
     gpu = make_gpu()
-    hooks, nbytes = gpu.hooks, gpu.slot_bytes
+    hooks = gpu.hooks
+    nbytes = gpu.slot_bytes
     with contextlib.ExitStack() as cleanup:
         if source == "driver":
             address = hooks.allocate(nbytes)
@@ -168,7 +169,8 @@ def fence_cost(make_gpu: type[Gpu], whole_context: bool, busy: bool) -> Result:
 
 def proof_cost(make_gpu: type[Gpu], claims: tuple[Claim, ...]) -> Result:
     """Milliseconds to prove these claims from scratch, as before a process first lends a slot."""
-    gpu, times = make_gpu(), []
+    gpu = make_gpu()
+    times = []
     for _ in range(ROUNDS):
         proofs = Proofs(gpu.hooks, claims)
         start = time.perf_counter()
@@ -183,7 +185,9 @@ def proof_cost(make_gpu: type[Gpu], claims: tuple[Claim, ...]) -> Result:
 
 def registration_cost(make_gpu: type[Gpu], unregister: bool, busy: bool) -> Result:
     """Milliseconds to register or unregister a slot, on an idle device or behind a long kernel."""
-    gpu, times, waits = make_gpu(), [], []
+    gpu = make_gpu()
+    times = []
+    waits = []
     hooks = gpu.hooks
     for _ in range(ROUNDS):
         slot = _slot(gpu.slot_bytes)
@@ -206,15 +210,19 @@ def allocation_cost(make_gpu: type[Gpu], touching_threads: int | None) -> Result
 
     A private `Mapping` asks for huge pages. With 0 threads, the driver faults the pages in.
     """
-    gpu, times = make_gpu(), []
-    hooks, nbytes = gpu.hooks, gpu.pool_bytes
+    gpu = make_gpu()
+    times = []
+    hooks = gpu.hooks
+    nbytes = gpu.pool_bytes
     for _ in range(3):
         start = time.perf_counter()
         if touching_threads is None:
-            address, release = hooks.allocate(nbytes), hooks.free
+            address = hooks.allocate(nbytes)
+            release = hooks.free
         else:
             mapping = Mapping(nbytes)
-            address, release = mapping.address, hooks.unregister
+            address = mapping.address
+            release = hooks.unregister
             if touching_threads:
                 pages = np.array_split(np.asarray(mapping)[::PAGE_BYTES], touching_threads)
                 with ThreadPoolExecutor(touching_threads) as threads:

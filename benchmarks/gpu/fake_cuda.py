@@ -60,7 +60,8 @@ class FakeCuda:
     """Each call must also fit the name and the signature that the real `torch.cuda` has."""
 
     def __getattr__(self, name: str) -> Any:
-        signature, fake = inspect.signature(getattr(torch.cuda, name)), _FAKES[name]
+        signature = inspect.signature(getattr(torch.cuda, name))
+        fake = _FAKES[name]
 
         def checked(*args: Any, **kwargs: Any) -> Any:
             signature.bind(*args, **kwargs)

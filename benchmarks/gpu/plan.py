@@ -88,7 +88,8 @@ def run(
     A row may overrun only by the time that the later rows can spare, so that a few rows that hang
     do not use up the whole budget.
     """
-    runner, process = None, None
+    runner = None
+    process = None
     try:
         for position, row in enumerate(rows):
             if (left := deadline - time.monotonic()) <= 0:
@@ -98,7 +99,8 @@ def run(
             if row.process != process:
                 if runner:
                     runner.close()
-                runner, process = Runner(environments.get(row.process, {})), row.process
+                runner = Runner(environments.get(row.process, {}))
+                process = row.process
             result = runner.run(row.measure, timeout)
             if result.value is None:
                 process = None  # the next row gets a new one

@@ -13,7 +13,8 @@ class StandInGpu(Gpu):
 
     def __init__(self) -> None:
         super().__init__()
-        self._source, self._target = self.hooks.allocate(64), np.zeros(64, np.uint8)
+        self._source = self.hooks.allocate(64)
+        self._target = np.zeros(64, np.uint8)
 
     def device_memory(self, nbytes: int) -> int:
         self._memory = np.zeros(nbytes, np.uint8)

@@ -31,7 +31,10 @@ class Numbered(torch.utils.data.Dataset):
     """Random samples whose first and last values are their batch's number, modulo CLASSES."""
 
     def __init__(self, pool: np.ndarray, dtype: type, batch_size: int, per_token: bool) -> None:
-        self.pool, self.dtype, self.batch_size, self.per_token = pool, dtype, batch_size, per_token
+        self.pool = pool
+        self.dtype = dtype
+        self.batch_size = batch_size
+        self.per_token = per_token
 
     def __len__(self) -> int:
         return 10**9
@@ -83,7 +86,8 @@ class Trainer:
         self.cuda: Any = FakeCuda() if tiny else torch.cuda
         self.device = torch.device("cpu") if tiny else torch.device("cuda", 0)
         job = MODELS[model](tiny)
-        self.dataset, self.model = job.dataset, job.model.to(self.device)
+        self.dataset = job.dataset
+        self.model = job.model.to(self.device)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4, momentum=0.9)
         first = [self.dataset[index] for index in range(self.dataset.batch_size)]
         self.first_batch = [
@@ -139,7 +143,8 @@ class Trainer:
         self, numbered: Iterator[tuple[int, Any]], steps: int, limit: float = math.inf
     ) -> float:
         """Train for `steps` steps or `limit` seconds, and return the seconds that a step took."""
-        start, taken = time.perf_counter(), 0
+        start = time.perf_counter()
+        taken = 0
         while not taken or (taken < steps and time.perf_counter() - start < limit):
             self._step(*next(numbered))
             taken += 1

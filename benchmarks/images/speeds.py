@@ -50,7 +50,8 @@ def require_torchs_batches(readings: Readings, name: str) -> None:
 
 def _rows(readings: Readings, name: str) -> Iterator[Row]:
     speed = {side: readings.median(f"{name}/{side}", "images_per_s") for side in CONTENDERS}
-    recipe, row = RECIPES[name], functools.partial(Row, name, "images/s")
+    recipe = RECIPES[name]
+    row = functools.partial(Row, name, "images/s")
     yield row(speed["fused"], "stock", speed["stock"], recipe.fused, note="fused")
     peer = readings.best(name, PEERS, "images_per_s")
     yield row(speed["fused"], *peer, 1 if name == "training" else None, note="fused")

@@ -106,10 +106,12 @@ def speed(
     epochs.compare(epochs.timed[: CHECKED_BATCHES * files.batch_size])  # from the cache, if any
     reading = {"first_images_per_s": first, "start_s": start_s, "fingerprint": epochs.fingerprint}
     if "cache" in _options(contender, files):
-        before, times = epochs.loader.stats(), [epochs.time_one()]
+        before = epochs.loader.stats()
+        times = [epochs.time_one()]
         while sum(times) < seconds:
             times.append(epochs.time_one())
-        later, stats = len(epochs.timed) * len(times) / sum(times), epochs.loader.stats()
+        later = len(epochs.timed) * len(times) / sum(times)
+        stats = epochs.loader.stats()
         hits = stats.cache_hits - before.cache_hits
         reading["hit_rate"] = hits / (len(epochs.timed) * len(times))
         reading["cache_mib"] = stats.cache_bytes / MIB

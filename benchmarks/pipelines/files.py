@@ -23,7 +23,8 @@ def write(root: Path) -> None:
     for shard in range(SHARDS):
         with tarfile.open(root / f"shard{shard}.tar", "w") as archive:
             for number in range(shard, IMAGES, SHARDS):
-                jpeg, label = jpegs[number % len(jpegs)], number % CLASSES
+                jpeg = jpegs[number % len(jpegs)]
+                label = number % CLASSES
                 folder = root / "images" / f"class{label}"
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / f"{number}.jpg").write_bytes(jpeg)

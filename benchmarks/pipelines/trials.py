@@ -21,7 +21,8 @@ FINGERPRINTED = 7  # the batch that is compared: by then some memory has been re
 
 @contextlib.contextmanager
 def _loader(contender: str, pipeline: Pipeline, workers: int) -> contenders.Batches:
-    loader_class, dataset = contenders.drop_in(contender), pipeline.dataset
+    loader_class = contenders.drop_in(contender)
+    dataset = pipeline.dataset
     torch.manual_seed(0)
     yield iter(
         loader_class(
@@ -67,7 +68,8 @@ def dali_batches(pipeline: Pipeline, workers: int) -> contenders.Batches:
 
 def speed(contender: str, name: str, root: Path, workers: int, seconds: float) -> Reading:
     """Batches per second, and a fingerprint by which torch's and pinlane's can be compared."""
-    pipeline, reading = build(functools.partial(PIPELINES[name], root)), {}
+    pipeline = build(functools.partial(PIPELINES[name], root))
+    reading = {}
     if drop_in := contender in ("pinlane", "stock"):
         setup = _loader(contender, pipeline, workers)
     else:

@@ -15,7 +15,8 @@ from benchmarks.pipelines import files
 from benchmarks.workloads import Workload
 
 SIDE = 224
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 VOCABULARY = 30_522  # BERT's
 LIBRARIES = {
     "imagefolder": ["torchvision"],
@@ -117,7 +118,8 @@ class Hdf5Rows(Dataset):
     """Opens its file at the first read, because an open file cannot be forked."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.rows = path, None
+        self.path = path
+        self.rows = None
 
     def __len__(self) -> int:
         return files.ROWS

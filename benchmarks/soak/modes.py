@@ -160,7 +160,8 @@ class Expected:
     block: int
 
     def check(self, batch: dict) -> None:
-        mode, first = MODES[self.mode], self.block * BATCH_SIZE
+        mode = MODES[self.mode]
+        first = self.block * BATCH_SIZE
         rows = [row for row in range(BATCH_SIZE) if not mode.fails(first + row)]
         indices = [first + row for row in rows]
         data = content(0, length(self.block)) + np.array(indices, np.int32)[:, None]

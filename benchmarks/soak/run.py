@@ -57,15 +57,18 @@ class Soak:
     """Two loaders of one mode, with and without persistent workers, and what they went through."""
 
     def __init__(self, mode: str, seed: int, kill_every: int) -> None:
-        self.mode, self.kill_every = mode, kill_every
+        self.mode = mode
+        self.kill_every = kill_every
         self.random = random.Random(f"{mode} {seed}")
-        self.sampler, self.descriptors_before = Blocks(), usage()["descriptors"]
+        self.sampler = Blocks()
+        self.descriptors_before = usage()["descriptors"]
         self.counts = Counter(batches=0, breaks=0, kills=0)
         self.kept: deque[tuple[Expected, dict]] = deque()
         self.loaders = [make_loader(MODES[mode], self.sampler, keep) for keep in (True, False)]
 
     def _checked(self, loader: pinlane.DataLoader, order: list[int]) -> Iterator[tuple]:
-        self.sampler.order, epoch = order, self.random.randrange(EPOCHS)
+        self.sampler.order = order
+        epoch = self.random.randrange(EPOCHS)
         loader.set_epoch(epoch)
         for position, batch in enumerate(loader):
             expected = Expected(self.mode, epoch, position, order[position])
@@ -82,7 +85,8 @@ class Soak:
 
     def epoch(self, at_most: int) -> None:
         """Go through at most that many batches, of an epoch that may be shorter or longer."""
-        draw, loader = self.random.random, self.random.choice(self.loaders)
+        draw = self.random.random
+        loader = self.random.choice(self.loaders)
         length = min(EPOCH_BATCHES, at_most + 10 * self.random.randrange(2))
         stop = min(at_most, self.random.randrange(1, 2 * length) if draw() < 0.7 else 3)
         seen = 0
@@ -127,7 +131,8 @@ class Soak:
 
     def slack(self) -> dict[str, int]:
         """How far each figure may end above its warm-up, in this mode."""
-        options, slack = MODES[self.mode].options, dict(SLACK)
+        options = MODES[self.mode].options
+        slack = dict(SLACK)
         if not options["num_workers"]:  # the trainer does the workers' job
             slack["trainer's heap"] = SLACK["workers' heaps"]
         return slack
@@ -138,7 +143,8 @@ class Soak:
             loader.close()
         gc.collect()
         pinlane.empty_cache()
-        left, files = usage(), self.descriptors_before + SLACK["descriptors"]
+        left = usage()
+        files = self.descriptors_before + SLACK["descriptors"]
         if left["pinned"] or left["processes"] > 1 or left["descriptors"] > files:
             raise click.ClickException(f"In {self.mode}, closing left something behind: {left}")
 
@@ -179,10 +185,14 @@ def _cells(reading: dict[str, int]) -> list[str]:
 def main(batches: int, kill_every: int, seed: int, modes: tuple[str, ...]) -> None:
     for expected in (r"Restart \d+ of", "The DataLoader left index", "This DataLoader will create"):
         warnings.filterwarnings("ignore", expected)
-    growth, totals, failures, began = Table("mode", "batches", *usage()), {}, [], time.monotonic()
+    growth = Table("mode", "batches", *usage())
+    totals = {}
+    failures = []
+    began = time.monotonic()
     with Progress(transient=True, auto_refresh=False) as bar:
         for mode in modes:
-            soak, readings = Soak(mode, seed, kill_every), []
+            soak = Soak(mode, seed, kill_every)
+            readings = []
             task = bar.add_task(mode, total=batches / len(modes))
             for checkpoint in range(1, CHECKPOINTS + 1):
                 goal = math.ceil(batches * checkpoint / CHECKPOINTS / len(modes))

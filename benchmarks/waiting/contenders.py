@@ -130,7 +130,8 @@ def _spdl_processes(workload: Workload, dataset: Sleeping) -> Batches:
     """A pipeline in each process, which makes every `workers`-th batch."""
     from spdl.pipeline import run_pipeline_in_subprocess
 
-    size, streams = workload.batch_size, []
+    size = workload.batch_size
+    streams = []
     for worker in range(workload.workers):
         firsts = range(worker * size, LENGTH, workload.workers * size)
         indices = itertools.chain.from_iterable(range(first, first + size) for first in firsts)

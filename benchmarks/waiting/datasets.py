@@ -37,7 +37,8 @@ class Sleeping:
     """Sleeps for a sample's wait, then returns a vector of `items` floats."""
 
     def __init__(self, waits: np.ndarray, items: int = 1024) -> None:
-        self.waits, self.items = waits, items
+        self.waits = waits
+        self.items = items
 
     def __len__(self) -> int:
         return LENGTH

@@ -46,7 +46,8 @@ def measure(setup: Setup, workload: Workload, seconds: float, settle: float = 0)
             warm = time.perf_counter() + max(seconds / 5, settle)
             while time.perf_counter() < warm:
                 consume()
-            clock, limit = [time.perf_counter()], [0.0]
+            clock = [time.perf_counter()]
+            limit = [0.0]
             while len(clock) < 2 or clock[-1] - clock[0] < seconds:
                 limit.append(limit[-1] + consume())
                 clock.append(time.perf_counter())
@@ -65,7 +66,8 @@ def share(readings: Readings, name: str, contender: str) -> Figure | None:
 
 
 def _rows(readings: Readings, name: str) -> Iterator[Row]:
-    workload, ours = WORKLOADS[name], share(readings, name, "pinlane-options")
+    workload = WORKLOADS[name]
+    ours = share(readings, name, "pinlane-options")
     yield Row(name, UNIT, ours, "the limit", 1.0, at_least=workload.required, note=workload.option)
     peer, theirs = best(readings, name, PEERS)
     yield Row(

@@ -86,7 +86,8 @@ class Reference:
     """What each batch must hold, and the least time that it could take."""
 
     def __init__(self, workload: Workload, dataset: Sleeping) -> None:
-        self._workload, self._dataset = workload, dataset
+        self._workload = workload
+        self._dataset = dataset
         self._contents = np.stack([dataset.content(number) for number in range(DISTINCT)])
         self._work_seconds = statistics.median(map(self._time_without_wait, range(DISTINCT)))
 

@@ -129,7 +129,8 @@ def _shared_samples(
         problem = f"{both} both take shard {ours['shard'][1]}."
         return Finding("shared_samples", "sampler.rank", problem, "pass the global rank.")
     if "order" in ours and "order" in theirs and ours.get("shard", [1])[0] > 1:
-        (size, seed), (their_size, their_seed) = ours["order"], theirs["order"]
+        (size, seed) = ours["order"]
+        (their_size, their_seed) = theirs["order"]
         if size == their_size and seed != their_seed:
             problem = f"{both} shuffle differently, so they share some samples and miss others."
             fix = "give the sampler the same seed and epoch on every rank."

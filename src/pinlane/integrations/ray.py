@@ -47,7 +47,8 @@ def prepare_data_loader(
         )
     changes: dict[str, Any] = {}
     context = ray.train.get_context()
-    size, rank = context.get_world_size(), context.get_world_rank()
+    size = context.get_world_size()
+    rank = context.get_world_rank()
     if add_dist_sampler and size > 1 and _needs_sharding(data_loader):
         shuffle = _shuffles(data_loader)
         changes["sampler"] = DistributedSampler(data_loader.dataset, size, rank, shuffle)

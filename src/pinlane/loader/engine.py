@@ -173,7 +173,8 @@ class Engine:
 
     def _prepare_delivery(self, options: Options) -> tuple[Delivery, Uploader | None]:
         """The last epoch's delivery, with its slots, unless the options for it have changed."""
-        hooks, device = _accelerator(options), options.extra.device
+        hooks = _accelerator(options)
+        device = options.extra.device
         uploader = None if hooks is None or device is None else Uploader(hooks, device)
         uploads = uploader is not None and uploader.moves
         wanted = DeliveryOptions(
@@ -231,7 +232,8 @@ def _accelerator(options: Options) -> AcceleratorHooks | None:
         # Detection would start a driver, which torch's loader does not. But MPS copies from any
         # memory asynchronously, so slots need its fences even when they are not pinned.
         return current_accelerator() if torch.backends.mps.is_built() else named_accelerator()
-    hooks, name = current_accelerator(), options.pin_memory_device.partition(":")[0]
+    hooks = current_accelerator()
+    name = options.pin_memory_device.partition(":")[0]
     if not name or name in (hooks.name, hooks.torch_device_type):
         return hooks
     try:

@@ -54,7 +54,8 @@ class SharedList(Sequence[T]):
         self._map(descriptor, len(ends) - 1)
 
     def _map(self, descriptor: int, length: int) -> None:
-        self._descriptor, self._length = descriptor, length
+        self._descriptor = descriptor
+        self._length = length
         nbytes = os.fstat(descriptor).st_size
         self._data = np.asarray(Mapping(nbytes, descriptor, populate=False)).data.toreadonly()
         self._ends = self._data[nbytes - 8 * (length + 1) :].cast("q")
@@ -93,7 +94,8 @@ class SharedList(Sequence[T]):
 
 
 def _attach(kind: type[SharedList[T]], handle: Any, length: int) -> SharedList[T]:
-    shared, descriptor = kind.__new__(kind), handle.detach()
+    shared = kind.__new__(kind)
+    descriptor = handle.detach()
     weakref.finalize(shared, os.close, descriptor)
     shared._map(descriptor, length)
     return shared

@@ -50,7 +50,8 @@ class PinnedSlots(AllocationHolder):
 
     def unregister_some(self, batches: int) -> None:
         """Keep unused registrations few, while a loader that has made `batches` is running."""
-        unused, fencing = self._unused_bytes(), self._fencing
+        unused = self._unused_bytes()
+        fencing = self._fencing
         if unused > UNUSED_FACTOR * (self.reserved_bytes - unused):
             self.unregister_all()
         elif batches <= WARM_UP_BATCHES:

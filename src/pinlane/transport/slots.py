@@ -29,7 +29,8 @@ from pinlane.transport.stream_fences import StreamFences
 
 MAX_FENCED = 2  # with more slots behind fences, the device counts as behind
 MAX_REUSABLE_LEASES = 64  # a slot lent beyond this gives up its descriptor, and is never reused
-CACHE_SLOTS, CACHE_BYTES = 48, GIB  # what all idle loaders together may keep
+CACHE_SLOTS = 48  # what all idle loaders together may keep
+CACHE_BYTES = GIB
 
 _lock = Guard()  # covers the lists of all pools, and no wait or driver call
 _clock = itertools.count(1)
@@ -61,11 +62,14 @@ class SlotPool:
         self._slots: dict[int, Slot] = {}
         self._free: list[Slot] = []
         self._returned: list[Slot] = []  # by grants, and by leases that need no fence
-        self._size, self._batches, self._last_used = SlotSize(), 0, 0
+        self._size = SlotSize()
+        self._batches = 0
+        self._last_used = 0
         self._quarantine: Quarantine[Slot] | None = None
         self._streams: StreamFences | None = None
         if hooks is not None:
-            self._fencing, self._fences_unpinned = fencing(hooks), hooks.reads_pageable_late
+            self._fencing = fencing(hooks)
+            self._fences_unpinned = hooks.reads_pageable_late
             if fenced:
                 self._streams = StreamFences(self._fencing) if current_stream else None
                 record = self._streams.record if self._streams else None
@@ -98,7 +102,9 @@ class SlotPool:
                 self._add_slot()
             slot = self._free[-1]
             taken += [slot]
-            grant.slot, slot.state, slot.used = slot, SlotState.GRANTED, -1
+            grant.slot = slot
+            slot.state = SlotState.GRANTED
+            slot.used = -1
             del self._free[-1]
         return grant
 
@@ -112,24 +118,31 @@ class SlotPool:
         if used <= slot.nbytes:
             return False
         # A registered mapping is never resized, and a tensor never spans two: map all of it anew.
-        spilled, nbytes = slot.mapping is not None, self._size.nbytes
+        spilled = slot.mapping is not None
+        nbytes = self._size.nbytes
         grow_file(slot.descriptor, nbytes)
         mapping = Mapping(nbytes, slot.descriptor)
         slot.registration = None
-        slot.mapping, slot.address, slot.nbytes = mapping, mapping.address, nbytes
+        slot.mapping = mapping
+        slot.address = mapping.address
+        slot.nbytes = nbytes
         return spilled
 
     def lend(self, grant: Grant, busy: int) -> Bytes:
         """The slot's bytes, for the user. `busy` is how many slots the workers need."""
-        slot, quarantine, released = grant.slot, self._quarantine, self._returned
+        slot = grant.slot
+        quarantine = self._quarantine
+        released = self._returned
         pinned = slot.registration is not None
         if quarantine is not None and (pinned or self._fences_unpinned):
             released = quarantine.released
         taken: list[Slot] = []
         lease: Lease = Lease()
-        lease.__del__, lease.keep = partial(released.extend, taken), slot.mapping
+        lease.__del__ = partial(released.extend, taken)
+        lease.keep = slot.mapping
         slot.stream = self._streams.latest if self._streams else None
-        slot.forks_when_lent, slot.state = forks.children, SlotState.LENT
+        slot.forks_when_lent = forks.children
+        slot.state = SlotState.LENT
         taken += [slot]
         del grant.__del__
         if len(self.reusable) > busy + MAX_REUSABLE_LEASES:
@@ -165,7 +178,8 @@ class SlotPool:
 
     def end_epoch(self, keep: bool) -> None:
         """Leave the free slots to the process's cache, or `keep` them."""
-        self.keeps_slots, self._last_used = keep, next(_clock)
+        self._last_used = next(_clock)
+        self.keeps_slots = keep
         if self._streams:
             self._streams.end_epoch()
         self.collect()
@@ -220,7 +234,8 @@ class SlotPool:
                 return
             _trim_cache(but=self)
             file = SlotFile()
-            self.reusable[file.slot.id], self._slots[file.slot.id] = file, file.slot
+            self.reusable[file.slot.id] = file
+            self._slots[file.slot.id] = file.slot
             self._free += [file.slot]
 
     def _take_from_cache(self) -> bool:
@@ -229,7 +244,8 @@ class SlotPool:
             if pool.pinned is self.pinned and pool._free and pool._is_cache():
                 slot = pool._free[-1]
                 if file := pool.reusable.get(slot.id):
-                    self.reusable[slot.id], self._slots[slot.id] = file, slot
+                    self.reusable[slot.id] = file
+                    self._slots[slot.id] = slot
                     self._free += [slot]
                     del pool._free[-1], pool.reusable[slot.id], pool._slots[slot.id]
                     pool.version += 1
@@ -258,7 +274,9 @@ class SlotPool:
                         history.note("free_completed", self.pinned, slot.address, slot.used)
                 elif slot.used < 0 and self._streams:  # never filled, as after a `break`
                     self._streams.end_epoch()
-                slot.state, slot.stream, slot.used = SlotState.FREE, None, 0
+                slot.state = SlotState.FREE
+                slot.stream = None
+                slot.used = 0
                 if slot.retiring or slot.id not in self.reusable:
                     self._retire(slot)
                 else:
@@ -310,7 +328,8 @@ def _lent() -> dict[Slot, bool]:
     """All lent slots, and for each whether its batch is alive."""
     lent: dict[Slot, bool] = {}
     for pool in _pools:
-        dropped, slots = set(pool._dropped()), list(pool._slots.values())
+        dropped = set(pool._dropped())
+        slots = list(pool._slots.values())
         lent |= {slot: slot not in dropped for slot in slots if slot.state is SlotState.LENT}
     return lent
 
@@ -318,13 +337,15 @@ def _lent() -> dict[Slot, bool]:
 def _trim_cache(but: SlotPool | None = None) -> None:
     """Bound what idle pools keep. Those that were used last keep theirs."""
     with _lock:
-        slots_left, bytes_left = CACHE_SLOTS, CACHE_BYTES
+        slots_left = CACHE_SLOTS
+        bytes_left = CACHE_BYTES
         idle = [pool for pool in _pools if pool is not but and pool._is_cache()]
         for pool in sorted(idle, key=lambda pool: -pool._last_used):
             excess = []
             for slot in [file.slot for file in list(pool.reusable.values())]:
                 if slots_left and slot.nbytes <= bytes_left:
-                    slots_left, bytes_left = slots_left - 1, bytes_left - slot.nbytes
+                    slots_left = slots_left - 1
+                    bytes_left = bytes_left - slot.nbytes
                 else:
                     excess.append(slot)
             pool._retire_all(excess)

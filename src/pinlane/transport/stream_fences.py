@@ -38,7 +38,8 @@ class StreamFences:
 
     def record(self, slots: list[Slot]) -> Fence:
         """Fence the streams that `next()` saw when it lent these slots, and the latest it saw."""
-        streams, record_current = [self.latest], self._fencing.record_stream
+        streams = [self.latest]
+        record_current = self._fencing.record_stream
         for slot in slots:
             if slot.stream not in streams:
                 streams.append(slot.stream)

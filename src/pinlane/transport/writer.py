@@ -43,7 +43,9 @@ class SlotWriter:
 
     def begin(self, slot: int, nbytes: int) -> None:
         """Open a slot for a batch. `nbytes` is how much of it the trainer has mapped."""
-        self._slot, self.used, self.is_open = slot, 0, True
+        self._slot = slot
+        self.used = 0
+        self.is_open = True
         mapping = self._mappings.get(slot)
         if nbytes and (mapping is None or mapping.nbytes < nbytes):
             mapping = Mapping(nbytes, self._descriptors[slot])
@@ -68,10 +70,12 @@ class SlotWriter:
 
     def append(self, data: bytes) -> int:
         """Store bytes that need no pinning after the arrays. Returns their offset."""
-        rest, offset = memoryview(data), self.used
+        rest = memoryview(data)
+        offset = self.used
         while rest:
             written = os.pwrite(self._descriptors[self._slot], rest, offset)
-            rest, offset = rest[written:], offset + written
+            rest = rest[written:]
+            offset = offset + written
         return self.used
 
     def end(self) -> bool:
@@ -79,7 +83,10 @@ class SlotWriter:
 
         Such a view gets pages of its own, so that later writes to it cannot change the batch.
         """
-        exports, self._exports, self._buffer, self.is_open = self._exports, [], _NO_BYTES, False
+        exports = self._exports
+        self._exports = []
+        self._buffer = _NO_BYTES
+        self.is_open = False
         kept = False
         for mapping, export in exports:
             if export() is not None:
@@ -90,11 +97,13 @@ class SlotWriter:
 
     def _use(self, mapping: Mapping) -> None:
         self._mappings[self._slot] = mapping
-        self._buffer, self._address = np.asarray(mapping), mapping.address
+        self._buffer = np.asarray(mapping)
+        self._address = mapping.address
         self._exports.append((mapping, weakref.ref(self._buffer)))
 
     def _grow(self, needed: int) -> None:
-        needed, descriptor = round_up(needed, PAGE_BYTES), self._descriptors[self._slot]
+        needed = round_up(needed, PAGE_BYTES)
+        descriptor = self._descriptors[self._slot]
         size = max(needed, 2 * len(self._buffer), 64 * KIB)
         grow_file(descriptor, size)
         # Room beyond what is needed stays a hole, and costs nothing.
@@ -103,7 +112,8 @@ class SlotWriter:
 
 def _make_private(mapping: Mapping, descriptor: int, nbytes: int) -> None:
     """Turn a mapping of a shared file into a private copy of its first `nbytes`, where it lies."""
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED
     if libc.mmap(mapping.address, mapping.nbytes, access, flags, descriptor, 0) == -1:
         raise MemoryError("The worker has no memory for a copy of what its collate_fn kept.")
     np.asarray(mapping)[:nbytes:PAGE_BYTES] |= 0  # a page is copied when it is first written

@@ -52,7 +52,8 @@ class Axis(NamedTuple):
 
 def why_not_deferred(image: Any) -> str:
     """Why the kernel cannot take this input of a step. Empty if it can."""
-    kind, plain = type(image), Image.Image
+    kind = type(image)
+    plain = Image.Image
     if not isinstance(image, plain):
         return f"its input is {_described(image)}, not a Pillow image"
     if not (
@@ -180,7 +181,8 @@ class DeferredImage(Image.Image):
 
     def render(self, target: tuple[int, ...], nbytes: int, table: Any) -> None:
         """Run the kernel. See `kernel.render` for the arguments."""
-        x, y = self._x, self._y
+        x = self._x
+        y = self._y
         core = self.source.im  # keeps the pixels, even if another thread closes the image
         vertical_first = self._order(x.length, y.length, x.resized, y.resized)
         resample = self._resample or int(Image.Resampling.BILINEAR)

@@ -302,7 +302,8 @@ def render(
             image of the source's mode, and its address is that of its table of rows.
     """
     rows, width, height, channels = source
-    out_width, out_height = target[1], target[2]
+    out_width = target[1]
+    out_height = target[2]
     if not (_fits(x_axis, width, out_width) and _fits(y_axis, height, out_height)):
         raise IndexError("The crop lies outside the image, or does not have the target's size.")
     size = len(table) // (256 * channels) if channels == 1 or channels == 3 else -1

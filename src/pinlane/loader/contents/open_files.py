@@ -98,7 +98,8 @@ def _newline_of(file: io.TextIOWrapper) -> str | None:
 def _open_again(descriptor: int, name: object = None) -> int:
     """Open the same file anew, on Linux even if it has been renamed or deleted."""
     if not installed.POSIX:
-        path, flags = name, os.O_RDONLY | getattr(os, "O_BINARY", 0)
+        path = name
+        flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
     else:
         kept = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | getattr(os, "O_DIRECT", 0)
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & kept

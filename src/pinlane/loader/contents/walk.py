@@ -259,7 +259,8 @@ def _sample(items: list[Find]) -> list[Find]:
 
 def _parts(find: Find) -> Iterator[Find]:
     """Everything that an object holds, other than a container's items."""
-    value, kind = find.value, type(find.value)
+    value = find.value
+    kind = type(find.value)
     if kind in _CONTAINERS or kind is np.ndarray:
         return
     if issubclass(kind, type):
@@ -333,7 +334,8 @@ def _is_followed(code: Any, caller: Find, package: str) -> bool:
 @functools.lru_cache(8192)
 def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
     """The globals that code reads, and all the names that it uses. Nested functions count."""
-    global_names, all_names = [], list(code.co_names)
+    global_names = []
+    all_names = list(code.co_names)
     load_global = dis.opmap["LOAD_GLOBAL"]
     high = 0  # `dis.get_instructions` would take twenty times as long.
     for operation, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):

@@ -44,7 +44,8 @@ class Delivery:
     """One loader's slots and buffers. None of its calls waits for the device without limit."""
 
     def __init__(self, options: DeliveryOptions, recorder: Recorder) -> None:
-        hooks, pin = options.hooks, options.pin
+        hooks = options.hooks
+        pin = options.pin
         self.options = options
         self._recorder = recorder
         self._policy = policy = LendingPolicy(hooks, pin, options.uploads, options.current_stream)
@@ -188,7 +189,8 @@ class Delivery:
 
     def _place(self, regions: list[SlotRegion], arrays: list[Any]) -> list[tuple[int, SlotRegion]]:
         """Put views of fresh memory in `arrays`. Returns the address that each region goes to."""
-        host_buffers, copies = self.host_buffers, []
+        host_buffers = self.host_buffers
+        copies = []
         if not host_buffers.has_arena:
             requests = [region.contents() for region in regions]
             if placed := host_buffers.attempt(placing.place, host_buffers.hooks, requests):

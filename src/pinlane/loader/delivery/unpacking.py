@@ -61,7 +61,8 @@ class Layout:
         self.arrays = sum(len(region.places) for region in self.regions)
         self.nbytes = sum(region.nbytes for region in self.regions)
         by_size = sorted(self.regions, key=lambda region: region.nbytes)
-        count, allowance = 0, self.nbytes // 16
+        count = 0
+        allowance = self.nbytes // 16
         for region in by_size:
             allowance -= region.nbytes
             # Copy out only regions that are much smaller than the largest.
@@ -70,7 +71,8 @@ class Layout:
             count += 1  # noqa: SIM113
         if self.nbytes <= _TINY_BATCH_BYTES:
             count = len(by_size)
-        self.small, self.large = by_size[:count], by_size[count:]
+        self.small = by_size[:count]
+        self.large = by_size[count:]
 
 
 @dataclass(slots=True)

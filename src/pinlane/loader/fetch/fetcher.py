@@ -86,7 +86,8 @@ class Fetcher:
 
     def collate(self, fetched: Fetched, indices: Any, seeds: Seeds) -> Any:
         """Make a batch of what was fetched for these indices, and set `timing` and `skipped`."""
-        options, self.skipped = self.options, fetched.failures
+        options = self.options
+        self.skipped = fetched.failures
         if fetched.failures:
             left_out = dict(fetched.failures)
             indices = [index for place, index in enumerate(indices) if place not in left_out]

@@ -277,7 +277,8 @@ def _inner(dataset: Any) -> Any:
 
 def _dataset_with(dataset: Any, index: Any) -> Any:
     """The dataset that a ConcatDataset will pass the index on to. Otherwise `dataset` itself."""
-    inner, found = dataset, dataset
+    inner = dataset
+    found = dataset
     with contextlib.suppress(TypeError, LookupError):  # the fetch itself reports a bad index
         while index is not None:
             if _fetches_like(inner, Subset):

@@ -58,7 +58,8 @@ class Fetched:
             whole.cpu_seconds += part.cpu_seconds
             whole.queued_seconds += part.queued_seconds
             if part.slowest > whole.slowest:
-                whole.slowest, whole.slowest_at = part.slowest, count + part.slowest_at
+                whole.slowest = part.slowest
+                whole.slowest_at = count + part.slowest_at
         return whole
 
 

@@ -93,7 +93,9 @@ class Tracker:
             progress.is_lenient = self.is_lenient
             yield progress
         # One step, for Ctrl-C.
-        self.progress.overruled, self.progress, self.loaded = False, progress, None
+        self.progress.overruled = False
+        self.progress = progress
+        self.loaded = None
         self._asked = self._at_load = None
         self._latest = weakref.ref(epochs)
         self._has_workers = options.persistent_workers and options.num_workers > 0
