@@ -105,7 +105,6 @@ def images(root: Path, batch_size: int, plan: Plan) -> list[Reading]:
 def images_in_ray_data(root: Path, batch_size: int, plan: Plan) -> list[Reading]:
     """As its guide to images has it: `read_images`, then `map` with torchvision's transforms."""
     from PIL import Image
-    from ray.data.datasource.partitioning import Partitioning
 
     dataset = imagefolder(root).dataset
     transform = dataset.transform
@@ -115,13 +114,11 @@ def images_in_ray_data(root: Path, batch_size: int, plan: Plan) -> list[Reading]
 
     def augment(row: dict[str, Any]) -> dict[str, Any]:
         image = transform(Image.fromarray(row["image"]))
-        return {"image": image.numpy(), "label": np.int64(labels[row["class"]])}
+        return {"image": image.numpy(), "label": np.int64(labels[Path(row["path"]).parent.name])}
 
     def make(data: Any) -> Any:
-        classes = Partitioning("dir", field_names=["class"], base_dir=os.fspath(dataset.root))
-        return data.read_images(paths, mode="RGB", partitioning=classes, shuffle="files").map(
-            augment
-        )
+        files = data.read_images(paths, mode="RGB", include_paths=True, shuffle="files")
+        return files.map(augment)
 
     return _ray_data(make, batch_size, 1, plan)
 

@@ -44,9 +44,12 @@ def until(condition):
 
 
 def is_idle():
-    """Whether no actor lives, and nothing is reserved."""
+    """Whether none of our actors lives, and nothing is reserved. Ray Train keeps some for good."""
+    ours = [
+        a for a in state.actors().values() if a["ActorClassName"] in ("RemoteWorker", "CacheKeeper")
+    ]
     return (
-        all(actor["State"] == "DEAD" for actor in state.actors().values())
+        all(actor["State"] == "DEAD" for actor in ours)
         and all(group["state"] == "REMOVED" for group in ray.util.placement_group_table().values())
         and ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
     )
@@ -104,6 +107,7 @@ def test_the_guides_example_runs_on_two_nodes():
     assert re.search(r"workers +4\n", result.stdout)
     assert "Traceback" not in result.stderr
     workers = [actor for name, actor in state.actors().items() if name not in before]
+    assert [actor["ActorClassName"] for actor in workers] == ["RemoteWorker"] * 4
     assert len({actor["Address"]["NodeID"] for actor in workers}) == 2
 
 

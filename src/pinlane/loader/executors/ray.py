@@ -26,7 +26,8 @@ from pinlane.loader.worker.shipping import dump_job
 from pinlane.system import forks
 from pinlane.system.warn import warn
 
-_WORKER = ray.remote(max_concurrency=2**16)(RemoteWorker)  # every request must reach the loop
+_WORKER: Any = ray.remote(RemoteWorker)
+_MOST_CALLS = 2**16  # at once; every request must reach the loop
 _LOOK_SECONDS = 1.0  # how often workers that have not started are asked after
 _SHORTEST_WAIT_SECONDS = 0.1  # news ends a wait anyway, and waking for none costs the loop's thread
 
@@ -145,7 +146,7 @@ class RayExecutor(SlotWorkers):
     def _launch(self, workers: list[Worker], job: WorkerJob) -> None:
         if self._job is None:
             self._job = ray.put(dump_job(job, self._options.persistent_workers))
-        options = self._resources.actor_options
+        options: dict[str, Any] = {**self._resources.actor_options, "max_concurrency": _MOST_CALLS}
         for worker in workers:
             is_new = worker.process is None
             place = self._unused.pop() if is_new else worker.process.reservation

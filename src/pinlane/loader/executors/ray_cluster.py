@@ -98,7 +98,8 @@ class WorkerResources:
 
     def reserve(self, count: int, patience: float = PATIENCE_SECONDS) -> list[Reservation]:
         """Reserve room for as many workers as can be had, up to `count`."""
-        possible = sum(self._fit(node["Resources"]) for node in ray.nodes() if node["Alive"])
+        nodes: list[dict[str, Any]] = ray.nodes()
+        possible = sum(self._fit(node["Resources"]) for node in nodes if node["Alive"])
         asked: list[Reservation] = []
         granted: list[Reservation] = []
         try:
