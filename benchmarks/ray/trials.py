@@ -41,7 +41,7 @@ def _host_seconds(plan: Plan) -> float:
 def _time(batches: Iterator[Any], workers: int, plan: Plan) -> list[Reading]:
     """Time whole turns of all workers, since their batches come in bursts."""
     count = plan.batches * workers
-    for batch in itertools.islice(batches, max(count // 2, 2 * workers)):
+    for batch in itertools.islice(batches, max(count, 2 * workers)):
         trials.require_pinned(batch)
     del batch
     readings = []

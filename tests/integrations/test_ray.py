@@ -4,12 +4,12 @@ from benchmarks.ray.isolation import ISOLATED
 from tests.integrations.launch import flat, launch
 from tests.integrations.programs.common import SAMPLES
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
 
 
 @pytest.fixture(scope="module")
 def ranks():
-    reports = launch("with_ray", through=ISOLATED)
+    reports = launch("with_ray", through=ISOLATED, timeout=1400)
     assert len(reports) == 2
     return reports
 
