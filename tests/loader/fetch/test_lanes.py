@@ -583,3 +583,24 @@ def test_code_without_source_gets_copies():
     scope = {"meet": meet, "Base": Base}
     exec("class Typed(Base):\n def __getitem__(s, i):\n  s.i = i\n  meet(i)\n  return s.i", scope)
     check(scope["Typed"]())
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("first_sample_alone")
+def test_a_file_that_is_the_same_object_each_time_it_is_opened_is_refused():
+    import fsspec
+
+    class InMemory(Base):
+        def __init__(self):
+            self.file = None
+
+        def __getitem__(self, index):
+            if self.file is None:
+                self.file = fsspec.open("memory://rows").open()
+            self.file.seek(index)
+            meet(index)
+            return self.file.read(1)
+
+    fsspec.filesystem("memory").pipe("rows", bytes(range(COUNT)))
+    refused(InMemory(), "dataset.file, which has one position")
+    fsspec.filesystem("memory").rm("rows")

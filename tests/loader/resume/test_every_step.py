@@ -330,3 +330,16 @@ def test_restarted_worker_repeats_no_draw(kind):
     with pytest.warns(RuntimeWarning, match="Restart"):
         batches = [(0, batch.tolist()) for batch in loader]
     assert len(set(draws_in(batches))) == 5 * SIZE
+
+
+class BucketsWithGlobalRandom:
+    def __iter__(self):
+        buckets = [list(range(start, 12, 2)) for start in range(2)]
+        while buckets := [bucket for bucket in buckets if bucket]:
+            bucket = random.choice(buckets)
+            yield [bucket.pop(random.randrange(len(bucket))) for _ in range(2)]
+
+
+@pytest.mark.filterwarnings("ignore:The resumed epoch is empty")
+def test_a_sampler_that_draws_from_a_global_generator_as_it_goes_resumes_twice():
+    check_exact(lambda: DataLoader(range(12), batch_sampler=BucketsWithGlobalRandom()), of_loader)

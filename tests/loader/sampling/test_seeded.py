@@ -82,6 +82,65 @@ def test_a_script_that_restores_torchs_generator_goes_on_with_its_next_epoch(opt
     assert len({draw for _, draw in first + second}) == 48
 
 
+class Draws(data.IterableDataset):
+    def __iter__(self):
+        return ((random.random(), np.random.rand()) for _ in range(2))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_with_auto_a_streams_draws_follow_torchs_generator_alone(options):
+    torch.manual_seed(0)
+    with DataLoader(Draws(), None, seed="auto", **options) as loader:
+        first, state, second = list(loader), torch.get_rng_state(), list(loader)
+    torch.set_rng_state(state)
+    with DataLoader(Draws(), None, seed="auto", **options) as loader:
+        assert list(loader) == second != first
+
+
+def seed_numpy(worker):
+    np.random.seed(7)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_with_auto_a_stream_keeps_what_worker_init_fn_has_seeded(persistent):
+    def epochs(kind, **options):
+        options |= {"worker_init_fn": seed_numpy, "persistent_workers": persistent}
+        loader = kind(Draws(), None, num_workers=2, **options)
+        return list(zip(*loader, *loader, strict=True))
+
+    of_python, of_numpy = epochs(DataLoader, seed="auto")
+    assert of_numpy == epochs(data.DataLoader)[1]
+    assert len(set(of_python)) == 8
+
+
+class LazyWithItsOwn:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return (self.generator.randrange(24) for _ in range(24))
+
+
+@pytest.mark.parametrize(
+    ("seed", "arguments"),
+    [(0, lambda: {"sampler": LazyWithItsOwn()}), ("auto", SAMPLERS["generator"])],
+)
+def test_the_epoch_after_a_break_does_not_depend_on_how_far_the_loader_had_read(seed, arguments):
+    def run(**options):
+        with DataLoader(DATASET, 2, seed=seed, **arguments(), **options) as loader:
+            return [order(itertools.islice(loader, batches)) for batches in (3, 10, None)]
+
+    assert run() == run(num_workers=1) == run(num_workers=2, persistent_workers=True)
+
+
+def test_a_sampler_that_is_seeded_after_a_break_keeps_that_seed():
+    sampler = LazyWithItsOwn()
+    loader = DataLoader(DATASET, 2, sampler=sampler, seed=0, num_workers=1)
+    next(iter(loader))
+    sampler.generator.seed(0)
+    assert order(loader) == list(LazyWithItsOwn())
+
+
 def test_auto_workers_imply_an_auto_seed():
     runs = []
     for options in ({"num_workers": "auto"}, {"seed": "auto"}):

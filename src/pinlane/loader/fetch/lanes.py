@@ -82,6 +82,8 @@ class Lanes:
                     return False
             finally:
                 self._first = None
+        else:
+            self._copies.compare_with_first(lane.copy)
         lane.copy.seed_late_generators()
         return True
 

@@ -33,6 +33,8 @@ class DatasetCopy:
         """Set for a stream that is resumed by a replay of the whole pass."""
         self.set_globals = frozenset[str]()
         """The global generators that were part of the dataset's loaded state."""
+        self.left_unseeded = set[str]()
+        """Those that `worker_init_fn` seeded. Workers or ranks may have to agree, or to differ."""
         self._fetcher = fetcher
         self._options = fetcher.options
         self._dataset = fetcher.options.dataset
@@ -164,7 +166,9 @@ class DatasetCopy:
         else:
             holdings.set_counters(start.get("counters", {}), between_epochs=True)
         if self._options.seeded:
+            left = {n: s for n, s in global_states().items() if n in self.left_unseeded}
             seed_globals(stream_seed)
+            holdings.load(left)
         is_new = not (position.batches or stream.ended)
         if is_new and position.salt and "rng" not in start and self._may_seed_globals:
             seed_globals(handover.salt)

@@ -51,6 +51,12 @@ class WorkerEpoch(NamedTuple):
     """Whether the dataset's `set_epoch` is to be called."""
     base_seed: int
     datapipe_seed: int | None
+    is_auto: bool
+    """Whether `seed` is "auto", so that each epoch has a new `base_seed`."""
+
+    def stream_seed(self, worker: int) -> int:
+        """Return the seed of a worker's pass. With "auto" it follows torch's generator alone."""
+        return derive(self.base_seed, 0 if self.is_auto else self.epoch, worker)
 
 
 def dataset_copies(options: Options) -> int:
@@ -132,6 +138,8 @@ class Epochs:
             if afterwards is ambient:
                 rewind = repeats.watch(start.epoch_starts, randomness.capture())
                 saved.start = replace(saved.start, rewind=rewind)
+                if start.seed is None and saved.delivered.sampler.state is None:
+                    self.order.draw_within(repeats.ReplayedDraws(start.at_iter, rewind, ambient))
             yield
         finally:
             if afterwards is not None:
@@ -141,7 +149,8 @@ class Epochs:
         """Return what to tell the workers of the epoch that has just begun."""
         assert self.base_seed is not None
         start = progress.start
-        return WorkerEpoch(start.epoch, start.epoch_was_set, self.base_seed, self.datapipe_seed)
+        seeds = (self.base_seed, self.datapipe_seed)
+        return WorkerEpoch(start.epoch, start.epoch_was_set, *seeds, start.seed == "auto")
 
     def _number(self, progress: Progress, asked: int | None) -> None:
         """Settle the epoch's number: the one asked for, else the sampler's if that was set."""
@@ -321,6 +330,7 @@ class Epochs:
 
     def _start_order(self, start: EpochStart, sampler_state: dict[str, Any] | None) -> None:
         """Make the calls and draws of torch's `iter()`, in its order."""
+        self.order.draw_within(None)
         first_seed = None
         is_auto = start.seed == "auto"  # it draws in each epoch, and as if there were workers
         if self.base_seed is None or is_auto:

@@ -15,7 +15,7 @@ from pinlane.loader.replay.worker_position import DatasetState, WorkerPosition
 from pinlane.loader.resume.epoch import Epochs
 from pinlane.loader.resume.position import Loaded, Progress
 from pinlane.loader.sampling.order import IndexBatch
-from pinlane.loader.sampling.seeds import derive, seed_globals
+from pinlane.loader.sampling.seeds import seed_globals
 from pinlane.loader.stateful import ReplayError
 
 Context = contextlib.AbstractContextManager[None]
@@ -54,7 +54,7 @@ class InlineLog:
             with seeded:
                 dataset.begin(
                     worker if loaded else WorkerPosition(),
-                    derive(epochs.base_seed, progress.start.epoch, 0),
+                    epochs.for_workers(progress).stream_seed(0),
                     progress.handover,
                 )
         except ReplayError as error:

@@ -9,7 +9,7 @@ from pinlane.loader.options import Options
 from pinlane.loader.replay import randomness
 from pinlane.loader.replay.dataset_copy import DatasetCopy
 from pinlane.loader.replay.handover import Handover
-from pinlane.loader.replay.holdings import Holdings
+from pinlane.loader.replay.holdings import Holdings, global_states
 from pinlane.loader.replay.snapshots import Snapshots, pickled
 from pinlane.loader.replay.worker_position import WorkerPosition, carried_over
 from pinlane.loader.resume.epoch import WorkerEpoch, seed_datapipe
@@ -56,7 +56,10 @@ class Reporter:
         stream_seed = self._enter(epoch)
         # Another worker's, for one that had given no batch. `worker_init_fn` may still seed them.
         self._copy.holdings.load((position.began or {}).get("before_set_up", {}))
+        before = global_states()
         set_up()
+        if epoch.is_auto:
+            self._copy.left_unseeded = {n for n, s in global_states().items() if s != before[n]}
         if position.salt and not (self._fetch.seeded and not self._fetch.iterable):
             self._handover.salt = derive(stream_seed, position.salt)
         self._copy.begin(position, stream_seed, self._handover)
@@ -114,7 +117,7 @@ class Reporter:
             set_dataset_epoch(self._fetch.dataset, epoch.epoch)
         if epoch.datapipe_seed is not None:
             seed_datapipe(self._fetch.dataset, epoch.datapipe_seed)
-        return derive(epoch.base_seed, epoch.epoch, self._number)
+        return epoch.stream_seed(self._number)
 
     def _count_from(self, batches: int) -> None:
         self._batches = batches

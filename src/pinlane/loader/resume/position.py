@@ -9,6 +9,7 @@ from pinlane.loader.replay.handover import Handover
 from pinlane.loader.replay.randomness import RngState
 from pinlane.loader.replay.worker_position import DatasetState, WorkerPosition
 from pinlane.loader.sampling.order import IndexBatch, SamplerPosition
+from pinlane.loader.sampling.read_ahead import ReadAhead
 from pinlane.loader.sampling.shards import Shard
 from pinlane.loader.stateful import ReplayError
 from pinlane.system.references import references_outside
@@ -156,6 +157,8 @@ class Progress:
     """A weak reference to the iterator that the user holds."""
     handover: Handover = field(default_factory=Handover)
     """Without workers: what the generators have yet to be given since a resume."""
+    read_ahead: ReadAhead | None = None
+    """With an adaptive window, if the sampler has generators of its own."""
     is_first: bool = False
     """Whether the loader has begun no epoch before."""
     is_lenient: bool = False

@@ -7,9 +7,11 @@ to where the resumed epoch's draws had left it.
 
 from collections import Counter
 
-from pinlane.loader.replay.randomness import RngState
+from pinlane.loader.contents.generators import get_state, set_state
+from pinlane.loader.replay.holdings import GLOBALS
+from pinlane.loader.replay.randomness import RngState, capture
 from pinlane.loader.resume.position import Rewind
-from pinlane.loader.sampling.seeds import derive
+from pinlane.loader.sampling.seeds import derive, may_swap_globals
 
 _KEPT = 512  # marks of the first epochs, and as many of the latest
 
@@ -31,6 +33,34 @@ def avoid(rewind: Rewind, at_iter: RngState) -> RngState:
     rewound = [name for name, mark in _marks(at_iter).items() if mark in rewind.marks]
     state = at_iter | {name: rewind.instead[name] for name in rewound}
     return state | {"torch": [state["torch"][0], *at_iter["torch"][1:]]}
+
+
+class ReplayedDraws:
+    """A context in which a resumed sampler goes on with the global generators of its replay.
+
+    With the trainer's, one that draws as it goes would give an order that no later replay finds.
+    """
+
+    def __init__(self, at_iter: RngState | None, rewind: Rewind, trainers: RngState) -> None:
+        """Make it just after the replay. `trainers` are the states that come back afterwards."""
+        self._instead = now = rewind.instead
+        others = _marks(at_iter or trainers).items() | _marks(trainers).items()
+        self._states = {name: get_state(GLOBALS[name]) for name, _ in _marks(now).items() - others}
+
+    def __enter__(self) -> None:
+        if may_swap_globals():
+            self._swap()
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        if may_swap_globals():
+            if kind is StopIteration:  # where the next epoch of the unbroken run begins
+                self._instead.update({n: s for n, s in capture().items() if n in self._states})
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, state in self._states.items():
+            self._states[name] = get_state(GLOBALS[name])
+            set_state(GLOBALS[name], state)
 
 
 def _marks(state: RngState) -> dict[str, int]:

@@ -15,10 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from pinlane.loader.contents.generators import is_global
 from pinlane.loader.contents.walk import attributes
 from pinlane.loader.options import Options
 from pinlane.loader.replay.holdings import Holdings
 from pinlane.loader.sampling.parts import epoch_of, sampler_chain
+from pinlane.loader.sampling.read_ahead import ReadAhead
+from pinlane.loader.stateful import is_stateful
 
 Contents = dict[str, Any]
 """The samplers' "epochs", "counters", "generators" and "lists", and in "first" the checksums of the
@@ -41,6 +44,14 @@ class SamplerContents:
         }
         self._dataset = options.fetch.dataset
         self._holdings = Holdings(options.index_sampler, "sampler", leave_out=self._dataset)
+
+    def read_ahead(self, of_torch: list[torch.Generator]) -> ReadAhead | None:
+        """Return a record for these generators and the sampler's own, if there are any."""
+        if not self._chain or any(map(is_stateful, self._chain)):
+            return None
+        found = [*of_torch, *(self._holdings.owned().values() if self._own else ())]
+        own = {id(generator): generator for generator in found if not is_global(generator)}
+        return ReadAhead(list(own.values())) if own else None
 
     def capture(self, earlier: Contents | None) -> Contents | None:
         """Return them as they are now. `earlier` is from the last epoch."""

@@ -80,6 +80,8 @@ class Tracker:
             saved = self._to_resume(options, epochs)
         elif last.is_void:
             last, asked = _before(last, asked)
+        elif last.read_ahead is not None and (self._has_workers or last.is_dropped(False)):
+            last.read_ahead.take_back(last.delivered.sampler.position)
         with contextlib.ExitStack() as stack:
             try:
                 progress = stack.enter_context(epochs.begin(last, asked, saved))

@@ -142,9 +142,13 @@ class Order:
 
     def draw_later_batches_in_private(self, salt: int) -> None:
         """For seed="auto": keep the order from depending on when its batches are pulled."""
-        self._private = _AS_THEY_ARE
-        if not (self._iterable or seeded.draws_at_once(self._sampler)):
-            self._private = seeded.PrivateAfterFirstBatch(self._sampler, self._dataset, salt)
+        self.draw_within(seeded.PrivateAfterFirstBatch(self._sampler, self._dataset, salt))
+
+    def draw_within(self, private: contextlib.AbstractContextManager[None] | None) -> None:
+        """Pull batches inside this context, if the sampler may draw as it goes."""
+        if private is None or self._iterable or seeded.draws_at_once(self._sampler):
+            private = _AS_THEY_ARE
+        self._private = private
 
     def start(self, saved: dict[str, Any] | None = None) -> None:
         """Make the sampler's iterator, as torch's loader does, and load any `saved` state."""

@@ -88,6 +88,8 @@ class Scheduler:
         is_first = not hasattr(self, "progress")
         self.progress = progress
         try:
+            if self._sizing is not None:
+                progress.read_ahead = self.epochs.sampler.read_ahead(self.epochs.order.generators)
             if self._has_workers:
                 self._begin_with_workers(is_first)
             else:  # torch's sampler draws at the first `next()` then, so nothing is issued yet
@@ -221,7 +223,10 @@ class Scheduler:
                 worker = turns.next % len(turns.ended) if turns.is_plain else turns.whose()
                 if worker is None:
                     return
-            if (batch := self.epochs.order.pull()) is None:
+            batch = self.epochs.order.pull()
+            if (ahead := self.progress.read_ahead) is not None:
+                ahead.note(batch, self.progress.delivered.sampler.position)
+            if batch is None:
                 if self.options.extra.prefetch_next_epoch:
                     self._issue_early()
                 return

@@ -77,6 +77,7 @@ class DatasetCopies:
         self._shared = Plan(self._code, awaits, is_shared=True)
         self._first: ThreadCopy | None = None
         self._error: CannotShareError | None = None
+        self._opened_first: tuple[str, object] = "", None
         plan = self._source[0]
         done: set[object] = set()
         while waiting := [key for key in self._code.variables if key not in done]:
@@ -111,7 +112,8 @@ class DatasetCopies:
         before = self._source[0]
         try:
             plan = self._plan_for(first.dataset)
-        except CannotShareError:
+        except CannotShareError as error:
+            self._opened_first = error.path, error.stream
             return False
         opened = (value for key, value in plan.seen.items() if key not in before.seen)
         if any(type(value) is mmap.mmap and value.tell() for value in opened):
@@ -125,6 +127,14 @@ class DatasetCopies:
                 if name in (filled := attributes(first.made.get(id(original)))):
                     object.__setattr__(original, name, filled[name])
         return True
+
+    def compare_with_first(self, later: ThreadCopy) -> None:
+        """Make `check` raise if this copy's first fetch was given the first copy's stream again."""
+        path, stream = self._opened_first
+        for original, name in self._source[0].fills if stream is not None else ():
+            if attributes(later.made.get(id(original))).get(name) is stream:
+                reason = "has one position, and is the same object however often it is opened"
+                self._error = CannotShareError(path, reason, "Use it only under a lock.")
 
     def check(self) -> None:
         """Raise ValueError if fetches have changed what they share, or opened a file in it."""

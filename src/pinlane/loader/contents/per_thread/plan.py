@@ -38,7 +38,12 @@ _WRITES = Act.WRITE | Act.ITEM | Act.EDIT | Act.REMEMBER | Act.OWN_ITEM | Act.CO
 class CannotShareError(ValueError):
     """Something in the dataset can be neither shared by threads nor copied for each."""
 
-    def __init__(self, path: str, reason: str, remedy: str = _KEEP_ON_SELF) -> None:
+    def __init__(
+        self, path: str, reason: str, remedy: str = _KEEP_ON_SELF, stream: object = None
+    ) -> None:
+        self.path = path
+        self.stream = stream
+        """The object, if it is refused for having a position."""
         super().__init__(
             f"With concurrency above 1, fetches would share {path}, which {reason}. {remedy} "
             "Or leave concurrency out and raise num_workers."
@@ -99,7 +104,7 @@ class Plan:
                 None if self._is_shared else recipes.of_lmdb(value, self._environments.values())
             )
             if recipe is None:
-                raise CannotShareError(path, _with_position(value), self._remedy())
+                raise CannotShareError(path, _with_position(value), self._remedy(), value)
         elif kind is rules.SplitCache:
             self._visit(value.maps[0], path, Act.NONE)
             recipe = functools.partial(recipes.split_cache, *value.maps)
@@ -161,7 +166,7 @@ class Plan:
                 if file.writable():
                     file.flush()
                 return functools.partial(_reopen, file, file.tell(), path)
-        raise CannotShareError(path, _with_position(file), self._remedy())
+        raise CannotShareError(path, _with_position(file), self._remedy(), file)
 
     def _opaque(self, value: Any, path: str) -> Recipe | None:
         if self._is_shared:  # nothing is known of it, and it may well be made for sharing
@@ -223,7 +228,7 @@ class Plan:
             reason = (
                 _with_position(value) if kinds.is_stream(value) else "keeps each call's settings"
             )
-            raise CannotShareError(path, reason, self._remedy())
+            raise CannotShareError(path, reason, self._remedy(), value)
         if self._is_shared and kinds.is_named(kind, ("zipfile.ZipFile",)):  # it reads under a lock
             return None
         if issubclass(kind, torch.utils.data.Dataset) or (
