@@ -1,5 +1,6 @@
 """Methods called `state_dict` that do not save a position, or that fail."""
 
+import os
 import threading
 
 import pytest
@@ -74,3 +75,21 @@ def test_weights_of_a_dataset_that_is_a_module_are_not_its_position():
     next(iter(loader))
     loader.load_state_dict(loader.state_dict())
     assert list(loader) == [1, 2]
+
+
+def test_a_worker_with_such_a_stream_is_restarted_by_reading_it_again():
+    class Rows(OtherConvention, torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(6))
+
+    calls = torch.multiprocessing.Value("i", 0, lock=False)
+
+    def collate(samples):
+        calls.value += 1
+        if calls.value == 4:
+            os._exit(1)
+        return samples[0]
+
+    loader = pinlane.DataLoader(Rows(), num_workers=1, max_worker_restarts=1, collate_fn=collate)
+    with pytest.warns(RuntimeWarning, match="Restart"):
+        assert list(loader) == list(range(6))

@@ -6,7 +6,6 @@ from pinlane.loader.replay import snapshots
 from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.sampling.order import IndexBatch
 from pinlane.loader.sampling.seeds import derive
-from pinlane.loader.stateful import is_stateful
 
 
 class WorkerLog:
@@ -61,7 +60,9 @@ class WorkerLog:
         position = self.position
         if error := position.error():
             raise WorkerError(f"{death}\nThe worker cannot be restarted. {error}")
-        if self._fetch.iterable and not (position.ended or is_stateful(self._fetch.dataset)):
+        # LitData's `state_dict` takes arguments, so its stream is read again, as in a resume.
+        has_state = all(hasattr(self._fetch.dataset, n) for n in ("state_dict", "load_state_dict"))
+        if self._fetch.iterable and not (position.ended or has_state):
             if position.batches:
                 self._require_state(death)
             else:  # the state may be its iterator's, which only a first batch shows
