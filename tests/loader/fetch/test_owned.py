@@ -255,3 +255,22 @@ def test_a_generator_that_concurrent_fetches_share_is_named_and_repeats_nothing(
         two_epochs(Tasks(random.Random(0)), concurrency=2)
     with warnings.catch_warnings(action="ignore"):
         assert_all_differ(two_epochs(Tasks(random.Random(0)), concurrency=2, num_workers=2))
+
+
+def test_a_step_that_keeps_the_settings_of_a_call_changes_no_seed():
+    class Steps(Dataset):
+        def __init__(self):
+            self.steps = [Step(), Step()]
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            self.steps[0].settings = [index]
+            return torch.tensor([step.R.rand() for step in self.steps])
+
+    used = DataLoader(Steps(), 2, seed=0)
+    list(used)
+    fresh = DataLoader(Steps(), 2, seed=0)
+    fresh.set_epoch(1)
+    assert torch.equal(*used, *fresh)

@@ -198,7 +198,8 @@ class OwnedSeeds:
             )
         streams: dict[str, _Twins] = {}
         alike = collections.Counter[str]()
-        for find in finds:
+        # The order of a walk changes when the objects gain attributes, as MONAI's do in a call.
+        for find in sorted(finds, key=lambda find: (self._place(find), _list_indices(find))):
             if id(find.value) not in self._marks:
                 self._marks[id(find.value)] = find.value, generators.twin_mark(find)
             place = self._place(find)
@@ -255,6 +256,11 @@ def _path_without_numbers(find: Find) -> str:
             steps[-1] = steps[-1].rpartition(".")[2]  # a script's module has several names
             break
     return " ".join(steps)
+
+
+def _list_indices(find: Find) -> list[int]:
+    steps = (step for step in find.chain() if issubclass(type(step.holder), list | tuple))
+    return [step.key for step in steps if type(step.key) is int]
 
 
 def _choices(streams: list[_Twins]) -> dict[Find, dict[int, list[_Twins]]]:
