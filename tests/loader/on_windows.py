@@ -88,9 +88,17 @@ def check_an_option_that_is_set_later_is_refused():
 def check_whatever_needs_our_workers_is_refused():
     with pytest.raises(pinlane.PinlaneError, match=r'Windows.*Leave out num_workers="auto"'):
         iter(pinlane.DataLoader(range(4), num_workers="auto"))
-    for name in set(EXTRA_NAMES) - {"fence"}:
+    # These have checks of their own, which come first.
+    apart = {"cache", "cache_dir", "fuse_transforms", "prefetch_next_epoch", "worker_method"}
+    apart.add("ray_options")
+    for name in set(EXTRA_NAMES) - {"fence"} - apart:
         with pytest.raises(pinlane.PinlaneError, match=f"Windows.*Leave out {name}=2"):
             iter(pinlane.DataLoader(range(4), num_workers=1, **{name: 2}))
+    with pytest.raises(ValueError, match="cache= does not work on Windows"):
+        pinlane.DataLoader(range(4), cache="1MiB")
+    early = {"seed": 0, "persistent_workers": True, "prefetch_next_epoch": True}
+    with pytest.raises(pinlane.PinlaneError, match=r"Windows.*prefetch_next_epoch=True"):
+        iter(pinlane.DataLoader(range(4), num_workers=1, **early))
     loader, state = pinlane.DataLoader(range(4), num_workers=1), {"any": "state"}
     calls = {"state_dict": (), "load_state_dict": (state,), "set_epoch": (1,)}
     for name, arguments in calls.items():

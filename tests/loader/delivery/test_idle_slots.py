@@ -60,9 +60,10 @@ def test_the_cache_is_bounded(bound, value, monkeypatch):
 
 @pytest.mark.parametrize("how", ["end", "break"])
 def test_workers_forked_later_do_not_map_another_loaders_slots(how):
+    others = slot_bytes(None)  # a cache is a nameless file too, and lasts as long as its process
     first = DataLoader(Table(9, lambda i: filled(i, MIB)), num_workers=2, pin_memory=True)
     finish(first, how)
-    assert slot_bytes(None) >= 16 * MIB
+    assert slot_bytes(None) >= others + 16 * MIB
     with DataLoader(range(4), num_workers=1, persistent_workers=True) as second:
         list(second)
-        assert slot_bytes(second.stats().workers[0].pid) < MIB
+        assert slot_bytes(second.stats().workers[0].pid) < others + MIB

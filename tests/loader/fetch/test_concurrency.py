@@ -207,8 +207,17 @@ def test_without_workers_it_fetches_and_uploads_ahead(sim):
 
 def test_threads_end_with_the_epoch_and_after_a_break():
     def threads():
-        return [thread for thread in threading.enumerate() if thread.name == "pinlane-fetch"]
+        return [t for t in set(threading.enumerate()) - earlier if t.name == "pinlane-fetch"]
 
+    earlier = set(threading.enumerate())
+    # An error that the dataset keeps must not keep the iterator through its traceback.
+    kept = StopIteration()
+
+    def fail(index):
+        raise kept
+
+    with pytest.raises(WorkerError):
+        list(DataLoader(Table(8, fail), 2, concurrency=2))
     loader = DataLoader(Table(50, late_and_uneven), 2, concurrency=4)
     finished, abandoned = iter(loader), iter(loader)
     list(finished)

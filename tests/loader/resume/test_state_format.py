@@ -157,6 +157,12 @@ def test_any_edit_is_refused_by_name_or_changes_nothing(name, data):
         assert json.dumps(loader.state_dict()) == json.dumps(state)
 
 
+def test_an_empty_dict_cannot_be_swapped_for_text():
+    edit = edited(saved("stream")[0], ("streams", 0, "began", "counters"), lambda _: "3")
+    with pytest.raises(ValueError, match="damaged or was edited, in 'streams'"):
+        LOADERS["stream"]().load_state_dict(edit)
+
+
 @pytest.mark.parametrize("array", [torch.arange(3), np.arange(3), np.int64(3)], ids=type)
 def test_array_in_a_datasets_state_is_covered(array):
     data = Summing()

@@ -34,7 +34,8 @@ def clear_own_frames(error: BaseException) -> None:
 
     They refer to the error, and that cycle would keep threads and pinned memory until a collection.
     """
-    for innermost, _ in traceback.walk_tb(error.__traceback__):
+    of_cause = traceback.walk_tb(getattr(error.__cause__, "__traceback__", None))
+    for innermost, _ in [*traceback.walk_tb(error.__traceback__), *of_cause]:
         frame: FrameType | None = innermost
         while frame is not None:
             is_ours = str(frame.f_globals.get("__name__")).startswith("pinlane.loader.")

@@ -61,21 +61,23 @@ def refuse_bombs(state: Mapping[str, Any]) -> None:
             )
 
 
-def of_data(value: Any) -> int:
+def of_data(value: Any, version: int = 3) -> int:
     """The checksum of plain data and arrays. A trip through JSON does not change it."""
     if isinstance(value, str):
         return zlib.crc32(str.encode(value, errors="surrogatepass"), 1)
     if isinstance(value, dict):  # a sum, because JSON's writers may sort the keys
-        items = (zlib.crc32(_json_key(key), of_data(item)) for key, item in value.items())
+        items = (zlib.crc32(_json_key(key), of_data(item, version)) for key, item in value.items())
+        if not value and version > 2:  # in version 2 it had the checksum of the text "3"
+            return zlib.crc32(b"{}", 2)
         return zlib.crc32(b"%d" % sum(items), 2)
     if isinstance(value, list | tuple):
         if _SCALARS.issuperset(map(type, value)) or all(map(_is_scalar, value)):
             return zlib.crc32(json.dumps(value).encode(), 3)
-        return zlib.crc32(array.array("q", map(of_data, value)), 4)
+        return zlib.crc32(array.array("q", [of_data(item, version) for item in value]), 4)
     if type(value) in _SCALARS:
         return zlib.crc32(repr(value).encode(), 5)
     if _is_scalar(value):  # of a subclass, such as an enum
-        return of_data(json.loads(json.dumps(value)))
+        return of_data(json.loads(json.dumps(value)), version)
     return zlib.crc32(_bytes_of(value), 6)
 
 

@@ -157,7 +157,7 @@ def read(state: Mapping[str, Any]) -> Fields:
     is_current = _is(version, VERSION)
     _refuse([] if is_current or (_is(version, 2) and "dropped" not in state) else ["version"])
     names = [name for name in _NAMES if is_current or name not in _SINCE_VERSION_3]
-    fields: Fields = _copy(_unsealed(state, names))
+    fields: Fields = _copy(_unsealed(state, names, VERSION if is_current else 2))
     fields["sampler"]["state"] = _unboxed(fields["sampler"]["state"])
     fields |= {name: _unboxed(fields[name]) for name in _GENERATORS if name in fields}
     return fields if is_current else _from_version_2(fields)
@@ -169,14 +169,16 @@ def _from_version_2(fields: Fields) -> Fields:
     return fields | new | {"old_seeds": fields["seed"] is not None}
 
 
-def _unsealed(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+def _unsealed(state: Mapping[str, Any], names: list[str], version: int) -> dict[str, Any]:
     try:
         [(sums, whole)] = state["sealed"].values()
         source = dict(state if whole is None else whole)
         expected = {name: int(sums[name]) for name in names}
     except Exception:
         _refuse(["sealed"])
-    damaged = [n for n in names if n not in source or checksums.of_data(source[n]) != expected[n]]
+    damaged = [
+        n for n in names if n not in source or checksums.of_data(source[n], version) != expected[n]
+    ]
     _refuse(["sealed"] if damaged == names else damaged)
     if whole is not None:
         _refuse_leftover(state, whole["config"]["world size"])
