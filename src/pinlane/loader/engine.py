@@ -22,6 +22,7 @@ from pinlane.loader.iterator import LoaderIterator
 from pinlane.loader.limitations import unserved, why_not_driven
 from pinlane.loader.options import ExtraOptions, Options
 from pinlane.loader.resume.tracker import Tracker
+from pinlane.loader.sampling.seeded import end_redirects
 from pinlane.loader.scheduling.scheduler import Scheduler
 from pinlane.loader.stats import LoaderStats, Recorder
 from pinlane.memory import pools
@@ -155,8 +156,12 @@ class Engine:
             scheduler = Scheduler(options, delivery, self._recorder, executor)
             self._schedulers.add(scheduler)
             self._latest = weakref.ref(scheduler)
-        with self.tracker.begin(options, scheduler.epochs) as progress:
-            scheduler.begin(progress, uploader)
+        try:
+            with self.tracker.begin(options, scheduler.epochs) as progress:
+                scheduler.begin(progress, uploader)
+        except BaseException:
+            end_redirects()
+            raise
         for notify in after_epoch_begins:
             notify(loader, self)
         return scheduler

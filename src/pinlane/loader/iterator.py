@@ -10,6 +10,7 @@ from pinlane.errors import PinlaneError
 from pinlane.loader.collate.errors import clear_own_frames
 from pinlane.loader.executors.handle import WorkerHandle
 from pinlane.loader.profiling import in_span
+from pinlane.loader.sampling.seeded import end_redirects
 from pinlane.loader.scheduling.scheduler import Scheduler
 from pinlane.loader.scheduling.skipping import Result
 from pinlane.system import torch_private
@@ -66,6 +67,7 @@ class LoaderIterator(torch_private.BaseIterator):  # type: ignore[misc]
         except BaseException as raised:
             # A notebook keeps each traceback. It must not keep this iterator, and so its workers.
             self = scheduler = progress = result = batch = error = None  # type: ignore[assignment]
+            end_redirects()
             clear_own_frames(raised)
             raise
         if result is None:

@@ -17,6 +17,7 @@ NAMES = {
     "dispatch_mode": "torch._C:_get_dispatch_mode",
     "fake_mode_key": "torch._C:_TorchDispatchModeKey.FAKE",
     "dispatch_depth": "torch._C:_len_torch_dispatch_stack",
+    "function_mode": "torch.overrides:_get_current_function_mode",
     "functorch_is_active": "torch._C:_are_functorch_transforms_active",
     "collate_module": "torch.utils.data._utils:collate",
     "profiler_enabled": "torch.autograd:_profiler_enabled",

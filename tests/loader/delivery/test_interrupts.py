@@ -3,6 +3,7 @@
 import gc
 
 import pytest
+import torch
 
 import pinlane
 from pinlane.system import mappings
@@ -62,6 +63,7 @@ def test_interrupt_at_any_call_of_an_epoch(sim, options, step, stride):
         return lambda: next(batches, None)
 
     def check():
+        assert not torch.overrides.has_torch_function_unary(0)  # a mode would redirect our draws
         again = [use(batch) for batch in loader]
         sim.synchronize()
         assert [copy[0] for copy in again] == list(range(LENGTH))

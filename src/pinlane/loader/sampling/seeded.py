@@ -19,6 +19,7 @@ from pinlane.loader.contents.generators import is_global
 from pinlane.loader.contents.walk import walk
 from pinlane.loader.sampling.parts import sampler_chain
 from pinlane.loader.sampling.seeds import derive, fingerprint, global_seeds, may_swap_globals
+from pinlane.system import torch_private
 
 _DRAW_AT_ONCE = tuple(
     kind.__iter__
@@ -55,6 +56,15 @@ class _Redirect(TorchFunctionMode):
             given = kwargs.get("generator") or torch.default_generator
             kwargs = kwargs | {"generator": self._instead.get(given, given)}
         return func(*args, **kwargs)
+
+
+def end_redirects() -> None:
+    """Give this thread's draws back to torch's own generators.
+
+    Ctrl-C can skip the end of any `with` block, so this is called after every exception too.
+    """
+    while isinstance(mode := torch_private.function_mode(), _Redirect):
+        mode.__exit__(None, None, None)
 
 
 def _can_redirect(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -102,11 +112,13 @@ class SamplerGenerators:
 
     def __enter__(self) -> None:
         swapped = dict(self._torch)
+        self._undo = contextlib.ExitStack()  # without what an interrupt has left in the last one
         if self._is_torchs or not may_swap_globals():
             self._refuse_other_globals()
             # A sampler of another kind may also seed or read a generator of its own.
             names = list(swapped) if self._is_torchs else [torch.default_generator]
-            self._undo.enter_context(_Redirect({name: swapped.pop(name) for name in names}))
+            self._undo.callback(end_redirects)
+            _Redirect({name: swapped.pop(name) for name in names}).__enter__()
         else:
             self._undo.callback(self._swap_globals)
             self._swap_globals()
