@@ -64,7 +64,7 @@ def end_redirects() -> None:
     Ctrl-C can skip the end of any `with` block, so this is called after every exception too.
     """
     while isinstance(mode := torch_private.function_mode(), _Redirect):
-        mode.__exit__(None, None, None)
+        mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 
 def _can_redirect(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -118,7 +118,8 @@ class SamplerGenerators:
             # A sampler of another kind may also seed or read a generator of its own.
             names = list(swapped) if self._is_torchs else [torch.default_generator]
             self._undo.callback(end_redirects)
-            _Redirect({name: swapped.pop(name) for name in names}).__enter__()
+            mode = _Redirect({name: swapped.pop(name) for name in names})
+            mode.__enter__()  # type: ignore[no-untyped-call]
         else:
             self._undo.callback(self._swap_globals)
             self._swap_globals()
