@@ -8,6 +8,8 @@ from pinlane.loader.contents.walk import walk
 from pinlane.vision.steps import is_pipeline
 
 _DECODERS = ("PIL.Image", "cv2")
+# It decodes through another function, and the walk does not follow torchvision's calls.
+_IMAGE_FOLDERS_LOADER = ("torchvision.datasets.folder", "default_loader")
 
 
 class Savings(NamedTuple):
@@ -34,7 +36,7 @@ def _is_kept(value: Any) -> bool:
     if kind is not types.FunctionType:
         return (kind.__module__, kind.__name__) == ("datasets.features.image", "Image")
     names = set(value.__code__.co_names)
-    if is_cached(value):
+    if is_cached(value) or (value.__module__, value.__name__) == _IMAGE_FOLDERS_LOADER:
         return True
     if names.isdisjoint({"open", "imread", "imdecode"}):
         return False
