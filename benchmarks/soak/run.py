@@ -118,7 +118,8 @@ class Soak:
         self._short_epochs(1)  # takes back the slots of batches that a `break` left behind
         pinlane.empty_cache()
         self._short_epochs(SETTLING_EPOCHS)  # workers hear of retired slots with their next batch
-        if self.mode == "auto":  # its number of workers is not meant to be flat
+        # The number of workers, or of slots that wrong guesses are using, is not meant to be flat.
+        if self.mode in ("auto", "next-epoch"):
             self.loaders[0].close()
         for thread in threading.enumerate():  # without workers, they end soon after their epoch
             if thread.name == "pinlane-fetch":

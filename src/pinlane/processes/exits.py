@@ -70,6 +70,15 @@ class ExitWatcher:
     def close(self) -> None:
         self._popen.close()
 
+    def abandon(self) -> None:
+        """In a forked child: close the pipes that multiprocessing keeps for this process."""
+        finalizer = getattr(self._popen, "finalizer", None)
+        if finalizer is not None and finalizer.still_active():
+            for descriptor in finalizer._args:
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+            finalizer.cancel()
+
     def _ask_kernel(self) -> int | None:
         if not self._pid_is_ours():
             return UNKNOWN_EXIT_CODE

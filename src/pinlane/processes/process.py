@@ -315,4 +315,6 @@ def _abandon() -> None:
     """Close the workers' descriptors in a forked child, or they would outlive the trainer."""
     for process in _running:
         process._close_files()
+        if process._watcher is not None:
+            process._watcher.abandon()
     _running.clear()

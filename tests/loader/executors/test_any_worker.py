@@ -255,6 +255,16 @@ def test_a_failing_worker_init_fn_is_reported():
         list(DataLoader(range(8), 4, num_workers=2, seed=0, worker_init_fn=lambda number: 1 / 0))
 
 
+def test_a_worker_keeps_no_descriptor_of_the_workers_before_it():
+    counts = multiprocessing.Array("i", 3)
+
+    def count(worker):
+        counts[worker] = descriptors()
+
+    list(DataLoader(range(3), num_workers=3, worker_init_fn=count))
+    assert counts[0] == counts[2]
+
+
 def test_nothing_is_left_open():
     def run():
         with DataLoader(Table(24, slowly(filled)), 4, num_workers=2, seed=0) as loader:
