@@ -40,6 +40,11 @@ class Flip:
         return -value if self.rng.random() < 0.5 else value
 
 
+class Unseeded(Rows):
+    def __init__(self):
+        super().__init__(own_noise, rng=np.random.default_rng())
+
+
 class Counting(IterableDataset):
     """A stream with a position, which it may forget when an epoch begins."""
 

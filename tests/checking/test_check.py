@@ -25,6 +25,7 @@ from tests.checking.datasets import (
     Flip,
     Items,
     Rows,
+    Unseeded,
     contiguous,
     entropy,
     noisy,
@@ -83,9 +84,13 @@ def shuffled(self):
     return random.sample(range(24), 24)
 
 
+def numpy_noise(self, index):
+    return index + np.random.random()
+
+
 MISTAKES = {
     "epochs get the same seeds": (
-        lambda: torchs(Rows(lambda s, i: np.random.random()), worker_init_fn=np.random.seed),
+        lambda: torchs(Rows(numpy_noise), shuffle=True, worker_init_fn=np.random.seed),
         ("repeated_draws", "worker_init_fn"),
     ),
     "a generator made on first use": (
@@ -104,8 +109,12 @@ MISTAKES = {
         lambda: torchs(Items(shuffled)),
         ("duplicate_items", "dataset.__iter__"),
     ),
+    "a stream that each worker shuffles, and then divides": (
+        lambda: torchs(Items(lambda s: strided(shuffled(s)))),
+        ("duplicate_items", "dataset.__iter__"),
+    ),
     "a generator without a seed": (
-        lambda: torchs(Rows(own_noise, rng=np.random.default_rng()), num_workers=0),
+        lambda: torchs(Unseeded(), num_workers=0),
         ("not_repeatable", "dataset.rng"),
     ),
     "entropy in the dataset": (
@@ -164,6 +173,12 @@ RIGHT = {
     "one shuffle for all": lambda: torchs(
         Items(shuffled_then_divided, rng=np.random.default_rng(0))
     ),
+    "divided, then shuffled": lambda: torchs(
+        Items(lambda s: np.random.permutation(list(strided(range(32)))))
+    ),
+    "divided, then drawn with replacement": lambda: torchs(
+        Items(lambda s: np.random.choice(list(strided(range(32))), 16))
+    ),
     "other draws after a resume": lambda: pinlane.DataLoader(Rows(noisy), 4, num_workers=2),
 }
 
@@ -174,8 +189,26 @@ def test_no_false_alarm(name):
     assert found(RIGHT[name]()) == []
 
 
-def test_pythons_generator_does_not_tell_whether_it_had_a_seed():
-    report = check(torchs(Rows(own_noise, rng=random.Random()), num_workers=0))
+@pytest.mark.full
+def test_noise_that_each_sample_keeps_may_be_on_purpose():
+    report = check(torchs(Rows(own_noise, rng=np.random.default_rng(0)), num_workers=1))
+    assert report.ok
+    assert report.not_judged[0].startswith("dataset.rng gives the same batches in every epoch.")
+
+
+@pytest.mark.full
+def test_a_seed_is_not_offered_for_global_draws_on_threads(monkeypatch):
+    # The threads of two runs may also agree by chance.
+    monkeypatch.setattr(Trials, "unstable", ["batch[0]", "batch[1]"])
+    [finding] = check(pinlane.DataLoader(Rows(noisy), 4, concurrency=2)).findings
+    assert finding.attribute == "concurrency"
+    assert "sample_seed()" in finding.fix
+
+
+@pytest.mark.parametrize("rng", [random.Random(), np.random.default_rng(2**128 // 3)])
+def test_a_generator_that_may_have_had_a_seed_is_not_judged(rng):
+    report = check(torchs(Rows(own_noise, rng=rng), num_workers=0))
+    assert report.ok
     assert report.passed == []
     assert "two runs: they agree only if dataset.rng was given a seed." in report.not_judged
 

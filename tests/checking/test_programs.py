@@ -76,6 +76,16 @@ PROGRAM = """
         print(list(forgetful), list(right), list(DataLoader(rows, 2, shuffle=True)))
         with torch.no_grad():
             list(validation)
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    training, validation = (
+        DataLoader(rows, 2, sampler=DistributedSampler(rows, 1, 0)),
+        DataLoader(rows, 2, sampler=DistributedSampler(rows, 1, 0)),
+    )
+    for epoch in range(3):
+        for batch in training:
+            optimizer.step()
+        list(validation)
 """
 
 
@@ -94,5 +104,7 @@ def test_run_checks_each_loader_once_and_sees_a_missing_set_epoch(tmp_path, caps
     assert [line for line in result.stderr.splitlines() if line.startswith("pinlane check")] == [
         *(f"pinlane check: no mistakes found in DataLoader at train.py:{n}" for n in (8, 7, 14, 9)),
         "pinlane check: 1 mistake found in DataLoader at train.py:7",
+        *(f"pinlane check: no mistakes found in DataLoader at train.py:{n}" for n in (20, 21)),
+        "pinlane check: 1 mistake found in DataLoader at train.py:20",
     ]
     assert "call sampler.set_epoch(epoch)" in result.stderr

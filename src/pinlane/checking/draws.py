@@ -41,9 +41,23 @@ def check_draws(trials: Trials, report: CheckReport) -> None:
     before = len(report.findings), len(report.not_judged)
     for who, paths in groups.items():
         for attribute in at_fault(trials, paths, report):
-            report.findings.append(_finding(trials, attribute, who))
+            if paths.isdisjoint(in_workers) and _has_equal_epochs(trials):
+                report.not_judged.append(
+                    f"{attribute} gives the same batches in every epoch. That is right for a "
+                    "validation set with fixed noise, and wrong for training."
+                )
+            else:
+                report.findings.append(_finding(trials, attribute, who))
     if before == (len(report.findings), len(report.not_judged)):
         report.passed.append("workers and epochs repeat no random draws")
+
+
+def _has_equal_epochs(trials: Trials) -> bool:
+    """Whether each sample keeps its noise. Only then can a repeat be on purpose."""
+    watched = trials.watched()
+    if not watched.later_batches:
+        return False
+    return not trials.stable_difference(watched.batches, watched.later_batches)
 
 
 def first_states(trace: WorkerTrace) -> dict[str, str]:
@@ -97,4 +111,6 @@ def _finding(trials: Trials, attribute: str, who: str) -> Finding:
     fix = SEED_AUTO
     if trials.is_iterable:  # where a seed reaches only the global generators
         fix = "seed it in worker_init_fn, from torch.initial_seed() % 2**32."
+    if _has_equal_epochs(trials):
+        fix += " For noise that is fixed on purpose, make a generator from each sample's index."
     return Finding("repeated_draws", attribute, f"{problem}, from a copy of one state.", fix)

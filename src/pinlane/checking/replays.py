@@ -7,6 +7,7 @@ from torch.utils.data import default_collate, default_convert
 from pinlane.checking.draws import SEED_AUTO, first_states, that_matter
 from pinlane.checking.fingerprints import differing, whole
 from pinlane.checking.report import CannotJudge, CheckReport, Finding, TrialFailed
+from pinlane.checking.spy import GLOBALS
 from pinlane.checking.trials import Trials, Variation
 from pinlane.loader.options import ExtraOptions
 from pinlane.system import torch_private
@@ -15,6 +16,10 @@ _SAME_BATCHES = ("cache", "fuse_transforms", "concurrency")  # options that prom
 _GIVE_SEEDS = (
     "give a seed to each generator or shuffle that it makes, or draw from the global generators. "
     "Leave out times and process ids."
+)
+_NO_GLOBAL_DRAWS = (
+    "threads share the global generators, so draw from "
+    "np.random.default_rng(pinlane.sample_seed()) instead, or leave concurrency out."
 )
 
 
@@ -33,7 +38,7 @@ def check_runs(trials: Trials, report: CheckReport) -> None:
         if len(set(each.states)) > 1
     }
     fix = "give it a seed." if trials.is_iterable else SEED_AUTO
-    named = {finding.attribute for finding in report.findings if finding.fix == fix}
+    named = {finding.attribute for finding in report.findings if finding.fix.startswith(fix)}
     unseeded = that_matter(trials, {path for path in drawing if drawing[path]})
     problem = "it was made without a seed, so two runs with the same seed differ."
     report.findings += [
@@ -67,6 +72,10 @@ def _source_of_difference(trials: Trials) -> tuple[str, str]:
         return "multiprocessing_context", "use processes: threads draw in whatever order they run."
     extra = trials.run().extra
     if extra and extra.concurrency > 1 and agrees(Variation(without=frozenset(["concurrency"]))):
+        alone = trials.run(spied=True, without=frozenset(["concurrency"]))
+        drawing = {path for trace in alone.traces for path in first_states(trace)}
+        if extra.seed is None and drawing.intersection(GLOBALS):  # which no seed would mend
+            return "concurrency", _NO_GLOBAL_DRAWS
         return "concurrency", SEED_AUTO if extra.seed is None else "leave concurrency out."
     is_custom = loader.collate_fn not in (default_collate, default_convert)
     if is_custom and agrees(Variation(uncollated=True)):

@@ -3,9 +3,12 @@
 It stands in for `worker_init_fn` and `collate_fn`, since every loader calls those two there.
 """
 
+import dis
+import itertools
 import os
 import pickle
 import random
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +23,7 @@ from pinlane.loader.contents import generators
 from pinlane.loader.contents.walk import Find, attributes
 
 GLOBALS = ("random", "np.random", "torch.default_generator")
+_BEFORE_A_CALL = ("PUSH_NULL", "PRECALL")  # instructions that only some Pythons have
 
 
 @dataclass
@@ -37,6 +41,10 @@ class GeneratorTrace:
     def keeps_drawing(self) -> bool:
         """False if it is idle, or drew only once, such as for a shuffle that all workers share."""
         return len(set(self.states)) >= (2 if len(self.states) <= 2 else 3)
+
+    @property
+    def drew_once(self) -> bool:
+        return len(set(self.states)) > 1 and not self.keeps_drawing
 
 
 @dataclass
@@ -88,7 +96,7 @@ class Spy:
             if path not in self._trace.generators:
                 self._trace.generators[path] = GeneratorTrace(
                     is_transforms=find is not None and _is_transform(find.holder),
-                    is_unseeded=find is not None and _is_unseeded(generator, find.holder),
+                    is_unseeded=find is not None and _is_unseeded(find),
                 )
                 if path in self._reseeded:
                     generators.seeder(generator)(int(short_hash(path)[:8], 16))
@@ -118,11 +126,12 @@ def _is_transform(holder: Any) -> bool:
     return is_instance and callable(holder) and not isinstance(holder, IterableDataset)
 
 
-def _is_unseeded(generator: Any, holder: Any) -> bool | None:
-    """Only NumPy's generators remember where their seed came from."""
+def _is_unseeded(find: Find) -> bool | None:
+    """Only NumPy's generators remember their seed, and the system's has 128 bits."""
+    generator = find.value
     if isinstance(generator, random.Random):
         # Albumentations makes one of each kind from the same seed.
-        held = attributes(holder)
+        held = attributes(find.holder)
         if held.get("py_random") is not generator or "random_generator" not in held:
             return None
         generator = held["random_generator"]
@@ -134,4 +143,22 @@ def _is_unseeded(generator: Any, holder: Any) -> bool | None:
     # A state that was assigned later is no longer that seed's. PCG's increment shows it for good.
     now = bits.state["state"]
     fresh = type(bits)(sequence).state["state"]
-    return bool(now["inc"] == fresh["inc"]) if "inc" in now else whole(now) == whole(fresh)
+    if not (now["inc"] == fresh["inc"] if "inc" in now else whole(now) == whole(fresh)):
+        return False
+    # NumPy's manual recommends such seeds, and hashes have them too, so it takes a second sign.
+    holders = [step.value for step in find.chain()][1:]
+    seeds = [held["seed"] for held in map(attributes, holders) if "seed" in held]
+    if seeds and all(seed is None for seed in seeds):
+        return True
+    return any(_leaves_seed_out(type(holder)) for holder in holders) or None
+
+
+def _leaves_seed_out(kind: type) -> bool:
+    """Whether a method of this class calls `default_rng()` with no argument."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    for method in (member for member in members if type(member) is types.FunctionType):
+        steps = (s for s in dis.get_instructions(method) if s.opname not in _BEFORE_A_CALL)
+        for name, call in itertools.pairwise(steps):
+            if (name.argval, call.opname, call.arg) == ("default_rng", "CALL", 0):
+                return True
+    return False

@@ -5,6 +5,7 @@ with one worker alone, which gives the whole stream.
 """
 
 from collections import Counter
+from itertools import chain
 
 from pinlane.checking.report import CannotJudge, CheckReport, Finding
 from pinlane.checking.spy import GLOBALS
@@ -30,13 +31,51 @@ def check_stream(trials: Trials, report: CheckReport) -> None:
                 "only itertools.islice(items, info.id, None, info.num_workers).",
             )
         )
+    elif shuffler := _shuffles_before_dividing(trials, seeded_alike):
+        report.findings.append(
+            Finding(
+                "duplicate_items",
+                "dataset.__iter__",
+                f"each worker shuffles with its own seed of {shuffler} before it takes its part, "
+                "so some items come twice and others never.",
+                "take the worker's part first, and then shuffle that.",
+            )
+        )
     else:
         report.passed.append("workers do not duplicate the stream")
 
 
+def _long_run(trials: Trials) -> int:
+    """Return the batches for each worker. Without a batch size, an item is likely a whole batch."""
+    return int(max(_ITEMS // (trials.loader.batch_size or 8), 2))
+
+
+def _shuffles_before_dividing(trials: Trials, seeded_alike: list[list[str]]) -> str | None:
+    """Return the global generator that makes the workers' parts overlap, or None."""
+    traces = [trace for trace in trials.watched().traces if trace.epoch == 0]
+    once = [path for path in GLOBALS if any(t.generators[path].drew_once for t in traces)]
+    pairs = zip(seeded_alike, (trace.samples for trace in traces), strict=False)
+    if not once or all(_begin_alike(list(pair)) for pair in pairs):
+        return None
+    count = _long_run(trials) * trials.workers
+    own_seeds = trials.run(spied=True, batches=count)
+    if own_seeds.ended:
+        one_seed = trials.run(spied=True, batches=count, reseeded=frozenset(once))
+        ours = Counter(chain(*_items(own_seeds)))
+        whole = Counter(chain(*_items(one_seed)))
+        if ours == whole or ours.total() == len(ours):
+            return None
+        is_exact = whole.total() == len(whole) == ours.total() >= _FEWEST_SHUFFLED
+        if is_exact and ours.keys() < whole.keys():
+            return once[0]
+    raise CannotJudge(
+        f"each worker draws from {once[0]} with its own seed as it begins. If that shuffles the "
+        "stream, the worker must take its part first"
+    )
+
+
 def _is_duplicated(trials: Trials) -> bool:
-    # Without a batch size, an item is likely to be a whole batch.
-    count = max(_ITEMS // (trials.loader.batch_size or 8), 2)
+    count = _long_run(trials)
     together = trials.run(spied=True, batches=count * trials.workers)
     alone = trials.run(spied=True, batches=count, workers=1)
     [stream] = _items(alone)

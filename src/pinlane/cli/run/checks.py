@@ -2,11 +2,13 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DistributedSampler
 
 from pinlane.checking import isolation
@@ -14,7 +16,7 @@ from pinlane.checking.api import SET_EPOCH_UNSEEN, check
 from pinlane.checking.ranks import distributed_sampler
 from pinlane.checking.report import CheckReport, Finding
 from pinlane.integrations import adoption
-from pinlane.loader.engine import Loader
+from pinlane.loader.engine import Engine, Loader
 from pinlane.system import torch_private
 from pinlane.system.weak_map import WeakIdentityMap
 
@@ -37,6 +39,8 @@ class _SamplerUse:
     was_told: bool = False
     """Whether `set_epoch` was called since the last `iter()`."""
     is_reported: bool = False
+    stepped_at: set[int] = field(default_factory=set)
+    """Up to two counts of its batches at which an optimizer took a step. Two mean training."""
 
 
 class Checker:
@@ -48,12 +52,15 @@ class Checker:
         self._seen = WeakIdentityMap[bool]()
         self._kinds: set[tuple[object, ...]] = set()
         self._samplers = WeakIdentityMap[_SamplerUse]()
+        self._watched = weakref.WeakKeyDictionary[Engine, _SamplerUse]()
+        self._has_stepped = False
 
     def start(self) -> None:
         """Hook into torch. A loader with an `__iter__` of its own still makes an iterator."""
         _before(torch.utils.data.DataLoader, "__iter__", self.on_iter)
         _before(torch_private.BaseIterator, "__init__", self._on_iterator)
         _before(DistributedSampler, "set_epoch", self.on_set_epoch)
+        register_optimizer_step_post_hook(self._on_step)
 
     def on_iter(self, loader: Loader) -> None:
         if _is_ours_to_check():
@@ -62,6 +69,14 @@ class Checker:
 
     def on_set_epoch(self, sampler: Any, *arguments: Any, **named: Any) -> None:
         self._samplers.get_or_add(sampler, _SamplerUse).was_told = True
+
+    def _on_step(self, *arguments: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._has_stepped = True
+        for engine, use in list(self._watched.items()):
+            if len(use.stepped_at) < 2:
+                use.stepped_at.add(engine.tracker.progress.delivered.yielded)
 
     def _on_iterator(self, iterator: Any, loader: Any, *arguments: Any, **named: Any) -> None:
         if _is_ours_to_check() and isinstance(loader, torch.utils.data.DataLoader):
@@ -92,13 +107,16 @@ class Checker:
         if sampler is None or engine is None or not (sampler.shuffle and torch.is_grad_enabled()):
             return
         use = self._samplers.get_or_add(sampler, _SamplerUse)
+        self._watched[engine] = use
+        # So is a loader that stands still while the optimizer steps.
+        may_train = len(use.stepped_at) > 1 or not self._has_stepped
         last = engine.tracker.progress
         if sampler.epoch != use.epoch or engine.tracker.loaded is not None:
             use.passes = 0
         elif last.delivered.yielded > (0 if last.finished else _PEEK):
             use.passes += 1
         # One pass before a loop that begins with set_epoch(0), such as for statistics, is fine.
-        if use.passes > use.was_told and not use.is_reported:
+        if use.passes > use.was_told and may_train and not use.is_reported:
             use.is_reported = True
             self._print(loader, CheckReport([_EPOCH_NOT_SET]))
         if sampler.epoch == use.epoch and use.was_told:
