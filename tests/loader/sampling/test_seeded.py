@@ -102,13 +102,14 @@ def seed_numpy(worker):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_with_auto_a_stream_keeps_what_worker_init_fn_has_seeded(persistent):
+@pytest.mark.parametrize("seed", ["auto", 0])
+def test_a_stream_keeps_what_worker_init_fn_has_seeded(seed, persistent):
     def epochs(kind, **options):
         options |= {"worker_init_fn": seed_numpy, "persistent_workers": persistent}
         loader = kind(Draws(), None, num_workers=2, **options)
         return list(zip(*loader, *loader, strict=True))
 
-    of_python, of_numpy = epochs(DataLoader, seed="auto")
+    of_python, of_numpy = epochs(DataLoader, seed=seed)
     assert of_numpy == epochs(data.DataLoader)[1]
     assert len(set(of_python)) == 8
 

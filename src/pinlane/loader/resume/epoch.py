@@ -53,6 +53,8 @@ class WorkerEpoch(NamedTuple):
     datapipe_seed: int | None
     is_auto: bool
     """Whether `seed` is "auto", so that each epoch has a new `base_seed`."""
+    old_seeds: bool
+    """Whether the epoch began under pinlane 0.2, whose seed overrode `worker_init_fn`'s."""
 
     def stream_seed(self, worker: int) -> int:
         """Return the seed of a worker's pass. With "auto" it follows torch's generator alone."""
@@ -150,7 +152,8 @@ class Epochs:
         assert self.base_seed is not None
         start = progress.start
         seeds = (self.base_seed, self.datapipe_seed)
-        return WorkerEpoch(start.epoch, start.epoch_was_set, *seeds, start.seed == "auto")
+        is_auto = start.seed == "auto"
+        return WorkerEpoch(start.epoch, start.epoch_was_set, *seeds, is_auto, start.old_seeds)
 
     def _number(self, progress: Progress, asked: int | None) -> None:
         """Settle the epoch's number: the one asked for, else the sampler's if that was set."""

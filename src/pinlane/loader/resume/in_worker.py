@@ -58,7 +58,7 @@ class Reporter:
         self._copy.holdings.load((position.began or {}).get("before_set_up", {}))
         before = global_states()
         set_up()
-        if epoch.is_auto:
+        if not epoch.old_seeds:
             self._copy.left_unseeded = {n for n, s in global_states().items() if s != before[n]}
         if position.salt and not (self._fetch.seeded and not self._fetch.iterable):
             self._handover.salt = derive(stream_seed, position.salt)
