@@ -143,6 +143,65 @@ def test_a_changed_setting_or_definition_is_obeyed(access, monkeypatch):
     assert access.report()[:2] == (2, 4)
 
 
+CHANGED_GLOBALS = [
+    ("S = {'size': [1]}", "S['size'][0]", "S['size'][0] = 2"),
+    ("S = argparse.Namespace(size=1)", "S.size", "S.size = 2"),
+    ("class S: size = 1", "S.size", "S.size = 2"),
+    ("class B: size = 1\nclass C(B): ...\nS = C()", "S.size", "B.size = 2"),
+    ("S = types.ModuleType('settings'); S.size = 1", "S.size", "S.size = 2"),
+    ("S = np.ones((3, 2)).T", "S.max()", "S[1, 1] = 2"),
+    ("S = torch.ones(10**5)", "S.max().item()", "S *= 2"),
+    ("S = [1, 2] + [0] * 10**5", "S[0]", "S[:2] = 2, 1"),
+    ("S = {'a'}", "len(S)", "S.add('b')"),
+    ("S = pathlib.Path('a')", "len(S.name)", "S = pathlib.Path('ab')"),
+    ("S = functools.partial(max, 1)", "S(0)", "S = functools.partial(max, 2)"),
+    ("S = torch.nn.Sequential(torch.nn.Flatten(1))", "S[0].start_dim", "S[0].start_dim = 2"),
+    ("S = 1\ndef helper(): return S or helper()", "helper()", "S = 2"),
+    ("S = 1\n@pinlane.cached\ndef helper(): return S", "helper()", "S = 2"),
+    ("def helper(): return 1", "helper()", "def helper(): return 2"),
+    ("S = [1]; S.append(S)", "S[0]", "S[0] = 2"),
+]
+
+
+def run_cell(setting, result):
+    """Return the globals of a notebook that has this setting, and a cached function `read`."""
+    cell = {"__name__": "a_notebook"}
+    exec("import argparse, functools, pathlib, types, numpy as np, torch, pinlane", cell)
+    exec(f"{setting}\n@pinlane.cached\ndef read(index=0): return {result}", cell)
+    return cell
+
+
+@pytest.mark.parametrize(("setting", "result", "change"), CHANGED_GLOBALS)
+def test_a_changed_global_is_obeyed(access, setting, result, change):
+    cell = run_cell(setting, result)
+    with serving(access):
+        assert [cell["read"](), cell["read"]()] == [1, 1]
+        exec(change, cell)
+        assert [cell["read"](), cell["read"]()] == [2, 2]
+    assert access.report()[0] == 2
+
+
+def test_a_global_that_the_function_changes_does_not_defeat_the_cache(access):
+    cell = run_cell("calls = []", "calls.append(index) or index")
+    with serving(access):
+        assert [cell["read"](index) for index in (0, 1, 0, 1)] == [0, 1, 0, 1]
+    assert cell["calls"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("generator", "draw"),
+    [("np.random.default_rng(0)", "S.random()"), ("torch.Generator()", "S.manual_seed(1) and 0")],
+)
+def test_a_helpers_generator_is_watched(access, generator, draw):
+    cell = run_cell(f"S = {generator}\ndef helper(index): return index and {draw}", "helper(index)")
+    with serving(access):
+        for index in (0, 0, 1):
+            cell["read"](index)
+    hits, misses, _, (warning,) = access.report()
+    assert (hits, misses) == (1, 2)
+    assert "Move the random steps out" in warning
+
+
 @pinlane.cached
 def draw(library):
     return {"python": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(1)}[

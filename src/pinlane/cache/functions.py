@@ -1,21 +1,22 @@
 """`@pinlane.cached`: keeping the results of a function that depends only on its arguments."""
 
-import dis
 import functools
 import inspect
 import os
+import pickle
 import random
 import sys
 import time
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from pinlane.cache import values
 from pinlane.cache.access import MISSING, CacheAccess, current
 from pinlane.cache.keys import Arguments, UnkeyableError, describe_code, digest
+from pinlane.cache.surroundings import Surroundings, is_generator, names_in
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,7 +29,7 @@ def cached(function: F) -> F:
 
     While a loader with `cache=` is fetching, its results are kept and shared by all workers.
     Anywhere else it is only called. Each caller gets a result of its own, which it may edit.
-    Where an argument names a file, a change to that file makes the function run again.
+    It runs again after a change to a file that an argument names, or to a global that it reads.
 
     Args:
         function: A plain or `async` function. Its arguments may be numbers, strings, bytes,
@@ -85,23 +86,13 @@ def _why_refused(function: Any) -> str | None:
     return None
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
+class _Call(NamedTuple):
+    """All that one call's result may depend on."""
 
-
-def _is_constant(value: Any) -> bool:
-    if type(value) is tuple:
-        return len(value) <= 16 and all(map(_is_constant, value))
-    return value is None or type(value) in (bool, int, float, str)
-
-
-def _is_generator(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    kinds = (random.Random, np.random.Generator, np.random.RandomState)
-    return issubclass(type(value), kinds) or (torch is not None and type(value) is torch.Generator)
+    arguments: str
+    changed_ns: int
+    """When the newest file that the arguments name was changed."""
+    surroundings: Surroundings
 
 
 class _Keeper:
@@ -117,9 +108,10 @@ class _Keeper:
         # Not the code's own file name, which cloudpickle changes, nor `__main__`, which spawn does.
         home = function.__globals__.get("__file__") or function.__module__ or ""
         self._identity = repr((os.path.normpath(home), self.name, describe_code(code))).encode()
-        uses = [(each.opname, each.argval) for each in _instructions(code)]
-        written = {name for operation, name in uses if operation == "STORE_GLOBAL"}
-        self._globals = sorted({n for operation, n in uses if operation == "LOAD_GLOBAL"} - written)
+        read, written, _ = names_in(code)
+        self._globals = [name for name in read if name not in written]
+        self.own_state: set[str] = set()
+        """The globals that a call has changed, such as a log of calls. Keys leave them out."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Keeper, (self._function,)
@@ -127,9 +119,9 @@ class _Keeper:
     def call(self, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if (access := current()) is None:
             return self._function(*given, **named)
-        key, changed_ns = self.key(given, named)
-        if (result := access.get(key)) is MISSING:
-            miss = _Miss(self, access, key, changed_ns)
+        inputs = self.inputs(given, named)
+        if (result := access.get(self.key(inputs))) is MISSING:
+            miss = _Miss(self, access, inputs)
             result = self._function(*given, **named)
             miss.keep(result, given, named)
         return result
@@ -137,15 +129,19 @@ class _Keeper:
     async def call_async(self, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if (access := current()) is None:
             return await self._function(*given, **named)
-        key, changed_ns = self.key(given, named)
-        if (result := access.get(key)) is MISSING:
-            miss = _Miss(self, access, key, changed_ns)
+        inputs = self.inputs(given, named)
+        if (result := access.get(self.key(inputs))) is MISSING:
+            miss = _Miss(self, access, inputs)
             result = await self._function(*given, **named)
             miss.keep(result, given, named)
         return result
 
-    def key(self, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[bytes, int]:
-        """Return the call's key, and when the newest file that it names was changed."""
+    def key(self, inputs: _Call) -> bytes:
+        values = inputs.surroundings.values
+        settings = [item for item in values.items() if item[0] not in self.own_state]
+        return digest(self._identity, repr((inputs.arguments, settings)).encode())
+
+    def inputs(self, given: tuple[Any, ...], named: dict[str, Any]) -> _Call:
         try:
             bound = self._signature.bind(*given, **named)
         except TypeError as error:
@@ -159,35 +155,33 @@ class _Keeper:
             except UnkeyableError as error:
                 message = f"The argument {name!r} of the cached function {self.name} {error}"
                 raise TypeError(message) from None
-        # A setting such as SIZE = 224 may be changed between two loaders, or in a notebook.
         module = self._function.__globals__
-        settings = [module[n] for n in self._globals if _is_constant(module.get(n, MISSING))]
-        if drawn := [name for name in self._globals if _is_generator(module.get(name))]:
+        if drawn := [name for name in self._globals if is_generator(module.get(name))]:
             raise TypeError(
                 f"The cached function {self.name} uses the random generator {drawn[0]}, so its "
                 "result does not depend only on its arguments. Move the random steps out of it."
             )
-        text = repr((described, settings)).encode()
-        return digest(self._identity, text), arguments.changed_ns
+        # A setting such as SIZE = 224 may be changed between two loaders, or in a notebook.
+        return _Call(repr(described), arguments.changed_ns, Surroundings(self._function))
 
 
 class _Miss:
     """Watches one call of the function, and keeps its result only if another call would match."""
 
-    def __init__(self, keeper: _Keeper, access: CacheAccess, key: bytes, changed_ns: int) -> None:
+    def __init__(self, keeper: _Keeper, access: CacheAccess, inputs: _Call) -> None:
         self._keeper = keeper
         self._access = access
-        self._key = key
-        self._may_keep = access.store.has_room(0) and _wait_until_settled(changed_ns)
+        self._inputs = inputs
+        self._may_keep = access.store.has_room(0) and _wait_until_settled(inputs.changed_ns)
         # Beside other fetches, a draw from a global generator may be anybody's.
         self._watches_draws = self._may_keep and not access.concurrent
-        self._generators = _generator_states() if self._watches_draws else None
+        self._generators = _generator_states(inputs) if self._watches_draws else None
 
     def keep(self, result: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
         name = self._keeper.name
         if not self._may_keep:
             return
-        if self._watches_draws and _generator_states() != self._generators:
+        if self._watches_draws and _generator_states(self._inputs) != self._generators:
             self._access.warn(
                 f"Results of {name} are not cached, because random numbers were drawn while it "
                 "ran. Move the random steps out of it."
@@ -200,9 +194,13 @@ class _Miss:
                 f"The result of the cached function {name} cannot be pickled ({error}). "
                 "Return its data, such as arrays or bytes."
             ) from error
+        before = self._inputs
+        after = self._keeper.inputs(given, named)
+        changed = before.surroundings.values.items() ^ after.surroundings.values.items()
+        self._keeper.own_state |= {name for name, _ in changed} - before.surroundings.constants
         # The key differs now if a file changed during the call, or the call edited an argument.
-        if self._keeper.key(given, named)[0] == self._key:
-            self._access.store.add(self._key, parts)
+        if (key := self._keeper.key(before)) == self._keeper.key(after):
+            self._access.store.add(key, parts)
 
 
 def _wait_until_settled(changed_ns: int) -> bool:
@@ -219,11 +217,19 @@ def _wait_until_settled(changed_ns: int) -> bool:
     return True
 
 
-def _generator_states() -> tuple[Any, ...]:
+def _generator_states(inputs: _Call) -> tuple[Any, ...]:
     numpy: Any = np.random.get_state(legacy=False)
     parts = [
         part.tobytes() if hasattr(part, "tobytes") else part for part in numpy["state"].values()
     ]
     torch = sys.modules.get("torch")
-    of_torch = torch and torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), parts, numpy["has_gauss"], of_torch
+    of_torch = torch and _state_of(torch.default_generator)
+    others = inputs.surroundings.generators
+    held = [_state_of(each) for each in others if not isinstance(each, random.SystemRandom)]
+    return random.getstate(), parts, numpy["has_gauss"], of_torch, held
+
+
+def _state_of(generator: Any) -> bytes:
+    if hasattr(generator, "manual_seed"):  # A tensor's pickle holds its address.
+        return bytes(generator.get_state().numpy())
+    return pickle.dumps(generator)
