@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
@@ -48,6 +48,11 @@ def _loader(contender: str, workload: Workload, workers: int, **options: Any) ->
     yield iter(loader)
 
 
+def imports_of(contenders: Iterable[str]) -> list[str]:
+    """The modules that take these contenders longer to import than to time."""
+    return ["grain"] if any(name.startswith("grain") for name in contenders) else []
+
+
 def prepare_peer() -> None:
     """Let this process pin through torch's allocator."""
     lockdev.install()
@@ -70,14 +75,34 @@ def _nodes(workload: Workload, workers: int) -> Batches:
     yield iter(nodes.Loader(node))
 
 
+class Stoppable:
+    """A source that can be ended, even in a forked process.
+
+    An SPDL pipeline that is stopped in mid-stream takes seconds to end, and prints tracebacks.
+    """
+
+    def __init__(self, items: Iterable[int]) -> None:
+        self._items = items
+        self._stopped = multiprocessing.RawValue("b")
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.takewhile(lambda _: not self._stopped.value, self._items)
+
+    def stop_and_drain(self, outputs: Iterable[Any]) -> None:
+        """End the source, and take what is still on its way to `outputs`."""
+        self._stopped.value = True
+        collections.deque(outputs, maxlen=0)
+
+
 @contextlib.contextmanager
 def _spdl_threads(workload: Workload, workers: int) -> Batches:
     from spdl.pipeline import PipelineBuilder
 
     prepare_peer()
+    source = Stoppable(itertools.count())
     pipeline = (
         PipelineBuilder()
-        .add_source(itertools.count())
+        .add_source(source)
         .pipe(workload.batch, concurrency=workers, output_order="input")
         .pipe(pin_memory)
         .add_sink(PREFETCH * workers)
@@ -87,6 +112,7 @@ def _spdl_threads(workload: Workload, workers: int) -> Batches:
     )
     with pipeline.auto_stop():
         yield iter(pipeline)
+        source.stop_and_drain(pipeline)
 
 
 @contextlib.contextmanager
@@ -98,25 +124,19 @@ def _spdl_processes(workload: Workload, workers: int) -> Batches:
     # SPDL unregisters each segment twice, and Python prints a traceback for every one.
     _arena._pool._attach = SharedMemory
     nbytes = 2 * sum(tensor.nbytes for tensor in tensors(workload.batch(0))) + 2**20
-    stop = multiprocessing.RawValue("b")
-
-    def load(worker: int) -> Iterator[Any]:
-        positions = itertools.takewhile(lambda _: not stop.value, itertools.count(worker, workers))
-        return map(workload.batch, positions)
-
+    positions = [Stoppable(itertools.count(worker, workers)) for worker in range(workers)]
     sources = [
         iterate_in_subprocess(
-            functools.partial(load, worker),
+            functools.partial(map, workload.batch, each),
             arena=SharedMemorySegmentPool(nbytes, PREFETCH + 1),
             buffer_size=PREFETCH,
         )
-        for worker in range(workers)
+        for each in positions
     ]
     streams = [iter(source) for source in sources]
     yield map(pin_memory, map(next, itertools.cycle(streams)))
-    # A process that is stopped in mid-stream takes seconds to end.
-    stop.value = True
-    collections.deque(itertools.chain(*streams), maxlen=0)
+    for each, stream in zip(positions, streams, strict=True):
+        each.stop_and_drain(stream)
 
 
 def _grain(setup: Callable, workload: Workload, workers: int) -> contextlib.AbstractContextManager:

@@ -54,6 +54,16 @@ def _one_torch_thread(worker: int, workers: int) -> None:
     torch.set_num_threads(1)
 
 
+def prepare_processes() -> None:
+    """Let Grain's worker processes start from this program, and end soon after it is timed."""
+    from absl import flags
+    from grain._src.python.dataset.transformations import process_prefetch
+
+    flags.FLAGS.mark_as_parsed()  # they read flags, which only absl's main() parses
+    # One that is writing to a full pipe never ends, and Grain would wait 25 s before killing it.
+    process_prefetch._PROCESS_KILL_TIMEOUT_S = 1
+
+
 @contextlib.contextmanager
 def threads(workload: Workload, workers: int) -> Iterator[Iterator[Any]]:
     """Each thread makes and pins whole batches."""
@@ -69,9 +79,8 @@ def threads(workload: Workload, workers: int) -> Iterator[Iterator[Any]]:
 def processes(workload: Workload, workers: int) -> Iterator[Iterator[Any]]:
     """Each process makes whole batches, and a thread pins them."""
     import grain
-    from absl import flags
 
-    flags.FLAGS.mark_as_parsed()  # Grain's processes read flags, which only absl's main() parses
+    prepare_processes()
     size = workload.batch_size
     large = max(tensor.nbytes for tensor in tensors(workload.batch(0))) >= 4 * LARGE_BYTES
     if large and workload.collate_fn is default_collate:

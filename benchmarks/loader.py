@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 import click
 
 from benchmarks import report, trials
-from benchmarks.contenders import CONTENDERS, PEERS
+from benchmarks.contenders import CONTENDERS, PEERS, imports_of
 from benchmarks.harness import Readings, Trial, in_turns
 from benchmarks.report import Row
 from benchmarks.workloads import EDGES, MAIN, SHAPES, WORKLOADS
@@ -17,6 +17,7 @@ OVER_PEERS = {"images": 6, "tokens": 2, "features": 2, "audio": 1.3}
 CUSTOM_COLLATE = ("audio", "cutmix", "detection", "graphs")  # both sides copy each batch once
 OF_LIMIT = {"jpegs": 0.92}
 ENTRANTS = (*CONTENDERS, "limit")
+NEIGHBOURS = ("stock", "limit", "pinlane", "stock-0", "pinlane-0", "grain-threads")
 UNITS = {
     "batches_per_s": "batches/s",
     "cpu_ms": "trainer CPU, ms/batch",
@@ -100,7 +101,15 @@ def _trial(workload: str, name: str, workers: int, seconds: float) -> Trial:
     arguments = (WORKLOADS[workload], workers, seconds)
     if contender == "limit":
         return functools.partial(trials.limit, *arguments)
-    return functools.partial(trials.start if start else trials.steady, contender, *arguments)
+    if start:
+        return functools.partial(trials.start, contender, *arguments)
+    # A buffer is slow the first time it is written, and a few batches do not reach every buffer.
+    return functools.partial(trials.steady, contender, *arguments, settle=seconds / 2)
+
+
+def _place(side: str) -> int:
+    """The machine's speed drifts, so the sides that are compared run one after the other."""
+    return NEIGHBOURS.index(side) if side in NEIGHBOURS else len(NEIGHBOURS)
 
 
 def _show_medians(readings: Readings) -> None:
@@ -121,13 +130,13 @@ def _show_medians(readings: Readings) -> None:
 @report.choose("-g", "--rows", "groups", among=GROUPS)
 @click.option("--workers", type=click.IntRange(min=1), default=2)
 @click.option("--chart", type=click.Path(dir_okay=False), help="Draw the speeds into this file.")
-@report.options(rounds=2, seconds=0.5)
+@report.options(rounds=3, seconds=0.5)
 def main(workloads, contenders, groups, workers, chart, rounds, seconds, fresh, json_path):
     pairs = [(GROUPS[g], w) for g in groups for w in workloads if w in GROUPS[g].workloads]
+    wanted = dict.fromkeys((workload, name) for group, workload in pairs for name in group.trials)
     plan = {
         f"{workload}/{name}": _trial(workload, name, workers, seconds)
-        for group, workload in sorted(pairs, key=lambda pair: workloads.index(pair[1]))
-        for name in group.trials
+        for workload, name in sorted(wanted, key=lambda w: (workloads.index(w[0]), _place(w[1])))
         if name.partition("/")[0] in contenders and (name != "limit" or workload in OF_LIMIT)
     }
     if not plan:
@@ -140,7 +149,7 @@ def main(workloads, contenders, groups, workers, chart, rounds, seconds, fresh, 
 
     others = [peer for peer in PEERS if not peer.startswith("stock")]
     rivals = [[f"{workload}/{peer}" for peer in others] for workload in MAIN]
-    readings = in_turns(plan, rounds, fresh, rivals)
+    readings = in_turns(plan, rounds, fresh, rivals, imports_of(contenders))
     tables: dict[str, list[Row]] = {}
     for group, workload in pairs:
         tables.setdefault(group.table, []).extend(group.rows(readings, workload))

@@ -1,6 +1,7 @@
 """What is measured of a loader, inside that contender's own process."""
 
 import itertools
+import math
 import multiprocessing
 import statistics
 import time
@@ -46,6 +47,17 @@ def resident_bytes() -> int:
     return sum(p.memory_full_info().pss for p in (trainer, *trainer.children(recursive=True)))
 
 
+def _settle(batches: Iterator[Any], seconds: float) -> int:
+    """Consume batches for this long after the first, which includes starting. Returns how many."""
+    deadline = math.inf
+    for count, batch in enumerate(batches, 1):
+        touch(batch)
+        deadline = min(deadline, time.perf_counter() + seconds)
+        if time.perf_counter() >= deadline:
+            return count
+    raise RuntimeError("The loader ended during its warm-up.")
+
+
 def steady(
     contender: str,
     make: Callable[[], Workload],
@@ -67,7 +79,7 @@ def steady(
         sizes.append(sum(tensor.nbytes for tensor in tensors(batch)))
 
     with contenders.CONTENDERS[contender](workload, workers, **options) as batches:
-        settled = time_batches(batches, settle, workers).consumed if settle else 0
+        settled = _settle(batches, settle) if settle else 0
         speed = time_batches(batches, seconds, workers, watch)
         resident = resident_bytes()
         # Checked last, once memory has been reused many times, and so that the reference

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from benchmarks import report
+from benchmarks.contenders import imports_of
 from benchmarks.harness import Readings, Trial, in_turns
 from benchmarks.images import trials
 from benchmarks.images.workloads import RECIPES
@@ -86,6 +87,7 @@ def main(names, contenders, workers, tiny, rounds, seconds, fresh, json_path):
     pairs = [(n, side) for n in names for side in sides if _runs(side, n)]
     files = {name: RECIPES[name].files.tiny() if tiny else RECIPES[name].files for name in names}
     preload = ["torchvision.transforms.v2", *["timm.data"] * ("randaugment" in names)]
+    preload += imports_of(side for _, side in pairs)
     with tempfile.TemporaryDirectory(prefix="pinlane-bench-") as folder:
         root = Path(folder)
         for each in set(files.values()):

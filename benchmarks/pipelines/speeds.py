@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks import report
+from benchmarks.contenders import imports_of
 from benchmarks.harness import Readings, Trial, in_turns
 from benchmarks.pipelines import files, trials
 from benchmarks.pipelines.workloads import LIBRARIES, PIPELINES
@@ -71,8 +72,9 @@ def main(names, contenders, workers, rounds, seconds, fresh, json_path):
         files.write(root := Path(folder))
         plan = {f"{n}/{side}": _trial(side, n, root, workers, seconds) for n, side in pairs}
         libraries = [library for name in names for library in LIBRARIES[name]]
+        libraries += imports_of(contenders)
         rivals = [[f"{name}/{peer}" for peer in PEERS] for name in names]
-        readings = in_turns(plan, rounds, fresh, rivals, preload=libraries)
+        readings = in_turns(plan, rounds, fresh, rivals, libraries)
     for name in names:
         require_same_batches(readings, name)
     if json_path != "-":

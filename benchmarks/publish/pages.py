@@ -2,10 +2,11 @@
 
 A page marks a table with `<!-- results: PART TABLE -->` before it and `<!-- end -->` after it.
 PART.json holds the results, and TABLE is a function of tables.py or sentences.py.
-A run that other programs disturbed, or that had only one round, is refused.
+A part that other programs disturbed, or that had only one round, is refused. The rest are written.
 """
 
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import click
@@ -47,6 +48,24 @@ def rewritten(text: str, results: dict[str, Results]) -> str:
     return MARKED.sub(replace, text)
 
 
+def _publishable(
+    folder: Path, parts: Iterable[str], texts: Collection[str]
+) -> tuple[dict[str, Results], list[str]]:
+    """The results that may be published, and the reason for each part that may not."""
+    results = {}
+    refusals = []
+    for part in sorted(parts):
+        if (path := folder / f"{part}.json").exists():
+            try:
+                found = Results(path)
+                for text in texts:
+                    rewritten(text, {part: found})
+                results[part] = found
+            except click.ClickException as error:
+                refusals.append(f"Refused {part}. {error.message}")
+    return results, refusals
+
+
 @click.command(help=__doc__)
 @click.option("--results", "folder", type=click.Path(path_type=Path), default="build/bench")
 @click.option("--root", type=click.Path(exists=True, path_type=Path), default=".")
@@ -55,8 +74,8 @@ def main(folder, root):
 
     texts = {root / page: (root / page).read_text() for page in PAGES}
     wanted = {part for text in texts.values() for _, part, *_ in MARKED.findall(text)}
-    results = {path.stem: Results(path) for path in folder.glob("*.json") if path.stem in wanted}
-    if not results:
+    results, refusals = _publishable(folder, wanted, texts.values())
+    if not (results or refusals):
         raise click.ClickException(f"There are no results in {folder}. Run `make bench` first.")
     for page, text in {page: rewritten(text, results) for page, text in texts.items()}.items():
         page.write_text(text)
@@ -72,3 +91,5 @@ def main(folder, root):
     if keys := [key for part in results.values() for key in unexplained(part)]:
         click.echo(f"Give each of these misses a cause in {CAUSES.name}, and run this again:")
         click.echo("\n".join(f'"{key}" = ""' for key in dict.fromkeys(keys)))
+    if refusals:
+        raise click.ClickException("\n".join(refusals))

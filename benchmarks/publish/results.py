@@ -18,6 +18,7 @@ NAMES = {
     "dali": "DALI",
     "limit": "the limit",
     **{f"grain-{kind}": "Grain" for kind in ("threads", "processes")},
+    **{f"torchdata-{kind}": "torchdata" for kind in ("threads", "processes")},
     **{f"spdl-{kind}": "SPDL" for kind in ("threads", "processes")},
 }
 

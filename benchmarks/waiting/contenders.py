@@ -13,12 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import drop_in
+from benchmarks.contenders import Stoppable, drop_in
+from benchmarks.grain_peer import prepare_processes
 from benchmarks.waiting.datasets import LENGTH, Sleeping
 from benchmarks.waiting.workloads import Workload
 
 Batches = Iterator[Iterator[Any]]
 WINDOW = 500  # Grain's default
+# With a task for each sample, a peer's own Python holds the GIL for much of the time. Grain also
+# looks at every finished task whenever it hands one out, so once it is behind it stays behind.
+TASK_SAMPLES = 4
 
 
 def _epochs(epoch: Iterable[Any]) -> Iterator[Any]:
@@ -28,6 +32,14 @@ def _epochs(epoch: Iterable[Any]) -> Iterator[Any]:
 def _collate(samples: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     arrays, indices = zip(*samples, strict=True)
     return np.stack(arrays), np.array(indices)
+
+
+def _collate_tasks(tasks: list[list[Any]]) -> tuple[np.ndarray, np.ndarray]:
+    return _collate([sample for task in tasks for sample in task])
+
+
+def _fetch(dataset: Sleeping, indices: list[int]) -> list[Any]:
+    return [dataset[index] for index in indices]
 
 
 class _Indices:
@@ -68,24 +80,41 @@ def loader(name: str, workload: Workload, dataset: Sleeping, **options: Any) -> 
     )
 
 
+def _dealt_task(workload: Workload, number: int) -> list[int]:
+    """Grain deals tasks to its workers in turn. Number them so that each makes whole batches."""
+    turn, worker = divmod(number, workload.workers)
+    own_batch, part = divmod(turn * TASK_SAMPLES, workload.batch_size)
+    first = (own_batch * workload.workers + worker) * workload.batch_size + part
+    return list(range(first, first + TASK_SAMPLES))
+
+
 @contextlib.contextmanager
 def _grain(workload: Workload, dataset: Sleeping, processes: bool) -> Batches:
     import grain
-    from absl import flags
 
-    flags.FLAGS.mark_as_parsed()  # Grain's processes read flags, which only absl's main() parses
-    samples = grain.MapDataset.source(_Indices(workload)).map(dataset.__getitem__)
     if processes:
-        # Batched after the workers, whose own batches would each hold every other sample.
-        reading = grain.ReadOptions(workload.concurrency, WINDOW // workload.workers)
-        options = grain.MultiprocessingOptions(workload.workers, workload.batch_size)
-        stream = samples.to_iter_dataset(reading).mp_prefetch(options)
+        numbers = grain.MapDataset.range(LENGTH // TASK_SAMPLES)
+        tasks = numbers.map(functools.partial(_dealt_task, workload))
+        reading = grain.ReadOptions(
+            workload.concurrency, WINDOW // TASK_SAMPLES // workload.workers
+        )
     else:
-        stream = samples.to_iter_dataset(grain.ReadOptions(workload.fetchers, WINDOW))
-    batches = stream.batch(workload.batch_size, batch_fn=_collate)
+        tasks = grain.MapDataset.source(_Indices(workload)).batch(TASK_SAMPLES, batch_fn=list)
+        reading = grain.ReadOptions(workload.fetchers, WINDOW // TASK_SAMPLES)
+    stream = tasks.map(functools.partial(_fetch, dataset)).to_iter_dataset(reading)
+    batches = stream.batch(workload.batch_size // TASK_SAMPLES, batch_fn=_collate_tasks)
+    if processes:
+        prepare_processes()
+        batches = batches.mp_prefetch(grain.MultiprocessingOptions(workload.workers, 4))
     if workload.step_seconds:  # or Grain would gather and stack each batch between two steps
         batches = grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=4)
-    yield _epochs(batches)
+
+    def epochs() -> Iterator[Any]:
+        while True:
+            yield from batches
+
+    with contextlib.closing(epochs()) as iterator:  # which closes Grain's iterator too
+        yield iterator
 
 
 def _spdl_builder(indices: Iterable[int], dataset: Sleeping, size: int, threads: int) -> Any:
@@ -93,12 +122,14 @@ def _spdl_builder(indices: Iterable[int], dataset: Sleeping, size: int, threads:
     from spdl.pipeline import PipelineBuilder
 
     executor = ThreadPoolExecutor(threads)
+    fetch = functools.partial(_fetch, dataset)
     return (
         PipelineBuilder()
         .add_source(indices)
-        .pipe(dataset.__getitem__, concurrency=WINDOW, executor=executor, output_order="input")
-        .aggregate(size)
-        .pipe(_collate)
+        .aggregate(TASK_SAMPLES)
+        .pipe(fetch, concurrency=WINDOW // TASK_SAMPLES, executor=executor, output_order="input")
+        .aggregate(size // TASK_SAMPLES)
+        .pipe(_collate_tasks)
         .add_sink(4)
     )
 
@@ -114,12 +145,14 @@ def _no_hooks(stage: object) -> list:
 def _spdl_threads(workload: Workload, dataset: Sleeping) -> Batches:
     def epochs() -> Iterator[Any]:
         while True:
-            builder = _spdl_builder(
-                _Indices(workload), dataset, workload.batch_size, workload.fetchers
-            )
+            source = Stoppable(_Indices(workload))
+            builder = _spdl_builder(source, dataset, workload.batch_size, workload.fetchers)
             pipeline = builder.build(**_SPDL_OPTIONS, task_hook_factory=_no_hooks)
             with pipeline.auto_stop():
-                yield from pipeline
+                try:
+                    yield from pipeline
+                finally:
+                    source.stop_and_drain(pipeline)
 
     with contextlib.closing(epochs()) as batches:
         yield batches
@@ -131,20 +164,28 @@ def _spdl_processes(workload: Workload, dataset: Sleeping) -> Batches:
     from spdl.pipeline import run_pipeline_in_subprocess
 
     size = workload.batch_size
+    sources = []
     streams = []
     for worker in range(workload.workers):
         firsts = range(worker * size, LENGTH, workload.workers * size)
         indices = itertools.chain.from_iterable(range(first, first + size) for first in firsts)
-        config = _spdl_builder(indices, dataset, size, workload.concurrency).get_config()
+        sources.append(Stoppable(indices))
+        config = _spdl_builder(sources[-1], dataset, size, workload.concurrency).get_config()
         streams.append(
             run_pipeline_in_subprocess(config, **_SPDL_OPTIONS, task_hook_factory=_no_hooks)
         )
-    yield map(next, itertools.cycle([iter(stream) for stream in streams]))
+    outputs = [iter(stream) for stream in streams]
+    yield map(next, itertools.cycle(outputs))
+    for source, output in zip(sources, outputs, strict=True):
+        source.stop_and_drain(output)
 
 
 @contextlib.contextmanager
-def _torchdata(workload: Workload, dataset: Sleeping) -> Batches:
-    """Its window is two tasks per thread, which only `prebatch` can widen."""
+def _torchdata(workload: Workload, dataset: Sleeping, method: str) -> Batches:
+    """Its window is two tasks per fetcher, which only `prebatch` can widen.
+
+    It cannot run threads inside its processes, so with those each fetcher is a process.
+    """
     from torchdata import nodes
 
     if workload.epoch_batches:  # all threads share an epoch's first batch
@@ -155,7 +196,7 @@ def _torchdata(workload: Workload, dataset: Sleeping) -> Batches:
         nodes.IterableWrapper(_Indices(workload)),
         dataset.__getitem__,
         workload.fetchers,
-        method="thread",
+        method=method,
         snapshot_frequency=0,
         prebatch=prebatch,
     )
@@ -174,11 +215,10 @@ def setups(contender: str, workload: Workload) -> dict[str, Setup]:
         return {contender: functools.partial(loader, contender)}
     if contender == "pinlane-options":
         return {contender: functools.partial(loader, "pinlane", **workload.options)}
-    if contender == "torchdata":
-        return {contender: _torchdata}
     threads, processes = {
         "grain": [functools.partial(_grain, processes=flag) for flag in (False, True)],
         "spdl": [_spdl_threads, _spdl_processes],
+        "torchdata": [functools.partial(_torchdata, method=each) for each in ("thread", "process")],
     }[contender]
     # Processes can help only where samples need the GIL, which plain sleeps do not.
     extra = {f"{contender}-processes": processes} if workload.concurrency > 1 else {}

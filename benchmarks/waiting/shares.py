@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 import click
 
 from benchmarks import report
+from benchmarks.contenders import imports_of
 from benchmarks.figure import Figure
 from benchmarks.harness import Reading, Readings, in_turns
 from benchmarks.report import Row
@@ -90,7 +91,7 @@ def main(workloads, contenders, rounds, seconds, fresh, json_path):
         [f"{name}/{label}" for peer in PEERS for label in setups(peer, WORKLOADS[name])]
         for name in workloads
     ]
-    readings = in_turns(plan, rounds, fresh, rivals)
+    readings = in_turns(plan, rounds, fresh, rivals, preload=imports_of(contenders))
     if json_path != "-":
         rows = [[w, *(f"{share(readings, w, c):.3f}" for c in contenders)] for w in workloads]
         report.show("Medians: shares of the limit", ["", *contenders], rows, left={0})

@@ -51,7 +51,8 @@ VALUES = collections.defaultdict(
         "remote/torch": 0.03,
         "remote/grain-threads": 0.7,
         "remote/grain-processes": 0.8,
-        "remote/torchdata": 0.9,
+        "remote/torchdata-threads": 0.9,
+        "remote/torchdata-processes": 0.6,
         "remote/spdl-threads": 0.6,
         "remote/spdl-processes": 0.6,
         "training/dali": 15.0,
@@ -172,5 +173,15 @@ def test_one_command_rewrites_the_pages_and_the_chart(folder):
     assert (folder / "README.md").read_text() == rewrite("README.md", folder)
     labels = ElementTree.parse(folder / pages.CHART).getroot().itertext()
     assert {"training", "remote", "tokens"} <= set(labels)
+    some = folder / "some"
+    some.mkdir()
+    shutil.copy(folder / "pipelines.json", some)
+    disturbed = json.loads((folder / "waiting.json").read_text()) | {"others": 0.2}
+    (some / "waiting.json").write_text(json.dumps(disturbed))
+    shutil.copy(ROOT / "README.md", folder / "README.md")
+    result = CliRunner().invoke(pages.main, ["--results", some, "--root", folder])
+    assert (result.exit_code, "Refused waiting" in result.output) == (1, True)
+    (some / "waiting.json").unlink()
+    assert (folder / "README.md").read_text() == rewrite("README.md", some)
     result = CliRunner().invoke(pages.main, ["--results", folder / "docs", "--root", folder])
     assert "Run `make bench` first" in result.output
