@@ -16,6 +16,7 @@ _HEADER = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
 _RETRY_SECONDS = 0.002
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_DESCRIPTORS_LOST = int(socket.MSG_CTRUNC)  # `&` with an enum is three Python calls
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(64)
 _BUFFER_BYTES = 1 << 18  # about Linux's default; macOS gives a local socket 8 KiB
 
@@ -157,7 +158,7 @@ class WorkerEnd:
                 if _peer_has_closed(error):
                     raise EOFError from error
                 raise
-            if flags & socket.MSG_CTRUNC:
+            if flags & _DESCRIPTORS_LOST:
                 raise OSError("The worker has too many open files. Raise `ulimit -n`.")
             if not data:
                 raise EOFError
