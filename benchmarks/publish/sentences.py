@@ -1,7 +1,9 @@
 """The manual's generated text that is no table, from one part's results."""
 
+import dataclasses
 import tomllib
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.images.workloads import JPEGS, STARTING_BATCHES
@@ -43,7 +45,18 @@ def _key(results: Results, row: Row) -> str:
 
 def _causes(results: Results) -> list[tuple[Row, str]]:
     known = tomllib.loads(CAUSES.read_text())
-    return [(row, known.get(_key(results, row), "")) for row in results.rows if row.met is False]
+
+    def cause(key: str) -> str:
+        return next((known[pattern] for pattern in known if fnmatchcase(key, pattern)), "")
+
+    return [(row, cause(_key(results, row))) for row in results.rows if row.met is False]
+
+
+def _tie(row: Row) -> str:
+    """A remark for a miss whose target lies within the spread of its rounds."""
+    rounds = getattr(row.ratio, "rounds", ())
+    met = sum(dataclasses.replace(row, ours=ratio, theirs=1).met for ratio in rounds)
+    return f", though {met} of {len(rounds)} rounds met it" if met else ""
 
 
 def unexplained(results: Results) -> list[str]:
@@ -53,7 +66,8 @@ def unexplained(results: Results) -> list[str]:
 
 def misses(results: Results) -> str:
     return "\n".join(
-        f"- {_key(results, row)} is {shown(row.ratio)}, not {target(row)}. {cause}".rstrip()
+        f"- {_key(results, row)} is {shown(row.ratio)}, not {target(row)}{_tie(row)}. "
+        f"{cause}".rstrip()
         for row, cause in _causes(results)
     )
 

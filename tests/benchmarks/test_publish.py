@@ -60,13 +60,14 @@ VALUES = collections.defaultdict(
         "tokens/nodes": 100.0,
     },
 )
+UNEVEN = {"hdf5/pinlane": (36.0, 44.0), "single/pinlane-0": (8.0, 11.0)}
 
 
 def fake_in_turns(trials, *arguments, **keywords):
-    """Two rounds, which differ only for one trial."""
+    """Two rounds, which differ only for a few trials."""
 
     def rounds(name):
-        values = (36.0, 44.0) if name == "hdf5/pinlane" else (VALUES[name],) * 2
+        values = UNEVEN.get(name, (VALUES[name],) * 2)
         return [{**dict.fromkeys(FIGURES, value), "fingerprint": 1} for value in values]
 
     return Readings({name: rounds(name) for name in trials})
@@ -122,11 +123,12 @@ def test_the_readme_gets_the_best_peer_and_each_figures_spread(folder):
 def test_a_miss_is_bold_and_listed_with_its_cause(folder, monkeypatch, tmp_path):
     key = "pipelines, hdf5: batches/s over the limit"
     monkeypatch.setattr(sentences, "CAUSES", tmp_path / "causes.toml")
-    sentences.CAUSES.write_text(f'"{key}" = "A copy."')
+    sentences.CAUSES.write_text('"pipelines, hdf5: * the limit" = "A copy."\n"*hdf5*" = "Later."')
     text = rewrite("docs/benchmarks.md", folder)
     assert "| tokens | 11.0x±0% | **1.1x±0%** torchdata |" in text
     assert f"- {key} is 0.8±10%, not ≥0.95. A copy.\n" in text
     assert "- loader, tokens: batches/s over torchdata is 1.1±0%, not ≥2.\n" in text
+    assert "is 0.95±16%, not ≥1, though 1 of 2 rounds met it.\n" in text
     assert "| imagefolder | 10±0% | 1.00±0% | 1.0x±0% | 10±0% | 10±0% |" in text
     assert "host receives 6,400±0% float images" in text
     assert "- pipelines, hdf5: batches/s over torch" not in text
