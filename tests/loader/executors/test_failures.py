@@ -314,9 +314,11 @@ def test_restarts_run_out(options):
     assert [w.category for w in seen].count(RuntimeWarning) == 2
 
 
-def test_iterable_without_a_state_is_not_restarted():
-    with pytest.raises(WorkerError, match=r"(?s)Killed.*no state_dict\(\)"):
-        list(DataLoader(Stream(9, failing(kill)), num_workers=1, max_worker_restarts=1))
+def test_iterable_without_a_state_is_read_again_after_a_restart(tmp_path):
+    data = Stream(9, once(kill, tmp_path / "marker", 4))
+    with pytest.warns(RuntimeWarning, match="Restart 1"):
+        batches = list(DataLoader(data, num_workers=1, max_worker_restarts=1))
+    assert list(map(int, batches)) == list(range(9))
 
 
 def test_iterable_without_a_state_gives_no_batch_after_a_death_in_its_first(tmp_path):

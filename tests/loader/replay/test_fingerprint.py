@@ -1,8 +1,8 @@
 """A stream without a state is read again, and its fingerprint proves that it repeated."""
 
 import itertools
+import os
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -12,8 +12,12 @@ from torch.utils.data import IterableDataset
 from pinlane import DataLoader
 from pinlane.loader.dataloader import extra_options
 from pinlane.loader.engine import engine_of
+from pinlane.loader.executors import pool
 from pinlane.loader.replay import refetch
+from pinlane.loader.resume import checksums, state_format
+from pinlane.loader.scheduling.recovery import Recovery
 from tests.loader.resume.test_resuming import stored
+from tests.support import assert_same
 
 pytestmark = pytest.mark.usefixtures("host")
 
@@ -85,20 +89,176 @@ def test_stream_that_has_become_shorter_is_refused():
         iter(resumed(Items(SHUFFLED["ids"], 0), Items(SHUFFLED["ids"], 0, size=4)))
 
 
+class Rows(IterableDataset):
+    def __init__(self, item, order):
+        self.item = item
+        self.order = order
+
+    def __iter__(self):
+        return map(self.item, self.order)
+
+
+KINDS = {
+    "integer": int,
+    "huge integer": lambda index: index << 70,
+    "text": str,
+    "bytes": lambda index: b"%d" % index,
+    "tokens": lambda index: [0] * (5 + index % 3) + [index],
+    "tensor": lambda index: torch.tensor([0, index], dtype=torch.int16),
+    "ragged tensors": lambda index: torch.full((1 + index % 3,), index),
+    "long array": lambda index: np.full(2000, index),
+    "last of many fields": lambda index: dict.fromkeys(range(40), 0) | {"id": index},
+    "optional field": lambda index: {"id": index} if index % 100 else {},
+    "mixed types": lambda index: (index,) if index % 3 else {"id": index},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_late_swap_is_noticed(kind):
+    order = list(range(300))
+    swapped = [*order[:281], 282, 281, *order[283:]]
+    first = DataLoader(Rows(KINDS[kind], order), 50, collate_fn=len)
+    batches = iter(first)
+    assert list(itertools.islice(batches, 6)) == [50] * 6
+    same, other = (
+        DataLoader(Rows(KINDS[kind], [*rows, 1]), 50, collate_fn=len) for rows in (order, swapped)
+    )
+    same.load_state_dict(stored(first.state_dict()))
+    assert list(same) == [1]
+    other.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="items differ"):
+        iter(other)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_large_items_that_go_straight_to_their_batch_have_the_same_fingerprint(workers):
+    kept = torch.arange(12.0).repeat_interleave(10_000).view(12, -1)
+    streams = (Rows(kept.__getitem__, range(12)) for _ in range(2))
+    assert torch.equal(torch.cat(list(resumed(*streams, num_workers=workers))), kept[8:])
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    ("item", "doubts"),
+    "item",
     [
-        (lambda count, index, noise: (index, ROWS[index] + noise, LABELS[index]), 0),
-        (lambda count, index, noise: (index, ROWS[index] + torch.rand(3), LABELS[index]), 0),
-        (lambda count, index, noise: (index, ROWS[index] + noise), 1),
+        lambda count, index, noise: (index, ROWS[index] + noise, LABELS[index]),
+        lambda count, index, noise: (index, ROWS[index] + torch.rand(3), LABELS[index]),
     ],
 )
-def test_augmentation_over_the_same_order_resumes(item, doubts, workers):
+def test_augmentation_over_the_same_order_resumes(item, workers):
     loader = resumed(Items(item, 0), Items(item, 1), num_workers=workers)
-    with warnings.catch_warnings(record=True, action="always") as said:
-        assert torch.cat([batch[0] for batch in loader]).tolist() == list(range(8, SIZE))
-    assert ["no field proves" in str(warning.message) for warning in said] == [True] * doubts
+    assert torch.cat([batch[0] for batch in loader]).tolist() == list(range(8, SIZE))
+
+
+def test_items_that_agree_only_in_a_counter_are_refused():
+    streams = (Items(lambda count, i, noise: (count, ROWS[i] + noise), run, 0) for run in (0, 1))
+    with pytest.raises(ValueError, match=r"no field proves.* a label or a key"):
+        iter(resumed(*streams))
+
+
+class Queue(IterableDataset):
+    """Its state does not say where its source stands."""
+
+    def __init__(self, first):
+        self.first = first
+        self.done = 0
+
+    def __iter__(self):
+        while self.done < 40:
+            self.done += 1
+            yield self.first + self.done
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+def test_batches_since_a_snapshot_are_checked():
+    options = {"batches": 5, "num_workers": 1, "snapshot_every_n_steps": 3}
+    assert torch.cat(list(resumed(Queue(0), Queue(0), **options))).tolist() == list(range(21, 41))
+    with pytest.raises(ValueError, match="followed that snapshot.* snapshot_every_n_steps=1"):
+        list(resumed(Queue(0), Queue(100), **options))
+
+
+@pytest.mark.parametrize("repeats", [True, False])
+def test_restarted_worker_reads_its_stream_again(repeats):
+    calls = torch.multiprocessing.Value("i", 0, lock=False)
+
+    def collate(samples):
+        calls.value += 1
+        if calls.value == 3:
+            os._exit(1)
+        return samples
+
+    stream = Rows(lambda index: index if repeats else index + 10 * os.getpid(), range(8))
+    batches = iter(DataLoader(stream, 2, num_workers=1, max_worker_restarts=1, collate_fn=collate))
+    with pytest.warns(RuntimeWarning, match="Restart 1"):  # noqa: PT031
+        if repeats:
+            assert list(batches) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+        else:
+            with pytest.raises(ValueError, match="items differ"):
+                list(batches)
+
+
+def test_each_batch_of_a_replay_may_take_the_timeout(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(pool, "monotonic", lambda: now[0])
+    streams = (Rows(int, range(40)) for _ in range(2))
+    scheduler = iter(resumed(*streams, batches=5, num_workers=1, timeout=100))._scheduler
+    # Until the first `next()`, the trainer has not heard that the worker has started.
+    recovery = Recovery(scheduler.options, scheduler.executor, scheduler.recorder)
+    monkeypatch.setattr(scheduler.executor, "_stack", lambda worker: "")
+    task = next(iter(scheduler.pending))
+    now[0] = 599.0
+    assert recovery.on_stall(task) is None
+    now[0] = 601.0
+    assert "timed out after 100 seconds" in recovery.on_stall(task)
+
+
+def as_version_2(state):
+    """Leave out what pinlane 0.2 did not save."""
+    names = [name for name in state_format._NAMES if name not in state_format._SINCE_VERSION_3]
+    old = {name: state[name] for name in names}
+    kept = ("batches", "ended", "start", "now")
+    old["streams"] = tuple({key: worker[key] for key in kept} for worker in state["streams"])
+    sums = {name: checksums.of_data(old[name], 2) for name in names}
+    return old | {"format": state["format"], "version": 2, "sealed": {"rank 0": (sums, None)}}
+
+
+class Shuffled(IterableDataset):
+    def __init__(self, how):
+        self.how = how
+        self.rng = random.Random(0)
+        self.order = list(range(SIZE))
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        seeds = {"unseeded": None, "seeded": 0, "by epoch": self.epoch}
+        order = self.order if self.how == "in place" else list(range(SIZE))
+        (random.Random(seeds[self.how]) if self.how in seeds else self.rng).shuffle(order)
+        for count, index in enumerate(order):
+            yield count, ROWS[index]
+
+
+@pytest.mark.filterwarnings("ignore:Resuming the stream fetches and drops")
+@pytest.mark.parametrize(("epoch", "workers"), [(0, 0), (1, 0), (1, 1)])
+@pytest.mark.parametrize("how", ["unseeded", "seeded", "by epoch", "own generator", "in place"])
+def test_old_state_resumes_only_if_the_order_can_be_repeated(how, epoch, workers):
+    first, later = (DataLoader(Shuffled(how), 100, num_workers=workers) for _ in range(2))
+    for _ in range(epoch):
+        list(first)
+    batches = iter(first)
+    next(batches)
+    later.load_state_dict(as_version_2(first.state_dict()))
+    has_history = epoch and not workers
+    if how == "unseeded" or (has_history and how != "seeded"):
+        with pytest.raises(ValueError, match="from its start twice"):
+            list(later)
+    else:
+        assert_same(list(later), list(batches))
 
 
 class Unrepeatable:

@@ -170,18 +170,18 @@ def test_out_of_order_resumes_with_each_batch_once(workers):
     release.set()
     resumed.load_state_dict(state)
     assert sorted(seen + [int(batch) for batch in resumed]) == list(range(10))
-    with pytest.warns(UserWarning, match="out-of-order position of rank 0"):
+    with pytest.raises(ValueError, match="out-of-order position of rank 0"):
         make(1, workers).load_state_dict(state)
 
 
-def test_another_ranks_dataset_state_warns_between_epochs_too(monkeypatch):
+def test_another_ranks_stream_state_is_refused_between_epochs_too(monkeypatch):
     loader = DataLoader(ResumableStream(4, int), 2)
     list(loader)
     state = loader.state_dict()
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 1)
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
-    with pytest.warns(UserWarning, match="dataset's state of rank 0"):
+    with pytest.raises(ValueError, match="stream's own state of rank 0.* one state for each rank"):
         loader.load_state_dict(state)
 
 

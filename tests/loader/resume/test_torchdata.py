@@ -1,7 +1,6 @@
 """States of torchdata's real StatefulDataLoader. The reference is how that loader goes on."""
 
 import copy
-import io
 import itertools
 import random
 
@@ -10,6 +9,7 @@ import torch
 from torch.utils import data
 
 import pinlane
+from tests.loader.resume.test_resuming import stored
 
 pytestmark = [
     pytest.mark.full,
@@ -137,13 +137,6 @@ CASES = {
 }
 
 
-def stored(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
 def as_lists(batches):
     return [torch.as_tensor(batch).tolist() for batch in batches]
 
@@ -259,6 +252,48 @@ def test_skipping_that_cannot_be_proved_is_never_silent():
         state = state_after(2, **options)
         with pytest.warns(UserWarning, match="torchdata.* cannot prove"):  # noqa: PT031
             loader.load_state_dict(state)
+            iter(loader)
+
+
+class OwnShuffle(data.Sampler):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.rng.sample(ROWS, len(ROWS)))
+
+
+class OwnShuffleStream(OwnShuffle, data.IterableDataset):
+    pass
+
+
+class GlobalShuffle(data.Sampler):
+    def __iter__(self):
+        return iter(random.sample(ROWS, len(ROWS)))
+
+
+@pytest.mark.filterwarnings(UNPROVED, "ignore:Resuming skips")
+@pytest.mark.parametrize(
+    ("make", "first_epoch_repeats"),
+    [
+        (lambda: {"dataset": ROWS, "sampler": OwnShuffle()}, True),
+        (lambda: {"dataset": OwnShuffleStream()}, True),
+        (lambda: {"dataset": ROWS, "sampler": GlobalShuffle()}, False),
+        (lambda: {"dataset": ShuffledByWorkerSeed((14,))}, False),
+    ],
+)
+@pytest.mark.parametrize("epoch", [None, 0])
+def test_a_count_in_an_order_that_may_not_repeat_is_refused(make, first_epoch_repeats, epoch):
+    random.seed(0)
+    whole, states = epoch_with_states(theirs(batch_size=3, **make()))
+    loader = pinlane.DataLoader(batch_size=3, **make())
+    loader.load_state_dict(states[2])
+    if epoch is not None:
+        loader.set_epoch(epoch)
+    if first_epoch_repeats and epoch == 0:
+        assert as_lists(loader) == whole[2:]
+    else:
+        with pytest.raises(ValueError, match=r"torchdata.*lost or repeated.*set_epoch\(0\)"):
             iter(loader)
 
 

@@ -90,11 +90,16 @@ class Collator:
             and not has_torch_function_unary(0)
         )
 
-    def collate(self, samples: Any) -> Any:
-        """Return the batch of these samples."""
+    def fill_rows(self) -> None:
+        """Complete the samples that are rows of their batch, so that they can be read."""
         for _, _, finish in self.stacked.values():
             if finish is not None:
                 finish()
+
+    def collate(self, samples: Any) -> Any:
+        """Return the batch of these samples."""
+        if self.stacked:
+            self.fill_rows()
         self.all_sunk = self.is_usual()
         if self.all_sunk:
             return self._collate(samples)

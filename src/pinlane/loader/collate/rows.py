@@ -94,6 +94,8 @@ class _Column:
                     _fill(row, tensors.view_of_storage(owner, offset, form))
         for row, leaf in self._waiting:
             _fill(row, leaf)
+        self._copied.clear()
+        self._waiting.clear()
 
 
 def _fill(row: Any, leaf: Any) -> None:

@@ -163,14 +163,28 @@ def _sequence_of(bits: Any) -> np.random.SeedSequence | None:
     return sequence if isinstance(sequence, np.random.SeedSequence) else None
 
 
+@functools.lru_cache(8)  # most generators have not moved since they were last saved
+def bytes_as_text(data: bytes) -> str:
+    """Return a generator's bytes in Base64."""
+    return base64.b64encode(data).decode()
+
+
+@functools.lru_cache(4)
+def words_as_text(words: tuple[int, ...]) -> str:
+    """Return the words of Python's Mersenne Twister in Base64."""
+    return base64.b64encode(struct.pack(f"<{len(words)}I", *words)).decode()
+
+
 def as_plain(value: Any) -> Any:
     """Tuples, arrays and tensors become dicts with one key, which names their type."""
+    if value is None or type(value) in (str, float):
+        return value
     if isinstance(value, torch.Tensor):
         return {"tensor": as_plain(value.numpy())}
     if isinstance(value, np.ndarray):
-        return {"array": [value.dtype.str, base64.b64encode(value.tobytes()).decode()]}
+        return {"array": [value.dtype.str, bytes_as_text(value.tobytes())]}
     if isinstance(value, tuple) and len(value) == 625:  # Python's Mersenne Twister
-        return {"words": base64.b64encode(struct.pack("<625I", *value)).decode()}
+        return {"words": words_as_text(value)}
     if isinstance(value, tuple):
         return {"tuple": as_plain(list(value))}
     if isinstance(value, dict):

@@ -55,7 +55,7 @@ _CLOSED = (
 # Code that names nothing of the dataset's. Objects of its classes are still entered.
 _UNREAD = sys.stdlib_module_names | {
     *("torch", "torchvision", "numpy", "pinlane", "pandas", "scipy", "pyarrow", "PIL", "h5py"),
-    *("datasets", "transformers"),
+    *("datasets", "transformers", "huggingface_hub", "fsspec"),
 }
 _MODULE_DICT = vars(types.ModuleType)["__dict__"]
 _NOT_FOR_FETCHING = frozenset({"__init__", "__post_init__", "__new__", "__del__", "__repr__"})

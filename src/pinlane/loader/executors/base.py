@@ -155,6 +155,13 @@ class Executor(ABC):
         """Say who holds up this task; without one, who is busy."""
         return Suspect(None, "")
 
+    def is_replaying(self, task: Task | None, seconds: float) -> bool:
+        """Whether this task's worker is reading earlier batches again, and not yet late with that.
+
+        Each of those batches may take this many seconds.
+        """
+        return False
+
     def overdue(self, seconds: float) -> Task | None:
         """Return a cancelled task on which a worker has been stuck for this long, if any."""
         return None

@@ -38,6 +38,7 @@ class Worker:
         self.epoch = start.epoch
         """The epoch that it was last told of."""
         self.is_starting = True
+        self.launched_at = 0.0
         self.is_entering = False
         """Whether it has yet to report where it stands at the start of `epoch`."""
         self.is_optional = False
@@ -160,6 +161,14 @@ class WorkerPool(Executor):
         worker.heard_at = worker.heard_at and monotonic()
         return Suspect(worker, f"{self._describe(worker)} Its stack:\n{self._stack(worker)}")
 
+    def is_replaying(self, task: Task | None, seconds: float) -> bool:
+        for worker in self.workers:
+            if worker.is_starting and (task is None or task in worker.tasks.values()):
+                batches = worker.start.position.batches_to_replay(self._options.fetch.iterable)
+                if batches and monotonic() - worker.launched_at < seconds * (batches + 1):
+                    return True
+        return False
+
     def overdue(self, seconds: float) -> Task | None:
         for worker in self.workers:
             if worker.heard_at and monotonic() - worker.heard_at > seconds:
@@ -229,6 +238,8 @@ class WorkerPool(Executor):
 
     def _start(self, workers: list[Worker]) -> None:
         self._launch(workers, WorkerJob.of(self._options, self.count))
+        for worker in workers:
+            worker.launched_at = monotonic()
         self._recorder.processes = self.processes()
 
     def processes(self) -> list[Any]:

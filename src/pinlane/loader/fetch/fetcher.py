@@ -130,17 +130,23 @@ class Fetcher:
 
     def read_items(self, places: range, store: Callable[[Any], Any] | None) -> Fetched | None:
         """An iterable dataset's next items, or None if they do not make a batch."""
-        fetched = self.reader.read(places, self.stream.seeds.from_place(self.stream.count), store)
-        fetched.slowest_at += self.stream.count
-        self.stream.count += len(fetched.samples)
-        self.stream.ended = len(fetched.samples) < len(places)
-        if self.stream.after_read is not None:
-            self.stream.after_read(self.stream.ended)
-        return (
-            None
-            if not fetched.samples or (self.options.drop_last and self.stream.ended)
-            else fetched
-        )
+        stream = self.stream
+        key, first, step = stream.seeds
+        seeds = tuple.__new__(Seeds, (key, first + stream.count * step, step))  # saves two calls
+        fetched = self.reader.read(places, seeds, store)
+        count = len(fetched.samples)
+        fetched.slowest_at += stream.count
+        stream.count += count
+        stream.ended = count < len(places)
+        if stream.after_read is not None:
+            stream.after_read(stream.ended)
+        if not count or (stream.ended and self.options.drop_last):
+            return None
+        if stream.on_batch is not None:
+            if self._collator.stacked:
+                self._collator.fill_rows()
+            stream.on_batch(fetched.samples)
+        return fetched
 
     def _row_store(self, indices: Any) -> Callable[[Any], Any] | None:
         """What moves the large leaves of each sample to their rows, if that is worth trying."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -152,6 +153,8 @@ class SampleReader:
         try:
             owned = self._owned_seeds(seeds) if self._seeds_owned else None
             read = self._read_whole if self.whole_batches else self._read_each
+            if self._iterable and self.dataset.watch_at <= self.dataset.taken:
+                read = self._read_stream
             if owned is None and self.cache is None and self.fused is None:
                 read(indices, seeds, fetched, store, None)  # empty contexts would cost ten calls
             else:
@@ -238,6 +241,36 @@ class SampleReader:
                 sample = store(sample)
                 last = perf_counter()
             samples.append(sample)
+
+    def _read_stream(
+        self,
+        places: range,
+        seeds: Seeds,
+        fetched: Fetched,
+        store: Callable[[Any], Any] | None,
+        owned: OwnedSeeds | None,
+    ) -> None:
+        """`_read_each` for a stream that has no watcher. It saves a Python call for each item."""
+        samples = fetched.samples
+        coroutine = event_loop.CoroutineType
+        worst = 0.0
+        last = perf_counter()
+        try:
+            for sample in map(next, itertools.repeat(self.dataset.items, len(places))):
+                if type(sample) is coroutine and self.awaits:
+                    sample = event_loop.wait_for(sample)
+                now = perf_counter()
+                if now - last > worst:
+                    worst = fetched.slowest = now - last
+                    fetched.slowest_at = len(samples)
+                last = now
+                if store is not None:
+                    sample = store(sample)
+                    last = perf_counter()
+                samples.append(sample)
+        except Exception as error:
+            self.failed(error, places[len(samples)], len(samples), fetched)
+            raise
 
     def _read_whole(
         self, indices: Any, seeds: Seeds, fetched: Fetched, store: object, owned: OwnedSeeds | None

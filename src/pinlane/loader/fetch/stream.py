@@ -18,13 +18,15 @@ class SampleStream:
         self.count = 0
         """How many items have been put in batches."""
         self.taken = 0
-        """How many items have been asked for, with the one that is being read."""
+        """How many items have been asked for. It counts only until `watch_at` is passed."""
         self.ended = False
         self.may_be_spent = False
         """Whether its state from the end of the last epoch may mean "nothing left", once."""
         self.watcher: Callable[[SampleStream], Any] = SampleStream.next_item
         """Reads the item with the number `watch_at`, and may set that again."""
         self.watch_at = 0
+        self.on_batch: Callable[[list[Any]], None] | None = None
+        """Called with the items of each batch, before they are collated."""
         self.after_read: Callable[[bool], None] | None = None
         """Called with `ended` after the items of each batch have been read."""
 

@@ -3,18 +3,20 @@
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 from pinlane.loader.fetch.fetcher import Fetcher
 from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.replay import hugging_face, randomness, refetch
-from pinlane.loader.replay.fingerprint import Evidence, Fingerprinter
+from pinlane.loader.replay.fingerprint import Evidence, Fingerprinter, Likeness
 from pinlane.loader.replay.first_items import HabitWatcher, Resumption
 from pinlane.loader.replay.handover import Handover
 from pinlane.loader.replay.holdings import GLOBALS, Holdings, global_states
 from pinlane.loader.replay.randomness import RngState
 from pinlane.loader.replay.snapshots import pickled
+from pinlane.loader.replay.trial import Trial
 from pinlane.loader.replay.worker_position import DatasetState, WorkerPosition
 from pinlane.loader.sampling.seeds import Seeds, seed_globals
 from pinlane.loader.stateful import is_stateful, unsaved
@@ -28,9 +30,9 @@ class DatasetCopy:
     ) -> None:
         self.holdings = holdings
         self.news: dict[str, Any] = {}
-        """What `take_news` is to tell: new keys of "began", and a "warning"."""
+        """What `take_news` is to tell: new keys of "began"."""
         self.fingerprinter: Fingerprinter | None = None
-        """Set for a stream that is resumed by a replay of the whole pass."""
+        """Covers the batches of a stream that a resume would read again."""
         self.set_globals = frozenset[str]()
         """The global generators that were part of the dataset's loaded state."""
         self.left_unseeded = set[str]()
@@ -63,7 +65,7 @@ class DatasetCopy:
         stream.ended = position.exhausted()
         stream.count = stream.taken = stream.watch_at = 0
         stream.may_be_spent = False
-        self.fingerprinter = None
+        self._watch_with(None)
         if options.iterable:
             self._streams = hugging_face.streams_in(self._dataset)
             self._has_buffer = hugging_face.has_shuffle_buffer(self._streams)
@@ -117,6 +119,15 @@ class DatasetCopy:
         if self.fingerprinter is not None and self.fingerprinter.is_new:
             news["fingerprint"] = self.fingerprinter.take()
         return news
+
+    def note_snapshot(self, batches: int, leaves_gap: bool) -> None:
+        """Call this after each snapshot of the dataset's state."""
+        if self._options.iterable and self.has_position():
+            self._watch_with(Fingerprinter(batches) if leaves_gap else None)
+
+    def _watch_with(self, fingerprinter: Fingerprinter | None) -> None:
+        self.fingerprinter = fingerprinter
+        self._stream.on_batch = None if fingerprinter is None else fingerprinter.add
 
     def _begin_map(self, position: WorkerPosition, stream_seed: int, handover: Handover) -> None:
         start = position.start or {}
@@ -214,7 +225,9 @@ class DatasetCopy:
         stream = self._stream
         holdings = self.holdings
         news = self.news
-        generators = holdings.save(with_globals=True)
+        # A generator function runs none of its code before the first item.
+        is_lazy = snapshot is None and inspect.isgeneratorfunction(type(self._dataset).__iter__)
+        generators = holdings.save(with_globals=not is_lazy)
         news["began"] = {
             "generators": generators,
             "counters": holdings.counters(),
@@ -229,14 +242,16 @@ class DatasetCopy:
         def note(**keys: Any) -> None:
             news["began"] = news.get("began", {}) | keys
 
-        watcher: Any = HabitWatcher(holdings, lambda habits: note(habits=habits))
-        if not self.has_position():
-            watcher = self.fingerprinter = Fingerprinter()
+        watcher: Any = SampleStream.next_item
+        if self.has_position():
+            watcher = HabitWatcher(holdings, lambda habits: note(habits=habits))
+        else:
+            self._watch_with(Fingerprinter())
 
         def first_item(stream: SampleStream) -> Any:
             """Without workers, the trainer has run since `iter()`."""
             now = global_states()
-            note(first_item={name: now[name] for name in GLOBALS if now[name] != generators[name]})
+            note(first_item={name: now[name] for name in now if now[name] != generators.get(name)})
             stream.watcher = watcher
             return watcher(stream)
 
@@ -273,41 +288,51 @@ class DatasetCopy:
             reopen = functools.partial(_reopened, self._dataset, now)
             stream.watcher = Resumption(self.holdings, habits, handover, reopen, stream.taken)
             stream.watch_at = stream.taken + 1
-        is_whole = refetch.fetch_again(self._fetcher, behind, now.get("since", []))
+        if behind:
+            self._replay_gap(position)
+
+    def _replay_gap(self, position: WorkerPosition) -> None:
+        """Read the batches since the snapshot again, and check them if there is a fingerprint."""
+        now = position.now or {}
+        saved = position.fingerprint or {}
+        self._watch_with(replayed := Fingerprinter(now["taken_after"]))
+        evidence = replayed.evidence = Evidence()
+        is_whole = refetch.fetch_again(self._fetcher, position.behind(), now.get("since", []))
+        replayed.evidence = None
         if not is_whole and "is_estimate" in now:
             raise refetch.too_short(position.batches)
+        if saved.get("after") == now["taken_after"]:
+            # The stream's own state vouches for the order, so an agreeing counter is enough.
+            verdict, differing = evidence.judge(replayed.so_far(), saved, self._shares_globals)
+            if verdict is Likeness.DIFFERENT:
+                raise refetch.other_since_snapshot(differing)
 
     def _replay_pass(self, position: WorkerPosition) -> None:
         """Read the pass again from its start, and prove that it gave the same items."""
-        began = position.began or {}
-        saved = position.fingerprint
-        was_spent = "dataset" in (position.start or {})
-        rewind = self.holdings.mark()
+        saved = position.fingerprint or {}
 
-        def read_again() -> tuple[bool, bool]:
-            """Return whether it was long enough, and whether it drew from a global generator."""
+        def begin() -> Fingerprinter | None:
             self._stream.count = self._stream.taken = 0
             self._stream.ended = False
-            self._begin_pass(None, was_spent)
-            self.holdings.load(began.get("first_item", {}))
-            if self.fingerprinter is not None and saved is not None:
-                self.fingerprinter.evidence = Evidence()
-            first_item = global_states()
-            is_whole = refetch.fetch_again(self._fetcher, position.batches, [])
-            return is_whole, first_item != global_states()
+            self._begin_pass(None, "dataset" in (position.start or {}))
+            self.holdings.load((position.began or {}).get("first_item", {}))
+            return self.fingerprinter
 
-        is_whole, drew = read_again()
-        if not is_whole:
+        trial = Trial(self._fetcher, self.holdings, saved.get("unknown", []))
+        if "sums" not in saved and not self.has_position():
+            trial.read(position.batches, begin)
+        evidence = Evidence()
+        if (replayed := begin()) is not None and "sums" in saved:
+            replayed.evidence = evidence
+        first_item = global_states()
+        if not refetch.fetch_again(self._fetcher, position.batches, []):
             raise refetch.too_short(position.batches)
-        if self.fingerprinter is not None and saved is not None:
-            may_draw_anew = self._shares_globals and drew
-            if doubt := refetch.check(self.fingerprinter, saved, self._stream, may_draw_anew):
-                # It has read on, to look for the saved items elsewhere.
-                rewind()
-                read_again()
-                refetch.check(self.fingerprinter, saved, None, may_draw_anew)
-                self.news["warning"] = doubt
-            self.fingerprinter.evidence = None
+        if replayed is not None:
+            replayed.evidence = None
+            trial.check(replayed)
+            if "sums" in saved:
+                may_draw_anew = self._shares_globals and first_item != global_states()
+                refetch.require_same(*evidence.judge(replayed.so_far(), saved, may_draw_anew))
         self._restore((position.now or {}).get("rng"), Handover())
 
     def _load_start(self, start: DatasetState, handover: Handover) -> None:

@@ -4,31 +4,30 @@ Each field of the items has a checksum of its own. Augmentation may change some 
 order alone, so one field that tells items apart, such as a label or a key, is proof enough.
 """
 
-import dataclasses
 import enum
 import itertools
 import re
 import zlib
+from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from pinlane.loader.fetch.stream import SampleStream
+from pinlane.loader.replay.columns import columns
 
 Fingerprint = dict[str, Any]
-"""The "items" that it covers, the "sums" of each field, and each field's "first" checksums."""
+"""The "sums" of each field over all items, and each field's "first" few checksums.
 
-_EVERY_ITEM = 128
-"""After this many items, it looks at 32 for each doubling, and at least at one in 1024."""
+For a stream with a state, it covers the batches since the snapshot that was taken "after" so many.
+"""
+
 _KEPT = 64
 _SEARCHED = 20_000
 """Among how many items of a replay the first ones are looked for."""
-_MOST_FIELDS = 16
-_MOST_VALUES = 1024
-_SCALARS = (int, float, str, bool, type(None))
+_MOST_FIELDS = 32
 _LAST_NUMBER = re.compile(r"(\d{1,18})\D*$")
 
 
@@ -42,80 +41,48 @@ class Likeness(enum.Enum):
 
 
 class Fingerprinter:
-    """Looks at items as a stream gives them."""
+    """Looks at every item that a stream gives."""
 
-    def __init__(self) -> None:
+    def __init__(self, after: int = 0) -> None:
+        self.items = 0
         self.is_new = False
-        """Whether it has seen an item since the last `take`."""
-        self._items = 0
-        self._sums: dict[str, int] = {}
-        self._first: dict[str, str] = {}
-        self._first_is_new = False
+        """Whether it has seen a batch since the last `take`."""
         self.evidence: Evidence | None = None
         """Set during a replay."""
+        self._after = after
+        self._sums: dict[str, int] = {}
+        self._first: dict[str, str] = {}
+        self._items_taken = 0
 
-    def __call__(self, stream: SampleStream) -> Any:
-        number = stream.taken
-        searches = self.evidence is not None and number <= _SEARCHED
-        stride = 1 if number < _EVERY_ITEM else 1 << min(number.bit_length() - 6, 10)
-        stream.watch_at = number + 1 if searches else number + stride - number % stride
-        item = stream.next_item()
-        counts = number % stride == 0
-        if not (counts or searches):
-            return item
-        for name, value in itertools.islice(_fields(item, "item", 4), _MOST_FIELDS):
-            checksum = _checksum(value)
-            if self.evidence is not None and searches:
-                self.evidence.add(name, value, checksum)
-            if counts and (name in self._sums or len(self._sums) < _MOST_FIELDS):
-                self._sums[name] = zlib.crc32(b"%d" % checksum, self._sums.get(name, 0))
-                if number <= _KEPT:
-                    self._first[name] = f"{self._first.get(name, '')}{checksum:08x}"
-                    self._first_is_new = True
-        if counts:
-            self._items = number
-            self.is_new = True
-        return item
+    def add(self, items: Sequence[Any]) -> None:
+        """Take in the items of one batch."""
+        sums = self._sums
+        for name, values, data in columns(items):
+            if name not in sums and len(sums) >= _MOST_FIELDS:
+                sums["other fields"] = zlib.crc32(data, sums.get("other fields", 0))
+                continue
+            sums[name] = zlib.crc32(data, sums.get(name, 0))
+            if self.items < _KEPT:
+                kept = _checksums(data, len(values), _KEPT - self.items)
+                self._first[name] = self._first.get(name, "") + kept.hex()
+            if self.evidence is not None and self.items < _SEARCHED:
+                self.evidence.add(name, values, _checksums(data, len(values), _SEARCHED))
+        self.items += len(items)
+        self.is_new = True
 
     def take(self) -> Fingerprint:
         """Return the keys of the fingerprint that have changed since the last call."""
-        news: Fingerprint = {"items": self._items, "sums": self._sums.copy()}
-        if self._first_is_new:
+        news: Fingerprint = {"sums": self._sums.copy()}
+        if self._items_taken < _KEPT:
             news["first"] = self._first.copy()
-        self.is_new = self._first_is_new = False
+            news["after"] = self._after
+            self._items_taken = self.items
+        self.is_new = False
         return news
 
-    def judge(self, saved: Fingerprint, may_draw_anew: bool) -> tuple[Likeness, list[str]]:
-        """Compare a replay with the first reading, and name the fields that differ.
-
-        `may_draw_anew` says that the replay could not have had the same random draws.
-        """
-        assert self.evidence is not None
-        evidence = self.evidence
-        names = saved["sums"].keys() | self._sums.keys()
-        differing = sorted(n for n in names if saved["sums"].get(n) != self._sums.get(n))
-        if self._items != saved["items"]:
-            return Likeness.DIFFERENT, differing
-        same = [name for name in names if name not in differing]
-        if not differing:
-            return Likeness.SAME, differing
-        if keys := list(filter(evidence.tells_items_apart, same)):
-            # Such a field can also be a seeded draw that has nothing to do with the item.
-            return Likeness.DIFFERENT if evidence.has_moved(
-                saved, keys
-            ) else Likeness.SAME, differing
-        may_be_augmented = (
-            any(map(evidence.varies, same))
-            or (bool(same) and self._items == 1)
-            or (may_draw_anew and all(map(evidence.is_real, differing)))
-        )
-        if (
-            not may_be_augmented
-            or any(map(evidence.is_integer, differing))
-            or evidence.has_moved(saved)
-        ):
-            return Likeness.DIFFERENT, differing
-        return Likeness.UNKNOWN, differing
+    def so_far(self) -> Fingerprint:
+        """Return the whole fingerprint."""
+        return {"sums": self._sums.copy(), "first": self._first.copy()}
 
 
 class Evidence:
@@ -126,17 +93,37 @@ class Evidence:
         self._numbers: dict[str, list[float]] = {}
         self._kinds: dict[str, str] = {}
 
-    def add(self, name: str, value: Any, checksum: int) -> None:
-        if name not in self._checksums and len(self._checksums) >= _MOST_FIELDS:
-            return
-        checksums = self._checksums.setdefault(name, [])
-        checksums.append(checksum)
-        if len(checksums) <= 256:
+    def add(self, name: str, values: Sequence[Any], checksums: bytes) -> None:
+        new = array("q", checksums)
+        self._checksums.setdefault(name, []).extend(new)
+        numbers = self._numbers.setdefault(name, [])
+        for value, checksum in zip(values[: 256 - len(numbers)], new, strict=False):
             self._kinds[name], number = _describe(value)
-            self._numbers.setdefault(name, []).append(checksum if number is None else number)
+            numbers.append(checksum if number is None else number)
 
-    def wants_more(self) -> bool:
-        return max(map(len, self._checksums.values()), default=_SEARCHED) < _SEARCHED
+    def judge(
+        self, own: Fingerprint, saved: Fingerprint, may_draw_anew: bool
+    ) -> tuple[Likeness, list[str]]:
+        """Compare this reading's `own` fingerprint with another, and name the fields that differ.
+
+        `may_draw_anew` says that the two could not have had the same random draws.
+        """
+        names = saved["sums"].keys() | own["sums"].keys()
+        differing = sorted(n for n in names if saved["sums"].get(n) != own["sums"].get(n))
+        same = [name for name in names if name not in differing]
+        if not differing:
+            return Likeness.SAME, differing
+        if keys := list(filter(self.tells_items_apart, same)):
+            # Such a field can also be a seeded draw that has nothing to do with the item.
+            return Likeness.DIFFERENT if self.has_moved(saved, keys) else Likeness.SAME, differing
+        may_be_augmented = (
+            any(map(self.varies, same))
+            or any(len(self._checksums.get(name, ())) == 1 for name in same)
+            or (may_draw_anew and all(map(self.is_real, differing)))
+        )
+        if not may_be_augmented or any(map(self.is_integer, differing)) or self.has_moved(saved):
+            return Likeness.DIFFERENT, differing
+        return Likeness.UNKNOWN, differing
 
     def varies(self, name: str) -> bool:
         return len(set(self._checksums.get(name, ()))) > 1
@@ -160,7 +147,7 @@ class Evidence:
         """
         identities = list(zip(*(self._checksums[key] for key in keys), strict=False))
         for name, text in saved.get("first", {}).items():
-            first = [int(text[at : at + 8], 16) for at in range(0, len(text), 8)]
+            first = array("q", bytes.fromhex(text))
             again = self._checksums.get(name, [])
             counts = Counter(first)
             places = {checksum: at for at, checksum in enumerate(again)}
@@ -177,54 +164,13 @@ class Evidence:
         return False
 
 
-def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Yield the leaves of an item with their names. A long list of plain values is one leaf."""
-    kind = type(value)
-    if kind in _SCALARS or kind is torch.Tensor or kind is np.ndarray or not depth:
-        yield name, value
-    elif isinstance(value, list | tuple):
-        if isinstance(value, list) and len(value) > 4 and type(value[0]) in _SCALARS:
-            yield name, value
-        else:
-            for place, part in enumerate(value):
-                yield from _fields(part, f"{name}[{place}]", depth - 1)
-    elif kind is dict or isinstance(value, Mapping):
-        for key, part in value.items():
-            label = repr(key) if type(key) in _SCALARS else "..."
-            yield from _fields(part, f"{name}[{label}]", depth - 1)
-    elif dataclasses.is_dataclass(value) or kind.__repr__ is object.__repr__:  # type: ignore[comparison-overlap]
-        for key, part in getattr(value, "__dict__", {}).items():
-            yield from _fields(part, f"{name}.{key}", depth - 1)
-    else:
-        yield name, value
-
-
-def _checksum(value: Any) -> int:
-    """Of a large value, only some evenly spread parts count."""
-    try:
-        if type(value) is int:
-            return zlib.crc32(b"%x" % value)
-        if isinstance(value, str | bytes | list):
-            value = value[:: len(value) // _MOST_VALUES + 1]
-            if type(value) is list:
-                value = [part for part in value[:128] if type(part) in _SCALARS]
-            return zlib.crc32(value if isinstance(value, bytes) else ascii(value).encode())
-        if isinstance(value, _SCALARS):
-            return zlib.crc32(repr(value).encode())
-        if isinstance(value, torch.Tensor) and value.is_cpu:
-            is_brain_float = value.dtype is torch.bfloat16
-            value = (value.detach().view(torch.int16) if is_brain_float else value).numpy(
-                force=True
-            )
-        elif hasattr(value, "getpixel"):  # a Pillow image
-            value = np.asarray(value.resize((16, 16), 0))
-        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            if value.size > _MOST_VALUES:
-                value = value.flat[:: value.size // _MOST_VALUES + 1]
-            return zlib.crc32(value.tobytes())
-    except Exception:  # such as a sparse tensor; the stream itself must not fail for it
-        pass
-    return 0
+def _checksums(data: bytes, items: int, most: int) -> bytes:
+    """Return eight bytes for each of the first items, from a column's bytes."""
+    width = len(data) // items
+    if width == 8:
+        return data[: 8 * most]
+    rows = [data[at * width : (at + 1) * width] for at in range(min(items, most))]
+    return array("q", map(zlib.crc32, rows)).tobytes()
 
 
 def _describe(value: Any) -> tuple[str, float | None]:

@@ -80,6 +80,13 @@ class Holdings:
             if wanted > value or not (between_epochs and hasattr(holder, "set_epoch")):
                 setattr(holder, name, wanted)
 
+    def count_on(self) -> None:
+        """Add one to each counter that no `set_epoch` sets."""
+        for path, value in self.counters().items():
+            holder, name = self._counters[path]
+            if not hasattr(holder, "set_epoch"):
+                setattr(holder, name, value + 1)
+
     def mark(self) -> Callable[[], None]:
         """Return a function that undoes a trial reading, as far as that can be done."""
         table = getattr(self._root, "__dict__", {})

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pinlane.loader.contents.generators import bytes_as_text, words_as_text
+
 RngState = dict[str, Any]
 """What `capture` returns. Its bytes are in Base64, so that JSON can hold it."""
 
@@ -31,7 +33,7 @@ def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
     """The three global generators, and any others."""
     version, words, gauss = random.getstate()
     return {
-        "python": [version, as_text(struct.pack(f"<{len(words)}I", *words)), gauss],
+        "python": [version, words_as_text(words), gauss],
         "numpy": _plain(np.random.get_state(legacy=False)),
         "torch": [
             as_text(g.get_state().numpy().tobytes()) for g in (torch.default_generator, *generators)
@@ -87,7 +89,7 @@ def same_globals(one: RngState, other: RngState) -> bool:
 def as_text(value: Any) -> Any:
     """The value with its bytes in Base64."""
     if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
+        return bytes_as_text(value)
     if isinstance(value, dict):
         return {key: as_text(item) for key, item in value.items()}
     return [as_text(item) for item in value] if isinstance(value, list) else value

@@ -6,14 +6,12 @@ from time import monotonic
 from typing import Any
 
 from pinlane.loader.fetch.fetcher import Fetcher
-from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.replay import randomness
-from pinlane.loader.replay.fingerprint import Fingerprint, Fingerprinter, Likeness
+from pinlane.loader.replay.fingerprint import Likeness
 from pinlane.loader.sampling.seeds import Seeds
 from pinlane.loader.stateful import ReplayError
 
 PROGRESS_SECONDS = 10.0
-_SEARCH_SECONDS = 30.0
 _WAY_ON = (
     "Give the stream state_dict() and load_state_dict(), or make its order repeatable: seed each "
     "shuffle (in WebDataset, use detshuffle), and pass seed= to the loader if it shuffles with a "
@@ -47,39 +45,40 @@ def fetch_again(fetcher: Fetcher, batches: int, since: list[Any]) -> bool:
     return True
 
 
-def check(
-    replayed: Fingerprinter, saved: Fingerprint, stream: SampleStream | None, may_draw_anew: bool
-) -> str | None:
-    """Return None if the replay had the same order, or a warning if that cannot be told.
-
-    Before it gives a warning it reads on in `stream`, to look for the saved items there.
-
-    Raises:
-        ReplayError: If the order was another.
-    """
-    verdict, differing = replayed.judge(saved, may_draw_anew)
-    if verdict is Likeness.UNKNOWN and stream is not None:
-        assert replayed.evidence is not None
-        deadline = monotonic() + _SEARCH_SECONDS
-        with contextlib.suppress(Exception):  # StopIteration, most often
-            while not stream.ended and replayed.evidence.wants_more() and monotonic() < deadline:
-                stream[0]
-        if replayed.evidence.has_moved(saved):
-            verdict = Likeness.DIFFERENT
-    fields = ", ".join(differing[:4]) or "their number"
+def require_same(verdict: Likeness, differing: list[str]) -> None:
+    """Raise ReplayError unless a replay is proved to have had the saved order."""
+    if verdict is Likeness.SAME:
+        return
+    found = (
+        "Cannot resume: the stream was read again from its start, and its items differ in "
+        f"{_named(differing)} from those before the saved state"
+    )
     if verdict is Likeness.DIFFERENT:
-        raise ReplayError(
-            f"Cannot resume: the stream was read again from its start, and its items differ in "
-            f"{fields} from those before the saved state, so samples would be lost or repeated. "
-            f"{_WAY_ON} {_AFRESH}"
-        )
-    if verdict is Likeness.UNKNOWN:
-        return (
-            f"The stream was read again to resume it, and its items differ in {fields}. That looks "
-            "like random augmentation, since no item came at another place, but no field proves "
-            "that the order is the same. Put a label or a key in each item to have it proved."
-        )
-    return None
+        raise ReplayError(f"{found}, so samples would be lost or repeated. {_WAY_ON} {_AFRESH}")
+    raise ReplayError(
+        f"{found}. That may be only random augmentation, but no field proves that the order is the "
+        "same: a counter does not. Put a label or a key in each item, or make the augmentation "
+        f"repeatable with seed=, or give the stream state_dict() and load_state_dict(). {_AFRESH}"
+    )
+
+
+def not_repeatable(differing: list[str]) -> ReplayError:
+    return ReplayError(
+        "Cannot resume: the state is from an older pinlane, another rank or torchdata, and does "
+        "not hold the stream's order. The stream was read again from its start twice, and its "
+        f"items differ in {_named(differing)}, so samples would be lost or repeated. Load this "
+        "rank's own state, or one from the end of an epoch. If torchdata's state is from the first "
+        f"epoch, say so with set_epoch(0) on the loader. {_AFRESH}"
+    )
+
+
+def other_since_snapshot(differing: list[str]) -> ReplayError:
+    return ReplayError(
+        "Cannot resume: the stream went on from the latest snapshot of its state, and its items "
+        f"differ in {_named(differing)} from those that had followed that snapshot, so samples "
+        "would be lost or repeated. Put all that decides its order in its state_dict(). For a "
+        f"source that cannot be read twice, pass snapshot_every_n_steps=1. {_AFRESH}"
+    )
 
 
 def too_short(batches: int) -> ReplayError:
@@ -87,6 +86,10 @@ def too_short(batches: int) -> ReplayError:
         f"Cannot resume: the stream was read again from its start, and ended before the {batches} "
         f"batches that it had given before the saved state. {_WAY_ON} {_AFRESH}"
     )
+
+
+def _named(fields: list[str]) -> str:
+    return ", ".join(fields[:4])
 
 
 def _skip(fetcher: Fetcher, fetch: list[Any] | None) -> bool:

@@ -30,6 +30,8 @@ class Snapshots:
         self._batches_left = 0
         self._due_at = 0.0
         self._last_cost = 0.0
+        self.leaves_gap = False
+        """Whether batches may follow the latest snapshot before the next one is taken."""
 
     def is_due(self) -> bool:
         """Call this once for each batch."""
@@ -52,6 +54,7 @@ class Snapshots:
             leaves_gap = not (is_quick and len(state) <= _SMALL_BYTES)
             self._last_cost = cost
             self._due_at = perf_counter() + cost * self._rest if leaves_gap else 0.0
+        self.leaves_gap = leaves_gap
         extra: DatasetState = {"taken_after": batches}
         if leaves_gap:
             extra["since"] = []

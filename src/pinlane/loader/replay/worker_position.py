@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from pinlane.system.warn import warn
-
 DatasetState = dict[str, Any]
 """One copy of a dataset, with any of these keys:
 
@@ -30,7 +28,8 @@ class WorkerPosition(NamedTuple):
     """A stream's "generators", "counters" and "epochs" when this pass began. Also the global
     generators at its "first_item", and the "habits" of a stream with a state."""
     fingerprint: dict[str, Any] | None = None
-    """Of the items so far, for a stream that is resumed by a replay."""
+    """Of the items that a resume reads again. A state that has none gets only the key "unknown",
+    which a `Trial` takes."""
     salt: int = 0
     """If set, it makes new seeds for the generators that would repeat their earlier draws."""
 
@@ -42,14 +41,23 @@ class WorkerPosition(NamedTuple):
             began = (began or {}) | news.pop("began")
         if "fingerprint" in news:
             fingerprint = (fingerprint or {}) | news.pop("fingerprint")
-        if "warning" in news:
-            warn(news.pop("warning"))
-        return WorkerPosition(*self[:4], began, fingerprint, self.salt)
+        # The same as calling the class, without the Python call that this makes.
+        return tuple.__new__(WorkerPosition, (*self[:4], began, fingerprint, self.salt))
 
     def behind(self) -> int:
         """How many batches have come since `now` was taken."""
         taken_after: int = (self.now or {}).get("taken_after", self.batches)
         return self.batches - taken_after
+
+    def batches_to_replay(self, is_stream: bool) -> int:
+        """How many batches a new worker fetches and drops to get here."""
+        if not is_stream:
+            return self.behind() + len((self.start or {}).get("since", ()))
+        if self.exhausted():
+            return 0
+        if "unknown" in (self.fingerprint or {}):  # the stream is read twice
+            return 2 * self.batches
+        return self.behind() if self.resumable() else self.batches
 
     def without_later_batches(self) -> "WorkerPosition":
         """Return this without the prefetched batches in the list of those since the snapshot."""

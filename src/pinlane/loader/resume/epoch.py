@@ -24,7 +24,6 @@ from pinlane.loader.sampling.order import Order, SamplerPosition
 from pinlane.loader.sampling.parts import epoch_of, set_dataset_epoch, set_sampler_epoch
 from pinlane.loader.sampling.seeds import derive, with_old_rules
 from pinlane.loader.stateful import ReplayError
-from pinlane.system.warn import warn
 
 
 class World(NamedTuple):
@@ -79,7 +78,6 @@ class Epochs:
         self._dataset = options.fetch.dataset
         self._generator = options.generator
         self._workers = options.num_workers
-        self._iterable = options.fetch.iterable
         self._group: Any = None
         self._peeks = True
         self._options = options
@@ -94,8 +92,6 @@ class Epochs:
         """
         progress = saved or self.upcoming(last, asked)
         self.order.after_load = lambda: None
-        if saved is not None:
-            self._warn_of_refetching(saved)
         if isinstance(progress.start.seed, int):
             number = frameworks.epoch_to_begin(self._dataset, is_first=last.start.epoch < 0)
             if number is not None and saved is None and asked is None:
@@ -369,22 +365,6 @@ class Epochs:
         if self._group is not None:
             dist.broadcast(shared, src=0, group=self._group)
         return int(shared)
-
-    def _warn_of_refetching(self, saved: Progress) -> None:
-        """A replay is proved by a fingerprint, unless the state has none."""
-        batches = sum(
-            worker.batches
-            for worker in saved.delivered.workers
-            if not (
-                worker.exhausted() or worker.resumable() or "generators" in (worker.began or {})
-            )
-        )
-        if self._iterable and batches:
-            warn(
-                f"Resuming the stream fetches and drops {batches} batches. The state is from an "
-                "older pinlane, another rank or torchdata, so it cannot prove that the stream "
-                "repeats its order. If it does not, samples are lost and repeated."
-            )
 
 
 def seed_datapipe(datapipe: Any, seed: int) -> None:

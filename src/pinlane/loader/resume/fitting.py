@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pinlane.loader.options import Options, can_share
+from pinlane.loader.replay import hugging_face
 from pinlane.loader.replay.holdings import GLOBALS
 from pinlane.loader.replay.worker_position import WorkerPosition
 from pinlane.loader.resume import state_format
@@ -66,7 +67,7 @@ def fit(fields: Fields, options: Options) -> Fit:
             "With seed= it would not."
         )
         return Fit(progress, [warning])
-    return Fit(progress, _other_rank_warnings(progress, fields["rank"]))
+    return Fit(progress, _of_a_tables_state(progress, fields["rank"], options))
 
 
 def add_salt(progress: Progress, options: Options, to_all: bool = False) -> None:
@@ -161,15 +162,33 @@ def _forget_generators(progress: Progress) -> None:
     progress.delivered = progress.delivered._replace(workers=workers)
 
 
-def _other_rank_warnings(progress: Progress, saved_rank: int) -> list[str]:
-    """Some trainers give every rank the state of the first, which is enough for a position."""
-    workers = progress.delivered.workers
-    own_state = any(worker.resumable() or "dataset" in (worker.start or {}) for worker in workers)
-    loaded = progress.loaded
-    if not (loaded and loaded.other_rank and (own_state or loaded.ahead)):
+def _of_a_tables_state(progress: Progress, saved_rank: int, options: Options) -> list[str]:
+    """The sampler decides a map-style dataset's samples, so another rank's state loses none."""
+    is_other = progress.loaded and progress.loaded.other_rank and not options.fetch.iterable
+    if not (is_other and _has_own_state(progress)):
         return []
-    what = "dataset's state" if own_state else "out-of-order position"
     return [
-        f"Rank {world().rank} is resuming from the {what} of rank {saved_rank}. "
+        f"Rank {world().rank} is resuming from the dataset's state of rank {saved_rank}. "
         "Unless all ranks have the same state, save and load one for each."
     ]
+
+
+def _has_own_state(progress: Progress) -> bool:
+    workers = progress.delivered.workers
+    return any(worker.resumable() or "dataset" in (worker.start or {}) for worker in workers)
+
+
+def of_another_rank(progress: Progress, saved_rank: int, options: Options) -> str | None:
+    """Say what in this position holds only for the rank that saved it, if anything does."""
+    if not (progress.loaded and progress.loaded.other_rank):
+        return None
+    is_divided = options.fetch.iterable and not hugging_face.is_common_stream(options.fetch.dataset)
+    if is_divided and _has_own_state(progress):
+        what = "stream's own state"
+    elif progress.loaded.ahead or (
+        not options.in_order and progress.delivered.yielded and progress.start.with_workers
+    ):
+        what = "out-of-order position"
+    else:
+        return None
+    return f"Rank {world().rank} was given the {what} of rank {saved_rank}, which is not its own."

@@ -10,7 +10,7 @@ from pinlane.loader.replay import randomness
 from pinlane.loader.replay.dataset_copy import DatasetCopy
 from pinlane.loader.replay.handover import Handover
 from pinlane.loader.replay.holdings import GLOBALS, global_states, set_to
-from pinlane.loader.replay.snapshots import Capture, Snapshots, note_batch, unpack
+from pinlane.loader.replay.snapshots import Snapshots, note_batch, unpack
 from pinlane.loader.replay.worker_position import DatasetState, WorkerPosition
 from pinlane.loader.resume.epoch import Epochs
 from pinlane.loader.resume.position import Loaded, Progress
@@ -44,6 +44,8 @@ class InlineLog:
         self._track_rng = options.extra.track_rng
         self._failure: ReplayError | None = None
         self._snapshots = None
+        # A stream has no sampler, and notes the generators at its first item by itself.
+        self._notes_first_pull = not (progress.start.with_workers or options.fetch.iterable)
         dataset = self._copy = DatasetCopy(
             fetcher, epochs.holdings, self._track_rng, in_worker=False
         )
@@ -71,7 +73,7 @@ class InlineLog:
             self._snapshots = InlineSnapshots(
                 options,
                 functools.partial(_state, dataset, seeded, options.fetch.seeded),
-                dataset.capture,
+                dataset,
                 worker.batches,
                 asks_at_start=options.fetch.iterable
                 and not loaded
@@ -84,7 +86,7 @@ class InlineLog:
         progress = self._progress
         if self._track_rng:
             progress.fetch_began = progress.delivered.workers[0].batches, self._copy.capture()
-        if progress.at_first_pull is None and not progress.start.with_workers:
+        if self._notes_first_pull and progress.at_first_pull is None:
             self._epochs.note_first_pull(progress)
 
     def before_fetch(self, batch: IndexBatch) -> None:
@@ -98,9 +100,13 @@ class InlineLog:
         """Return the position for `Delivered.after`, whether the fetch succeeded or failed."""
         worker = self._progress.delivered.workers[0]
         dataset = self._copy
-        if dataset.news or (dataset.fingerprinter is not None and dataset.fingerprinter.is_new):
+        if dataset.news:
             worker = worker.told(dataset.take_news())
-        return tuple.__new__(WorkerPosition, (worker[0] + 1, False, *worker[2:]))
+        batches, _, start, now, began, fingerprint, salt = worker
+        if dataset.fingerprinter is not None and dataset.fingerprinter.is_new:
+            fingerprint = (fingerprint or {}) | dataset.fingerprinter.take()
+        fields = (batches + 1, False, start, now, began, fingerprint, salt)
+        return tuple.__new__(WorkerPosition, fields)  # saves a Python call
 
 
 class InlineSnapshots:
@@ -114,7 +120,7 @@ class InlineSnapshots:
         self,
         options: Options,
         ask: Callable[[], DatasetState],
-        capture: Capture,
+        dataset: DatasetCopy,
         batches: int,
         asks_at_start: bool,
     ) -> None:
@@ -125,7 +131,7 @@ class InlineSnapshots:
         """
         self._snapshots = Snapshots(options.extra.snapshot_every_n_steps, 0)
         self._ask = ask
-        self._capture = capture
+        self._dataset = dataset
         self._fetch = options.fetch
         self._first = self._begun = batches
         self._asks_at_start = asks_at_start
@@ -148,9 +154,10 @@ class InlineSnapshots:
         if self._first < self._begun == worker.batches and (self._snapshots.is_due() or is_full):
             try:
                 self._is_taking = True
-                state = self._snapshots.take(self._ask, self._capture, self._begun, rng=False)
+                state = self._snapshots.take(self._ask, self._dataset.capture, self._begun, False)
             finally:
                 self._is_taking = False
+            self._dataset.note_snapshot(self._begun, self._snapshots.leaves_gap)
             worker = worker._replace(now=unpack(state))
             progress.delivered = progress.delivered._replace(workers=(worker,))
         if worker.now and "since" in worker.now:

@@ -85,10 +85,11 @@ class Reporter:
         dataset = self._copy
         self._ended = ended
         self._batches += not ended
-        report = self._state(ended)
+        news = None
         if dataset.news or (dataset.fingerprinter is not None and dataset.fingerprinter.is_new):
-            return (report or b"") + pickled(dataset.take_news())
-        return report
+            news = pickled(dataset.take_news())
+        report = self._state(ended)
+        return report + news if report and news else report or news
 
     def _state(self, ended: bool) -> bytes | None:
         dataset = self._copy
@@ -102,7 +103,9 @@ class Reporter:
             return None
         ask = functools.partial(dataset.dataset_state, rng=False)
         rng = track_rng or self._fetch.seeded or dataset.has_run_out()
-        return self._snapshots.take(ask, self._capture, self._batches, rng)
+        state = self._snapshots.take(ask, self._capture, self._batches, rng)
+        dataset.note_snapshot(self._batches, self._snapshots.leaves_gap)
+        return state
 
     def _capture(self) -> randomness.RngState:
         """Return the generators, with the states of those that the dataset has yet to make."""

@@ -126,6 +126,9 @@ class Loaded:
     was_dropped: bool = False
     """Whether every batch had been delivered and the iterator dropped."""
     warns_if_empty: bool = False
+    from_torchdata: bool = False
+    may_be_later: bool = False
+    """Whether the dataset and the sampler may have made passes before the saved one."""
 
 
 @dataclass(slots=True)

@@ -53,6 +53,11 @@ class SamplerContents:
         own = {id(generator): generator for generator in found if not is_global(generator)}
         return ReadAhead(list(own.values())) if own else None
 
+    def holds_an_iterator(self) -> bool:
+        """Whether a sampler of the user's keeps an iterator, which cannot be put back."""
+        held = (value for part in self._own.values() for value in attributes(part).values())
+        return any(isinstance(value, Iterator) for value in held)
+
     def capture(self, earlier: Contents | None) -> Contents | None:
         """Return them as they are now. `earlier` is from the last epoch."""
         if not self._own:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pinlane.loader.options import Options, check_integer
 from pinlane.loader.replay import randomness
 from pinlane.loader.replay.holdings import global_states
-from pinlane.loader.resume import checksums, fitting, state_format
+from pinlane.loader.resume import checksums, fitting, state_format, unproved
 from pinlane.loader.resume.epoch import Epochs
 from pinlane.loader.resume.position import EpochStart, Loaded, Progress, warn_of_new_epoch
 from pinlane.loader.resume.torchdata import convert
@@ -84,6 +84,9 @@ class Tracker:
             last.read_ahead.take_back(last.delivered.sampler.position)
         with contextlib.ExitStack() as stack:
             try:
+                if saved is not None:
+                    unproved.plan_trials(saved, options)
+                    unproved.check_sampler(saved, options)
                 progress = stack.enter_context(epochs.begin(last, asked, saved))
             except ReplayError as error:
                 if not (self.is_lenient and saved):
@@ -146,6 +149,19 @@ class Tracker:
         )
         loaded = state_format.write(fields, options)
         saved, warnings = fitting.fit(fields, options)
+        if (doubt := fitting.of_another_rank(saved, fields["rank"], options)) is not None:
+            if state["version"] < 3:  # pinlane 0.2 could not save each rank's under Lightning
+                warnings.append(f"{doubt} Unless all ranks had the same, samples are lost.")
+            else:
+                error = ValueError(
+                    f"{doubt} To resume, save and load one state for each rank; under Lightning, "
+                    "pinlane's callback does so. Or start the epoch afresh without the state."
+                )
+                if not self.is_lenient:
+                    raise error
+                warn_of_new_epoch(error)
+                self.load_state_dict(options, {})
+                return
         for warning in warnings:
             warn(warning)
         self._undo_load(options)
@@ -174,9 +190,13 @@ class Tracker:
         assert self.loaded is not None
         saved = fitting.fit(state_format.read(self.loaded), options).progress
         assert saved.loaded is not None
-        loaded = saved.loaded
+        is_later = unproved.may_be_later_epoch(saved, options, self._asked)
+        from_torchdata = saved.start.epoch < 0
+        loaded = saved.loaded = dataclasses.replace(
+            saved.loaded, from_torchdata=from_torchdata, may_be_later=is_later
+        )
         now = _parts_now(options, epochs, None)
-        if saved.start.epoch < 0:  # torchdata's state does not say, so it is the one that is set
+        if from_torchdata:  # its state has no epoch, so it is the one that is set
             saved.start = convert.numbered(saved.start, self._asked, now.sampler_epochs)
         if loaded.generators and not (options.fetch.iterable and saved.delivered.yielded):
             # A global generator that the trainer has restored itself needs nothing, unless a

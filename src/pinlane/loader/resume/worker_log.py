@@ -63,10 +63,10 @@ class WorkerLog:
         # LitData's `state_dict` takes arguments, so its stream is read again, as in a resume.
         has_state = all(hasattr(self._fetch.dataset, n) for n in ("state_dict", "load_state_dict"))
         if self._fetch.iterable and not (position.ended or has_state):
-            if position.batches:
-                self._require_state(death)
-            else:  # the state may be its iterator's, which only a first batch shows
+            if not position.batches:  # a state may be its iterator's, which a first batch shows
                 self._unproven = death
+            elif "sums" not in (position.fingerprint or {}):  # else the replay will be checked
+                self._require_state(death)
         if position.batches or self._fetch.concurrency > 1:
             self.position = position._replace(salt=derive(position.salt, position.batches))
         return self.position
@@ -74,7 +74,7 @@ class WorkerLog:
     def _require_state(self, death: str) -> None:
         if not self.position.resumable():
             why = self.position.error() or (
-                "Its iterable dataset has no state_dict() and load_state_dict(), so samples would "
-                "be lost or repeated."
+                "Its iterable dataset has no state_dict() and load_state_dict(), and had given no "
+                "batch by which to check that it can be read twice, so samples might be lost."
             )
             raise WorkerError(f"{death}\nThe worker cannot be restarted. {why}")

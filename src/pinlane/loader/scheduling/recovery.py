@@ -32,6 +32,8 @@ class Recovery:
 
         Returns the report of a timeout that no restart mends. The user may wait on after it.
         """
+        if self._executor.is_replaying(task, self.patience):
+            return None
         if not self._timeout:
             if not self._has_warned:
                 self._has_warned = True

@@ -19,7 +19,6 @@ from pinlane.loader.resume.torchdata.layout import SavedCopy, SavedEpoch, damage
 from pinlane.loader.resume.torchdata.samplers import sampler_after_epoch, sampler_position
 from pinlane.loader.sampling.order import SamplerPosition
 from pinlane.loader.stateful import is_stateful
-from pinlane.system.warn import warn
 
 
 def fields_of(state: Mapping[str, Any], options: Options) -> state_format.Fields:
@@ -136,12 +135,6 @@ def _stream_positions(
             refuse(
                 "a worker's stream had ended, and it does not say how many batches the others had "
                 "given, which a stream needs whose own state is missing or leaves out a buffer"
-            )
-        if has_buffer and count:
-            warn(
-                f"Resuming the stream fetches and drops {count} batches, since torchdata's state "
-                "leaves out its shuffle buffer. That state cannot prove that the stream repeats "
-                "its order. If its seed has changed, samples are lost and repeated."
             )
         positions = zip(_shares(count, size), states, strict=True)
         return tuple(WorkerPosition(n, now=state or None) for n, state in positions), count % size

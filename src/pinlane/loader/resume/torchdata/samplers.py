@@ -38,8 +38,10 @@ def sampler_position(saved: SavedEpoch, options: Options) -> SamplerPosition:
     if not own:
         _check_repeatable(sampler, position)
         return SamplerPosition(position, NO_CHECKSUM)
+    checksum = 0
     if own.keys() == {"iterator"} and (_batcher(saved) or {}).keys() == {"samples_yielded"}:
         _check_repeatable(sampler, position)  # torchdata's BatchSampler, which only counts too
+        checksum = NO_CHECKSUM
     if "sampler" in own and not is_stateful(sampler):
         refuse(f"it holds a sampler's state, and {name} cannot load one")
     is_plain = isinstance(sampler, _FIXED_ORDERS) or inspect.isgeneratorfunction(sampler.__iter__)
@@ -49,7 +51,7 @@ def sampler_position(saved: SavedEpoch, options: Options) -> SamplerPosition:
         own["inner iterator"] = own.pop("iterator")
     if sampler is not options.index_sampler and taken % size:
         own["exhausted"] = True  # by a short last batch, after which its state may say anything
-    return SamplerPosition(position, state=own | {"batches since": saved.since}, samples=samples)
+    return SamplerPosition(position, checksum, own | {"batches since": saved.since}, samples)
 
 
 def sampler_after_epoch(saved: SavedEpoch, options: Options) -> SamplerPosition:
@@ -111,8 +113,8 @@ def _check_repeatable(sampler: Any, position: int) -> None:
         refuse(f"it does not hold the order that {name} drew, so samples would be repeated")
     if type(inner) not in _FIXED_ORDERS and name != "StatefulDistributedSampler":
         warn(
-            f"Resuming skips {position} batches of {name}. torchdata's state cannot prove that it "
-            "repeats its order. If it does not, samples are lost and repeated."
+            f"Resuming skips {position} batches of {name}. The loader checks that it repeats its "
+            "order, but torchdata's state cannot prove that its data and seed are as they were."
         )
 
 

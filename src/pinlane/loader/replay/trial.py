@@ -1,0 +1,84 @@
+"""What can be checked of a stream's order when the saved state has no fingerprint."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Any
+
+from pinlane.loader.fetch.fetcher import Fetcher
+from pinlane.loader.replay import refetch
+from pinlane.loader.replay.fingerprint import Evidence, Fingerprint, Fingerprinter, Likeness
+from pinlane.loader.replay.handover import Handover
+from pinlane.loader.replay.holdings import Holdings
+from pinlane.loader.sampling.seeds import seed_globals
+
+_SEARCHED = 2000  # items
+_SEARCH_SECONDS = 10.0
+
+
+class Trial:
+    """A first reading of a stream, for a state that has no fingerprint to compare a replay with.
+
+    All that the state does not hold is made different for it. If the replay still has the same
+    order, that order depends on none of those things.
+    """
+
+    def __init__(self, fetcher: Fetcher, holdings: Holdings, unknown: list[str]) -> None:
+        """`unknown` may name the "globals", the stream's "generators" and its "counters"."""
+        self._fetcher = fetcher
+        self._holdings = holdings
+        self._unknown = unknown
+        self._evidence = Evidence()
+        self._fingerprint: Fingerprint | None = None
+
+    def read(self, batches: int, begin: Callable[[], Fingerprinter | None]) -> None:
+        """Read this many batches of the pass that `begin` begins, and then undo that."""
+        dataset = self._fetcher.options.dataset
+        table = getattr(dataset, "__dict__", {})
+        if any(isinstance(value, Iterator) for value in table.values()):
+            return  # such as an open file, which the trial would use up
+        lists = [(value, copy.copy(value)) for value in table.values() if type(value) is list]
+        attributes = table.copy()
+        rewind = self._holdings.mark()
+        try:
+            self._disturb(dataset)
+            if (fingerprinter := begin()) is not None:
+                fingerprinter.evidence = self._evidence
+                refetch.fetch_again(self._fetcher, batches, [])
+                self._fingerprint = fingerprinter.so_far()
+                self._read_on(fingerprinter)
+        finally:
+            self._fetcher.close()
+            table.clear()  # it may have made a generator, or counted under any name
+            table.update(attributes)
+            rewind()
+            for value, before in lists:  # it may shuffle its files in place
+                value[:] = before
+
+    def check(self, replayed: Fingerprinter) -> None:
+        """Raise ReplayError if the replay has had another order."""
+        if self._fingerprint is not None:
+            verdict, differing = self._evidence.judge(self._fingerprint, replayed.so_far(), False)
+            if verdict is Likeness.DIFFERENT:
+                raise refetch.not_repeatable(differing)
+
+    def _disturb(self, dataset: Any) -> None:
+        holdings = self._holdings
+        if "counters" in self._unknown:
+            with contextlib.suppress(Exception):  # it may count its passes under any name
+                next(iter(dataset))
+            holdings.count_on()
+        if "generators" in self._unknown:
+            Handover(salt=1).give_all(holdings)
+        if "globals" in self._unknown:
+            seed_globals(0x5EED)
+
+    def _read_on(self, fingerprinter: Fingerprinter) -> None:
+        """In another order, the replay's first items may come later. Augmented ones never do."""
+        deadline = monotonic() + _SEARCH_SECONDS
+        for _ in range(_SEARCHED):
+            if fingerprinter.items >= _SEARCHED or monotonic() > deadline:
+                return
+            if not refetch.fetch_again(self._fetcher, 1, []):
+                return
