@@ -315,10 +315,14 @@ def test_restarts_run_out(options):
 
 
 def test_iterable_without_a_state_is_read_again_after_a_restart(tmp_path):
-    data = Stream(9, once(kill, tmp_path / "marker", 4))
+    def epoch():
+        torch.manual_seed(0)
+        data = Stream(9, once(kill, tmp_path / "marker", 4))
+        return list(DataLoader(data, num_workers=1, max_worker_restarts=1))
+
     with pytest.warns(RuntimeWarning, match="Restart 1"):
-        batches = list(DataLoader(data, num_workers=1, max_worker_restarts=1))
-    assert list(map(int, batches)) == list(range(9))
+        disturbed = epoch()
+    assert_same(disturbed, epoch())
 
 
 def test_iterable_without_a_state_gives_no_batch_after_a_death_in_its_first(tmp_path):

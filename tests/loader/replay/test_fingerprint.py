@@ -178,7 +178,7 @@ class Queue(IterableDataset):
 def test_batches_since_a_snapshot_are_checked():
     options = {"batches": 5, "num_workers": 1, "snapshot_every_n_steps": 3}
     assert torch.cat(list(resumed(Queue(0), Queue(0), **options))).tolist() == list(range(21, 41))
-    with pytest.raises(ValueError, match="followed that snapshot.* snapshot_every_n_steps=1"):
+    with pytest.raises(ValueError, match=r"followed that snapshot.* snapshot_every_n_steps=1"):
         list(resumed(Queue(0), Queue(100), **options))
 
 

@@ -181,7 +181,7 @@ def test_another_ranks_stream_state_is_refused_between_epochs_too(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 1)
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
-    with pytest.raises(ValueError, match="stream's own state of rank 0.* one state for each rank"):
+    with pytest.raises(ValueError, match=r"stream's own state of rank 0.* one state for each rank"):
         loader.load_state_dict(state)
 
 

@@ -159,6 +159,10 @@ class Collator:
         if (kind is tuple or kind is list) and len(set(map(len, samples))) == 1:
             return list(map(self._collate, zip(*samples, strict=True)))
         self.all_sunk = False
+        if (kind is int or kind is float) and (
+            leaf := _sink_numbers(samples, _new_tensor)
+        ) is not None:
+            return leaf  # `torch.tensor` takes several times as long
         return _torch_collate.collate(samples, collate_fn_map=self._usual_map)
 
     def _collate_wide(self, columns: list[tuple[Any, ...]], sink: Sink) -> list[Any]:
@@ -306,6 +310,12 @@ def _sink_numbers(samples: Any, sink: Sink) -> Any:
         return None
     room = sink((len(samples),), dtype, len(data))
     return _fill(room, data, len(data)) if room else None
+
+
+def _new_tensor(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> Any:
+    """A sink that gives an ordinary tensor, for `_fill`."""
+    tensor = torch.empty(*shape, dtype=dtype)
+    return (tensor, None, 0, tensor.data_ptr()) if _is_plain(tensor) else None
 
 
 def _fill(room: tuple[Any, Bytes, int, int], source: int | bytes, nbytes: int) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 from pinlane.loader.fetch.fetcher import Fetcher
 from pinlane.loader.replay import refetch
 from pinlane.loader.replay.fingerprint import Evidence, Fingerprint, Fingerprinter, Likeness
-from pinlane.loader.replay.handover import Handover
 from pinlane.loader.replay.holdings import Holdings
 from pinlane.loader.sampling.seeds import seed_globals
 
@@ -65,12 +64,13 @@ class Trial:
 
     def _disturb(self, dataset: Any) -> None:
         holdings = self._holdings
-        if "counters" in self._unknown:
-            with contextlib.suppress(Exception):  # it may count its passes under any name
+        if "generators" in self._unknown:  # move those that a pass moves, and no others
+            counters = holdings.counters()
+            with contextlib.suppress(Exception):  # the replay will report it
                 next(iter(dataset))
+            holdings.set_counters(counters)
+        if "counters" in self._unknown:
             holdings.count_on()
-        if "generators" in self._unknown:
-            Handover(salt=1).give_all(holdings)
         if "globals" in self._unknown:
             seed_globals(0x5EED)
 

@@ -165,6 +165,8 @@ class Order:
         self._batcher = _Batcher()
         if torchdata_shuffle.is_state(saved.get("iterator")):
             self._batches = torchdata_shuffle.TorchdataShuffle(self._sampler, saved["iterator"])
+        elif type(self._sampler) is BatchSampler and self._iterable:  # it gives None for ever
+            self._batches = itertools.repeat([None] * self._sampler.batch_size)
         elif type(self._sampler) is BatchSampler:
             self._batches = self._batcher.batches(self._sampler, saved.get("inner iterator"))
         else:
