@@ -177,18 +177,18 @@ def words_as_text(words: tuple[int, ...]) -> str:
 
 def as_plain(value: Any) -> Any:
     """Tuples, arrays and tensors become dicts with one key, which names their type."""
-    if value is None or type(value) in (str, float):
+    if value is None or type(value) in (str, float) or (type(value) is int and abs(value) < 2**53):
         return value
-    if isinstance(value, torch.Tensor):
-        return {"tensor": as_plain(value.numpy())}
-    if isinstance(value, np.ndarray):
-        return {"array": [value.dtype.str, bytes_as_text(value.tobytes())]}
-    if isinstance(value, tuple) and len(value) == 625:  # Python's Mersenne Twister
-        return {"words": words_as_text(value)}
-    if isinstance(value, tuple):
-        return {"tuple": as_plain(list(value))}
     if isinstance(value, dict):
         return {key: as_plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        if len(value) == 625:  # Python's Mersenne Twister
+            return {"words": words_as_text(value)}
+        return {"tuple": [as_plain(item) for item in value]}
+    if isinstance(value, np.ndarray):
+        return {"array": [value.dtype.str, bytes_as_text(value.tobytes())]}
+    if isinstance(value, torch.Tensor):
+        return {"tensor": as_plain(value.numpy())}
     if isinstance(value, list | range):
         return [as_plain(item) for item in value]
     if isinstance(value, int | np.integer):  # not every reader of JSON keeps 128 bits

@@ -55,7 +55,7 @@ _CLOSED = (
 # Code that names nothing of the dataset's. Objects of its classes are still entered.
 _UNREAD = sys.stdlib_module_names | {
     *("torch", "torchvision", "numpy", "pinlane", "pandas", "scipy", "pyarrow", "PIL", "h5py"),
-    *("datasets", "transformers", "huggingface_hub", "fsspec"),
+    *("datasets", "transformers"),
 }
 _MODULE_DICT = vars(types.ModuleType)["__dict__"]
 _NOT_FOR_FETCHING = frozenset({"__init__", "__post_init__", "__new__", "__del__", "__repr__"})
@@ -170,10 +170,11 @@ def walk(
             if is_new:
                 budget = _MOST_OBJECTS
         if is_new and not issubclass(type(value), _CLOSED) and (enter is None or enter(find)):
-            items = _sample(_items(find, _MOST_ITEMS))
-            if _length(value) > _MOST_ALIKE:
-                sampled[find] = crowd, {(item.link, item.key) for item in items}
-            add(items, crowd)
+            if length := _length(value):
+                items = _sample(_items(find, _MOST_ITEMS))
+                if length > _MOST_ALIKE:
+                    sampled[find] = crowd, {(item.link, item.key) for item in items}
+                add(items, crowd)
             add([c for c in _parts(find) if type(c.value) not in _PLAIN], crowd)
 
 
@@ -267,7 +268,8 @@ def _parts(find: Find) -> Iterator[Find]:
         yield from _parts_of_class(find)
         return
     for name, held in attributes(value).items():
-        yield Find(held, find, Link.ATTRIBUTE, name)
+        if type(held) not in _PLAIN:
+            yield Find(held, find, Link.ATTRIBUTE, name)
     if kind is types.FunctionType:
         yield from _parts_of_function(find)
     elif kind is types.GeneratorType and value.gi_frame is not None:
@@ -312,7 +314,8 @@ def _parts_of_function(find: Find) -> Iterator[Find]:
     scopes = [(module, function.__globals__, global_names)]
     for module, variables, names in scopes:
         for name in names:
-            held = variables.get(name)
+            if (held := variables.get(name)) is None:  # most often a built-in
+                continue
             if issubclass(type(held), types.ModuleType):  # as in `utils.RNG`
                 inner = _MODULE_DICT.__get__(held)
                 its_name = str(inner.get("__name__"))

@@ -8,12 +8,13 @@ import itertools
 import marshal
 import zlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+Stack = Callable[[list[torch.Tensor]], torch.Tensor]
 Column = tuple[str, Sequence[Any], bytes]
 """A field's name, its value in each item, and equally many bytes for each of those."""
 
@@ -23,21 +24,25 @@ _SMALL = 1024
 _SAMPLED = 256  # of an array or a list that is not small, only this many numbers are read
 
 
-def columns(values: Sequence[Any], name: str = "item", depth: int = 4) -> list[Column]:
+def columns(
+    values: Sequence[Any], stack: Stack = torch.stack, name: str = "item", depth: int = 4
+) -> list[Column]:
     """Return the fields of these items. It never raises: the stream must not fail for it."""
     kind = type(values[0])
     if len(set(map(type, values))) == 1:
         try:
-            if (data := _at_once(values, kind)) is not None:
+            if (data := _at_once(values, kind, stack)) is not None:
                 return [(name, values, data)]
             if depth and (parts := _parts(values, kind)) is not None:
-                return [c for key, part in parts for c in columns(part, name + key, depth - 1)]
+                return [
+                    c for key, part in parts for c in columns(part, stack, name + key, depth - 1)
+                ]
         except Exception:  # such as tensors of different shapes
             pass
     return [(name, values, array("q", [_checksum(value, depth) for value in values]).tobytes())]
 
 
-def _at_once(values: Sequence[Any], kind: type) -> bytes | None:
+def _at_once(values: Sequence[Any], kind: type, stack: Stack) -> bytes | None:
     """Return the bytes of numbers, texts or small arrays. None for all else."""
     if kind is int or kind is bool:
         return array("q", values).tobytes()
@@ -47,7 +52,7 @@ def _at_once(values: Sequence[Any], kind: type) -> bytes | None:
         return array("q", map(zlib.crc32, map(str.encode, values))).tobytes()
     first = values[0]
     if kind is torch.Tensor and first.is_cpu and first.numel() <= _SMALL:
-        return _as_array(torch.stack(list(values))).tobytes()
+        return _as_array(stack(list(values))).tobytes()
     if issubclass(kind, np.number) or (kind is np.ndarray and first.size <= _SMALL):
         stacked = np.array(values)
         return None if stacked.dtype.hasobject else stacked.tobytes()
@@ -100,7 +105,11 @@ def _checksum(value: Any, depth: int) -> int:
             flat = value.ravel() if value.flags.c_contiguous else value.flat
             return zlib.crc32(flat[:: _step(value.size)].tobytes())
         parts = _parts([value], type(value)) if depth else None
-        found = [column for key, part in parts or () for column in columns(part, key, depth - 1)]
+        found = [
+            column
+            for key, part in parts or ()
+            for column in columns(part, torch.stack, key, depth - 1)
+        ]
         return zlib.crc32(b"".join([data for _, _, data in found]))
     except Exception:  # such as a sparse tensor
         return 0

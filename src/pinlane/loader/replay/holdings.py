@@ -21,6 +21,8 @@ States = dict[str, Any]
 
 _COUNTER = re.compile(r"_*(((current|cur|next)_)?epoch(_count|_index|_idx|_id)?|passes)")
 _MOST_WATCHED = 256
+# Where a stream of `datasets` keeps its files and tables: hundreds of objects, and no generator.
+_STORAGE = ("datasets.table", "datasets.info", "datasets.features", "huggingface_hub.", "fsspec.")
 _is_data = frozenset(
     {type(None), bool, int, float, str, bytes, np.ndarray, torch.Tensor, *np.sctypeDict.values()}
 ).__contains__
@@ -109,6 +111,8 @@ class Holdings:
         def enter(find: Find) -> bool:
             value = find.value
             if generators.is_generator(value) or generators.is_global(value):
+                return False
+            if str(type(value).__module__).startswith(_STORAGE):
                 return False
             if self._leave_out is not None and (
                 value is self._leave_out or issubclass(type(value), torch.utils.data.Dataset)

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import json
 import zlib
 from collections import deque
@@ -13,6 +14,7 @@ import torch
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+_PLAIN_IN_JSON = frozenset({int, str, type(None)})
 _MOST_DEPTH = 100
 _MOST_REPEATED = 1_000_000
 
@@ -63,15 +65,20 @@ def refuse_bombs(state: Mapping[str, Any]) -> None:
 
 def of_data(value: Any, version: int = 3) -> int:
     """The checksum of plain data and arrays. A trip through JSON does not change it."""
+    if value is None or type(value) is int or type(value) is bool:
+        return zlib.crc32(repr(value).encode(), 5)
     if isinstance(value, str):
-        return zlib.crc32(str.encode(value, errors="surrogatepass"), 1)
+        return zlib.crc32(str.encode(value, "utf-8", "surrogatepass"), 1)
     if isinstance(value, dict):  # a sum, because JSON's writers may sort the keys
-        items = (zlib.crc32(_json_key(key), of_data(item, version)) for key, item in value.items())
+        items = [zlib.crc32(_json_key(key), of_data(item, version)) for key, item in value.items()]
         if not value and version > 2:  # in version 2 it had the checksum of the text "3"
             return zlib.crc32(b"{}", 2)
         return zlib.crc32(b"%d" % sum(items), 2)
     if isinstance(value, list | tuple):
-        if _SCALARS.issuperset(map(type, value)) or all(map(_is_scalar, value)):
+        if _PLAIN_IN_JSON.issuperset(map(type, value)):  # as `json.dumps` writes it, but sooner
+            parts = [_plain_in_json(item) for item in value]
+            return zlib.crc32(f"[{', '.join(parts)}]".encode(), 3)
+        if all(map(_is_scalar, value)):
             return zlib.crc32(json.dumps(value).encode(), 3)
         return zlib.crc32(array.array("q", [of_data(item, version) for item in value]), 4)
     if type(value) in _SCALARS:
@@ -95,7 +102,18 @@ def _is_scalar(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str)
 
 
+def _plain_in_json(value: int | str | None) -> str:
+    if not isinstance(value, str):
+        return "null" if value is None else repr(value)
+    return _quoted(value) if len(value) < 8192 else json.dumps(value)
+
+
+@functools.lru_cache(16)  # a generator's state is in each state of an epoch
+def _quoted(text: str) -> str:
+    return json.dumps(text)
+
+
 def _json_key(key: Any) -> bytes:
     if not isinstance(key, str):
         key = json.dumps(key) if _is_scalar(key) else ""
-    return str.encode(key, errors="surrogatepass")
+    return str.encode(key, "utf-8", "surrogatepass")

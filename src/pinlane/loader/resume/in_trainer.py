@@ -132,6 +132,7 @@ class InlineSnapshots:
         self._snapshots = Snapshots(options.extra.snapshot_every_n_steps, 0)
         self._ask = ask
         self._dataset = dataset
+        self._has_position = dataset.has_position()  # else it is read again from its start
         self._fetch = options.fetch
         self._first = self._begun = batches
         self._asks_at_start = asks_at_start
@@ -151,7 +152,8 @@ class InlineSnapshots:
     def before_fetch(self, progress: Progress, batch: IndexBatch) -> None:
         worker = progress.delivered.workers[0]
         is_full = self._shares_generators and worker.behind() >= _MOST_KEPT
-        if self._first < self._begun == worker.batches and (self._snapshots.is_due() or is_full):
+        may_take = self._has_position and self._first < self._begun == worker.batches
+        if may_take and (self._snapshots.is_due() or is_full):
             try:
                 self._is_taking = True
                 state = self._snapshots.take(self._ask, self._dataset.capture, self._begun, False)

@@ -5,6 +5,8 @@ where they stood at the start of each epoch. If one stands there again after a r
 to where the resumed epoch's draws had left it.
 """
 
+import functools
+import marshal
 from collections import Counter
 
 from pinlane.loader.contents.generators import get_state, set_state
@@ -65,4 +67,9 @@ class ReplayedDraws:
 
 def _marks(state: RngState) -> dict[str, int]:
     parts = {"python": state["python"], "numpy": state["numpy"], "torch": state["torch"][0]}
-    return {name: derive(part) >> 10 for name, part in parts.items()}
+    return {name: _mark(marshal.dumps(part, 2)) for name, part in parts.items()}
+
+
+@functools.lru_cache(4)  # most generators have not moved since the last epoch
+def _mark(packed: bytes) -> int:
+    return derive(marshal.loads(packed)) >> 10

@@ -24,6 +24,7 @@ VERSION = 3
 Fields = dict[str, Any]
 """A state's content, without its format, version and seal."""
 
+_ATOMS = frozenset({int, str, bytes, bool, float, type(None)})
 _OF_START = (
     *("epoch", "epoch_was_set", "sampler_epoch", "seed", "base_seed"),
     *("salt", "offset", "with_workers", "old_seeds"),
@@ -222,9 +223,7 @@ def _copy(value: Any) -> Any:
     """`deepcopy`, ten times faster on plain data."""
     kind = type(value)
     if kind is dict:
-        return {key: _copy(item) for key, item in value.items()}
-    if kind is list:
-        return [_copy(item) for item in value]
-    if kind is tuple:
-        return tuple(map(_copy, value))
-    return value if kind in (int, str, bytes, bool, float, type(None)) else copy.deepcopy(value)
+        return {key: item if type(item) in _ATOMS else _copy(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind([item if type(item) in _ATOMS else _copy(item) for item in value])
+    return value if kind in _ATOMS else copy.deepcopy(value)
