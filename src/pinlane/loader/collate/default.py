@@ -69,8 +69,6 @@ class Collator:
         """Whether every array of the last batch went to the sink."""
         self.stacked: dict[int, StackedRows] = {}
         """The leaves of the batch in hand that were filled row by row, by their first row's id."""
-        self.early: dict[int, StackedRows] = {}
-        """What `stack_early` has made for the batch in hand, by the first tensor's id."""
         self._in_worker = in_worker
         # torch's table, unless the user has changed it. In a worker it has a collator's entries,
         # and `import tensordict` adds some for its own classes, which no short cut takes.
@@ -91,20 +89,6 @@ class Collator:
             _torch_collate.default_collate_fn_map == self._unchanged
             and not has_torch_function_unary(0)
         )
-
-    def stack_early(self, samples: list[torch.Tensor]) -> torch.Tensor:
-        """Stack tensors in order to read them, and keep the result for `collate`."""
-        batch = torch.stack(samples)
-        self.early[id(samples[0])] = StackedRows(samples, batch)
-        return batch
-
-    def _stack_once(self, samples: Any, out: torch.Tensor | None = None) -> torch.Tensor:
-        """`torch.stack`, unless `stack_early` has done that."""
-        if self.early and (early := self.early.pop(id(samples[0]), None)):
-            rows, batch, _ = early
-            if len(rows) == len(samples) and all(map(is_, rows, samples)):
-                return batch if out is None else out.copy_(batch)
-        return torch.stack(samples) if out is None else torch.stack(samples, out=out)
 
     def fill_rows(self) -> None:
         """Complete the samples that are rows of their batch, so that they can be read."""
@@ -175,6 +159,8 @@ class Collator:
         if (kind is tuple or kind is list) and len(set(map(len, samples))) == 1:
             return list(map(self._collate, zip(*samples, strict=True)))
         self.all_sunk = False
+        if kind is torch.Tensor:  # as torch's table would, without building it
+            return self._stack_tensors(samples)
         if (kind is int or kind is float) and (
             leaf := _sink_numbers(samples, _new_tensor)
         ) is not None:
@@ -229,7 +215,7 @@ class Collator:
             ):
                 return None
             leaf, buffer, offset, _ = room
-            self._stack_once(samples, tensors.contiguous(buffer, offset, shape, dtype))
+            torch.stack(samples, out=tensors.contiguous(buffer, offset, shape, dtype))
             return leaf
         batch = self._stack(samples)
         if (
@@ -247,7 +233,7 @@ class Collator:
         torch's workers cast them to the first one's dtype. So do ours, unless that would overflow
         an integer or torch would refuse. Then the batch is promoted, as it is without workers.
         """
-        batch = self._stack_once(samples)
+        batch = torch.stack(samples)
         dtype = samples[0].dtype
         if batch.dtype is dtype or not (self._in_worker and torch.can_cast(batch.dtype, dtype)):
             return batch
@@ -290,8 +276,8 @@ class Collator:
             and self.fits(first)
             and all_alike(samples)
         ):
-            return self._stack_once(
-                samples, self.allocate((len(samples), *first.shape), first.dtype)
+            return torch.stack(
+                samples, out=self.allocate((len(samples), *first.shape), first.dtype)
             )
         batch = self._stack(samples)
         return batch.contiguous() if self._in_worker else batch
@@ -330,8 +316,12 @@ def _sink_numbers(samples: Any, sink: Sink) -> Any:
 
 def _new_tensor(shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> Any:
     """A sink that gives an ordinary tensor, for `_fill`."""
-    tensor = torch.empty(*shape, dtype=dtype)
-    return (tensor, None, 0, tensor.data_ptr()) if _is_plain(tensor) else None
+    tensor = torch.empty(shape[0], dtype=dtype)
+    return (
+        (tensor, None, 0, tensor.data_ptr())
+        if tensor.is_cpu and type(tensor) is torch.Tensor
+        else None
+    )
 
 
 def _fill(room: tuple[Any, Bytes, int, int], source: int | bytes, nbytes: int) -> Any:

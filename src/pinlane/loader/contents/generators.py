@@ -169,10 +169,9 @@ def bytes_as_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-@functools.lru_cache(4)
 def words_as_text(words: tuple[int, ...]) -> str:
     """Return the words of Python's Mersenne Twister in Base64."""
-    return base64.b64encode(struct.pack(f"<{len(words)}I", *words)).decode()
+    return bytes_as_text(struct.Struct(f"<{len(words)}I").pack(*words))
 
 
 def as_plain(value: Any) -> Any:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch.utils.data import default_collate
 
 from pinlane.cache.scope import serving
@@ -74,7 +73,6 @@ class Fetcher:
             raise never_stop_iteration(error) from error
         finally:
             self._collator.stacked.clear()
-            self._collator.early.clear()
 
     def fetch_and_collate(self, indices: Any, seeds: Seeds) -> Any:
         """A map-style dataset's batch. With `batch_size=None`, `indices` holds the one index."""
@@ -147,10 +145,7 @@ class Fetcher:
         if stream.on_batch is not None:
             if self._collator.stacked:
                 self._collator.fill_rows()
-            self._collator.early.clear()
-            # A `collate_fn` of the user's may change the samples before it stacks them.
-            stack = self._collator.stack_early if self.by_default else torch.stack
-            stream.on_batch(fetched.samples, stack)
+            stream.on_batch(fetched.samples)
         return fetched
 
     def _row_store(self, indices: Any) -> Callable[[Any], Any] | None:

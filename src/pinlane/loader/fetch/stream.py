@@ -25,8 +25,8 @@ class SampleStream:
         self.watcher: Callable[[SampleStream], Any] = SampleStream.next_item
         """Reads the item with the number `watch_at`, and may set that again."""
         self.watch_at = 0
-        self.on_batch: Callable[[list[Any], Any], None] | None = None
-        """Called with the items of each batch, before they are collated, and a `torch.stack`."""
+        self.on_batch: Callable[[list[Any]], None] | None = None
+        """Called with the items of each batch, before they are collated."""
         self.after_read: Callable[[bool], None] | None = None
         """Called with `ended` after the items of each batch have been read."""
 

@@ -3,18 +3,19 @@
 A whole field is read in a few calls, since a Python call for each item would slow every stream.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import marshal
 import zlib
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-Stack = Callable[[list[torch.Tensor]], torch.Tensor]
 Column = tuple[str, Sequence[Any], bytes]
 """A field's name, its value in each item, and equally many bytes for each of those."""
 
@@ -24,25 +25,21 @@ _SMALL = 1024
 _SAMPLED = 256  # of an array or a list that is not small, only this many numbers are read
 
 
-def columns(
-    values: Sequence[Any], stack: Stack = torch.stack, name: str = "item", depth: int = 4
-) -> list[Column]:
+def columns(values: Sequence[Any], name: str = "item", depth: int = 4) -> list[Column]:
     """Return the fields of these items. It never raises: the stream must not fail for it."""
     kind = type(values[0])
     if len(set(map(type, values))) == 1:
         try:
-            if (data := _at_once(values, kind, stack)) is not None:
+            if (data := _at_once(values, kind)) is not None:
                 return [(name, values, data)]
             if depth and (parts := _parts(values, kind)) is not None:
-                return [
-                    c for key, part in parts for c in columns(part, stack, name + key, depth - 1)
-                ]
+                return [c for key, part in parts for c in columns(part, name + key, depth - 1)]
         except Exception:  # such as tensors of different shapes
             pass
     return [(name, values, array("q", [_checksum(value, depth) for value in values]).tobytes())]
 
 
-def _at_once(values: Sequence[Any], kind: type, stack: Stack) -> bytes | None:
+def _at_once(values: Sequence[Any], kind: type) -> bytes | None:
     """Return the bytes of numbers, texts or small arrays. None for all else."""
     if kind is int or kind is bool:
         return array("q", values).tobytes()
@@ -52,7 +49,7 @@ def _at_once(values: Sequence[Any], kind: type, stack: Stack) -> bytes | None:
         return array("q", map(zlib.crc32, map(str.encode, values))).tobytes()
     first = values[0]
     if kind is torch.Tensor and first.is_cpu and first.numel() <= _SMALL:
-        return _as_array(stack(list(values))).tobytes()
+        return _as_array(torch.stack(list(values))).tobytes()
     if issubclass(kind, np.number) or (kind is np.ndarray and first.size <= _SMALL):
         stacked = np.array(values)
         return None if stacked.dtype.hasobject else stacked.tobytes()
@@ -67,7 +64,10 @@ def _parts(values: Sequence[Any], kind: type) -> list[tuple[str, Sequence[Any]]]
             return None
         places = range(0, len(first), len(first) // _MOST_PARTS + 1)
         return [(f"[{place}]", [value[place] for value in values]) for place in places]
-    if kind is dict or issubclass(kind, Mapping):
+    if kind is dict and len(set(map(len, values))) == 1:
+        with contextlib.suppress(KeyError):  # most often all have the same keys
+            return [(_named("[{!r}]", key), list(map(itemgetter(key), values))) for key in first]
+    if issubclass(kind, Mapping):
         label = "[{!r}]"
     elif hasattr(first, "__dict__") and (
         dataclasses.is_dataclass(kind) or kind.__repr__ is object.__repr__
@@ -76,10 +76,12 @@ def _parts(values: Sequence[Any], kind: type) -> list[tuple[str, Sequence[Any]]]
         values = list(map(vars, values))
     else:
         return None
-    return [
-        (label.format(key) if type(key) in _SCALARS else "[...]", [v.get(key) for v in values])
-        for key in dict.fromkeys(itertools.chain.from_iterable(values))
-    ]
+    keys = dict.fromkeys(itertools.chain.from_iterable(values))
+    return [(_named(label, key), [value.get(key) for value in values]) for key in keys]
+
+
+def _named(label: str, key: Any) -> str:
+    return label.format(key) if type(key) in _SCALARS else "[...]"
 
 
 def _is_plain_list(value: Any) -> bool:
@@ -105,11 +107,7 @@ def _checksum(value: Any, depth: int) -> int:
             flat = value.ravel() if value.flags.c_contiguous else value.flat
             return zlib.crc32(flat[:: _step(value.size)].tobytes())
         parts = _parts([value], type(value)) if depth else None
-        found = [
-            column
-            for key, part in parts or ()
-            for column in columns(part, torch.stack, key, depth - 1)
-        ]
+        found = [column for key, part in parts or () for column in columns(part, key, depth - 1)]
         return zlib.crc32(b"".join([data for _, _, data in found]))
     except Exception:  # such as a sparse tensor
         return 0

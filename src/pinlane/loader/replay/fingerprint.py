@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pinlane.loader.replay.columns import Stack, columns
+from pinlane.loader.replay.columns import columns
 
 Fingerprint = dict[str, Any]
 """The "sums" of each field over all items, and each field's "first" few checksums.
@@ -54,10 +54,10 @@ class Fingerprinter:
         self._first: dict[str, str] = {}
         self._items_taken = 0
 
-    def add(self, items: Sequence[Any], stack: Stack) -> None:
-        """Take in the items of one batch. `stack` does what `torch.stack` does."""
+    def add(self, items: Sequence[Any]) -> None:
+        """Take in the items of one batch."""
         sums = self._sums
-        for name, values, data in columns(items, stack):
+        for name, values, data in columns(items):
             if name not in sums and len(sums) >= _MOST_FIELDS:
                 sums["other fields"] = zlib.crc32(data, sums.get("other fields", 0))
                 continue

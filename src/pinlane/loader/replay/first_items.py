@@ -40,13 +40,16 @@ class HabitWatcher:
         self._holdings = holdings
         self._note = note
         self._habits: Habits = {}
+        self._places: dict[str, list[int]] = {}
 
     def __call__(self, stream: SampleStream) -> Any:
-        before = {name: _place(g) for name, g in (GLOBALS | self._holdings.owned()).items()}
+        # Within one batch, nothing has run since the first item.
+        before = self._places if self._places and not stream.count else self._present_places()
         item = stream.next_item()
         habits = {name: dict(habit) for name, habit in self._habits.items()}
+        self._places = {}
         for name, generator in (GLOBALS | self._holdings.owned()).items():
-            after = _place(generator)
+            after = self._places[name] = _place(generator)
             words = _words(before.get(name) or _origin(generator), after)
             if stream.taken == 1 and words:
                 habits[name] = {"first": words, "after": after}
@@ -56,6 +59,9 @@ class HabitWatcher:
         self._note(habits)
         stream.watch_at = 2 if stream.taken == 1 else 0
         return item
+
+    def _present_places(self) -> dict[str, list[int]]:
+        return {name: _place(g) for name, g in (GLOBALS | self._holdings.owned()).items()}
 
 
 class Resumption:
