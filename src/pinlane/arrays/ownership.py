@@ -7,16 +7,19 @@ search stops at the others, so it never goes through a dataset that a sample ref
 
 import gc
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from pinlane.arrays import leaves, tensors
-from pinlane.arrays.nests import ATOMS
+from pinlane.arrays import borrowed, leaves, tensors
+from pinlane.arrays.nests import ATOMS, Nest
 from pinlane.system import torch_private
 from pinlane.system.references import references_outside
+
+# Any other lender, such as a mapped file or a memoryview, may lead to memory that others see.
+_OWNERS = (np.ndarray, torch.Tensor, bytearray)
 
 
 class Ownership(NamedTuple):
@@ -25,6 +28,8 @@ class Ownership(NamedTuple):
     private: dict[int, Any]
     held: dict[int, Any]
     """Objects that something outside the nest refers to, and arrays whose memory it refers to."""
+    held_storages: set[torch.UntypedStorage]
+    """The storages of the held tensors."""
 
 
 def find_ownership(box: list[Any], assume_private: Collection[int] = ()) -> Ownership:
@@ -32,11 +37,12 @@ def find_ownership(box: list[Any], assume_private: Collection[int] = ()) -> Owne
     found: dict[int, Any] = {}
     references = Counter[int]()
     private: dict[int, Any] = {}
+    opened_storages: set[torch.UntypedStorage] = set()
     newest = [box]
     while newest:
         opened = {
             key: found[key]
-            for key in _count_parts(newest, found, references)
+            for key in _count_parts(newest, found, references, opened_storages)
             if key not in private
             and (key in assume_private or _extra_references(found, key) <= references[key])
         }
@@ -44,25 +50,45 @@ def find_ownership(box: list[Any], assume_private: Collection[int] = ()) -> Owne
         newest = list(opened.values())
     for key in _over_held_memory(found, private):
         private.pop(key, None)
-    return Ownership(private, {key: obj for key, obj in found.items() if key not in private})
+    held = {key: obj for key, obj in found.items() if key not in private}
+    return Ownership(private, held, {each for obj in held.values() for each in _storages(obj)})
 
 
-def _count_parts(objects: list[Any], found: dict[int, Any], references: Counter[int]) -> list[int]:
+def _count_parts(
+    objects: list[Any],
+    found: dict[int, Any],
+    references: Counter[int],
+    opened_storages: set[torch.UntypedStorage],
+) -> list[int]:
     """Record what these objects refer to, and return its ids."""
     parts = gc.get_referents(*objects)
     bases = []
-    for obj in objects:
-        if isinstance(obj, np.ndarray):  # the collector does not look inside arrays
+    for obj in objects:  # the collector does not look inside arrays and tensors
+        if isinstance(obj, np.ndarray):
             parts.append(obj.base)
             if obj.dtype == object and obj.base is None:
                 parts.extend(np.asarray(obj).flat)
-        elif type(obj) is torch.Tensor and torch_private.is_view(obj):
-            bases.append(torch_private.view_base(obj))
+        elif storages := _storages(obj):
+            with torch_private.no_subclass_functions():
+                bases.append(torch_private.view_base(obj))
+            parts.extend(map(borrowed.source_of, storages - opened_storages))
+            opened_storages |= storages
     parts = [part for part in parts if type(part) not in ATOMS]
     references.update(map(id, parts))
-    met = {id(part): part for part in parts + bases}
+    met = {id(part): part for part in parts + bases if part is not None}
     found.update(met)
     return list(met)
+
+
+def _storages(obj: Any) -> set[torch.UntypedStorage]:
+    """Where a host tensor's values lie. A wrapper has none: its attributes are tensors."""
+    if not issubclass(type(obj), torch.Tensor) or tensors.is_wrapper(obj):
+        return set()
+    with torch_private.no_subclass_functions():
+        if not obj.is_cpu:
+            return set()
+        dense = [obj] if tensors.is_strided(obj) else Nest(obj.detach(), leaves.open_leaf).leaves
+        return {tensor.untyped_storage() for tensor in dense}
 
 
 def _extra_references(found: dict[int, Any], key: int) -> int:
@@ -73,20 +99,36 @@ def _extra_references(found: dict[int, Any], key: int) -> int:
     return count
 
 
-def _over_held_memory(found: dict[int, Any], private: dict[int, Any]) -> Iterator[int]:
+def _over_held_memory(found: dict[int, Any], private: dict[int, Any]) -> list[int]:
     """The ids of the arrays that share their memory with something outside the nest."""
-    by_storage = defaultdict(list)
+    storages = {key: _storages(obj) for key, obj in found.items()}
+    tensors_met = Counter(storage for each in storages.values() for storage in each)
+    arrays_over = defaultdict(list)  # by the id of what owns the memory
+    held_owners = set()
     for key, obj in found.items():
-        if type(obj) is torch.Tensor and tensors.is_dense(obj):
-            by_storage[obj.untyped_storage()].append(key)
-    for storage, keys in by_storage.items():
-        is_elsewhere = storage.is_shared() or leaves.tensors_on(storage) > len(keys)
-        if is_elsewhere or not all(key in private for key in keys):
-            yield from keys
-    for key, obj in found.items():
-        if issubclass(type(obj), np.ndarray):
-            while id(obj) in private and isinstance(obj, np.ndarray):
-                obj = obj.base
-            is_own_tensor = id(obj) in private and isinstance(obj, torch.Tensor)
-            if not (obj is None or type(obj) is bytes or is_own_tensor):
-                yield key
+        for start in [obj] if issubclass(type(obj), np.ndarray) else storages[key]:
+            chain = _lenders(start)
+            arrays_over[id(chain[-1])].append(key)
+            is_private = key in private and all(
+                not link.is_shared() and leaves.tensors_on(link) <= tensors_met[link]
+                if isinstance(link, torch.UntypedStorage)
+                else type(link) is bytes or (id(link) in private and isinstance(link, _OWNERS))
+                for link in chain
+            )
+            if not is_private:
+                held_owners.add(id(chain[-1]))
+    return [key for owner in held_owners for key in arrays_over[owner]]
+
+
+def _lenders(link: Any) -> list[Any]:
+    """An array or a storage, and then each object that lent the one before it its memory."""
+    chain = []
+    while link is not None:
+        chain.append(link)
+        if isinstance(link, np.ndarray):
+            link = link.base
+        elif isinstance(link, torch.UntypedStorage):
+            link = borrowed.source_of(link)
+        else:
+            link = next(iter(_storages(link)), None)
+    return chain

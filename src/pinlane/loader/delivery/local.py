@@ -1,34 +1,28 @@
 """Pinning the batches that are made in the trainer's own process."""
 
-import array
-import mmap
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from pinlane.arrays import layout, leaves, ndarrays, nests, tensors
+from pinlane.arrays import layout, leaves, nests, tensors
 from pinlane.arrays.nests import CLOSED, Nest, Reduction
 from pinlane.arrays.ownership import find_ownership
 from pinlane.loader.collate.default import Collator
-from pinlane.loader.contents.walk import walk
 from pinlane.loader.delivery.deliver import Delivery
 from pinlane.loader.delivery.separating import Separator, map_like_torch, pins_itself
 from pinlane.loader.options import FetchOptions
 from pinlane.loader.stats import Recorder
 from pinlane.pinning import dlpack
 from pinlane.system import torch_private
-from pinlane.system.ranges import Ranges
 from pinlane.system.references import references_outside
 from pinlane.transfers.upload import PartialBatch
 
 _ARRAYS = (torch.Tensor, np.ndarray)
-_BUFFERS = (bytearray, memoryview, mmap.mmap, array.array)
 _FLAT = nests.ATOMS - {range} | {torch.Tensor}
 
 
@@ -96,9 +90,9 @@ class LocalBatches:
             if not self._has_objects:
                 return box.pop()
             self._fill()
-            held = find_ownership(box).held
+            _, held, storages = find_ownership(box)
             nest = Nest(box.pop(), partial(self._open, separator), closed=held)
-            return nest.replace(self._pin_leaves(nest.leaves, separator.marked))
+            return nest.replace(self._pin_leaves(nest.leaves, separator.marked, storages))
         finally:
             self._fill()
 
@@ -125,40 +119,22 @@ class LocalBatches:
         for copy, source in pairs:
             tensors.copy_plain(copy, source)
 
-    def _pin_leaves(self, found: list[Any], marked: dict[int, Any]) -> list[Any]:
+    def _pin_leaves(
+        self, found: list[Any], marked: dict[int, Any], held: set[torch.UntypedStorage]
+    ) -> list[Any]:
         """Pin each marked tensor by itself, and the others together, so that they keep ties."""
-        tied = [leaf for leaf in found if id(leaf) not in marked and self._may_copy(leaf)]
+        tied = [leaf for leaf in found if id(leaf) not in marked and self._may_copy(leaf, held)]
         self._recorder.bytes += sum([leaf.nbytes for leaf in tied])
         copies = dict(zip(map(id, tied), self._buffers.pin_arrays(tied), strict=True))
         copies.update({id(leaf): self._pin_tensor(leaf) for leaf in found if id(leaf) in marked})
         self._fill()
         return [copies.get(id(leaf), leaf) for leaf in found]
 
-    def _may_copy(self, leaf: Any) -> bool:
-        """False if it is pinned, or is a tensor over memory that the dataset holds."""
-        own = leaves.extent(leaf).range
-        if self._buffers.is_pinned(*own):
+    def _may_copy(self, leaf: Any, held: set[torch.UntypedStorage]) -> bool:
+        """False if it is pinned, or is part of a wrapper tensor and lies in held memory."""
+        if self._buffers.is_pinned(*leaves.extent(leaf).range):
             return False
-        if type(leaf) is np.ndarray or leaf.untyped_storage().resizable():
-            return True
-        return not self._dataset_ranges.find(*own)
-
-    @cached_property
-    def _dataset_ranges(self) -> Ranges:
-        """Where the dataset's arrays and buffers lie. A tensor cannot tell which it is over."""
-        ranges = Ranges()
-        extents = []
-        for find in walk(self._fetch.dataset, _ARRAYS + _BUFFERS):
-            if isinstance(value := find.value, _BUFFERS):
-                with suppress(ValueError, BufferError):  # closed, or not contiguous
-                    extents.append(ndarrays.extent(np.frombuffer(value, np.uint8)))
-            elif isinstance(value, np.ndarray):
-                extents.append(ndarrays.extent(value))
-            elif tensors.is_dense(value):
-                extents.append(leaves.extent(value))
-        for region in layout.regions([extent for extent in extents if extent.nbytes]):
-            ranges.add(region.start, region.nbytes)
-        return ranges
+        return type(leaf) is np.ndarray or leaf.untyped_storage() not in held
 
     def _for_upload(self, box: list[Any]) -> PartialBatch:
         """Clone each marked tensor that overlaps another, since an upload would keep the tie."""
@@ -206,7 +182,7 @@ def _objects_that_stay(box: list[Any]) -> set[int]:
 
     They are those that the dataset keeps, unless the batch holds no arrays but theirs.
     """
-    private, held = find_ownership(box)
+    private, held, _ = find_ownership(box)
     kept = {key: type(obj) for key, obj in held.items() if _is_object(obj)}
     if any(isinstance(obj, _ARRAYS) for obj in (*private.values(), *held.values())):
         # A generator still refers to the last sample that it gave. That goes with the others.
