@@ -23,7 +23,7 @@ from tests.support import assert_same, run_python
 def _torch_is_left_as_it_was(host):
     yield
     assert not adoption._installed
-    adoption._remove_hooks()  # those of `adopt`
+    adoption._hooks.restore()  # those of `adopt`
 
 
 class Counting(stock.IterableDataset):

@@ -22,13 +22,10 @@ with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 
 def test_a_timm_script_has_the_same_losses(image_folder, tmp_path):
     script = Path(__file__).with_name("plain_timm.py")
-    flags = ["--fuse-transforms", "--cache", "64MiB"]
-    theirs, ours, table = losses_under_both(script, tmp_path, image_folder, flags=flags)
+    theirs, ours, table = losses_under_both(script, tmp_path, image_folder)
     assert ours == theirs
     assert len(set(ours)) == 10
     assert len(re.findall(r"plain_timm.py:\d+ via timm +8 ", table)) == 2, table
-    assert "It had 32 cache hits and 0 misses." in table  # validation reads the same files
-    assert table.count("Fused: ") == 2, table
 
 
 def test_a_timm_script_has_the_same_losses_fused_and_cached(image_folder, tmp_path):
@@ -37,6 +34,7 @@ def test_a_timm_script_has_the_same_losses_fused_and_cached(image_folder, tmp_pa
     theirs, ours, table = losses_under_both(script, tmp_path, image_folder, flags=flags)
     assert ours == theirs
     assert len(set(ours)) == 10
+    assert "It had 32 cache hits and 0 misses." in table  # validation reads the same files
     said = " ".join(table.split())
     assert "Fused: RandomResizedCropAndInterpolation, RandomHorizontalFlip" in said, table
     assert "Fused: Resize, CenterCrop" in said, table

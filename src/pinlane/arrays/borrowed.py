@@ -36,9 +36,12 @@ class _Context(ctypes.Structure):
 
 def source_of(storage: torch.UntypedStorage) -> Any:
     """Return the object that lent a storage its memory, None if torch allocated it, or UNKNOWN."""
+    if storage.resizable():
+        return None
     fields = _fields(storage)
-    # `tensor.numpy()` also makes a storage fixed in size. torch's own memory is its own context.
-    if storage.resizable() or fields.data in (fields.deleter, fields.context):
+    # `tensor.numpy()` fixes a storage's size too, but torch's own memory is its own context.
+    # C++ libraries differ in the order of these two fields.
+    if fields.data in (fields.deleter, fields.context):
         return None
     if closures := _known_closures().get(fields.deleter):
         context = _Context.from_address(fields.context)

@@ -82,6 +82,8 @@ def _count_parts(
 
 def _storages(obj: Any) -> set[torch.UntypedStorage]:
     """Where a host tensor's values lie. A wrapper has none: its attributes are tensors."""
+    if tensors.is_dense(obj):
+        return {obj.untyped_storage()}
     if not issubclass(type(obj), torch.Tensor) or tensors.is_wrapper(obj):
         return set()
     with torch_private.no_subclass_functions():

@@ -1,6 +1,5 @@
 """`install`, `adopt` and `loader_stats`: pinlane's engine under loaders that others have made."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -16,6 +15,7 @@ from pinlane.loader.limitations import why_not_driven
 from pinlane.loader.options import ExtraOptions
 from pinlane.loader.stats import LoaderStats
 from pinlane.system import torch_private
+from pinlane.system.patches import Patches
 from pinlane.system.warn import warn
 from pinlane.system.weak_map import WeakIdentityMap
 
@@ -63,13 +63,13 @@ class Installation:
         if self._choice in _installed:
             _installed.remove(self._choice)
         if not (_installed or any(record.adopted for record in _records.values())):
-            _remove_hooks()
+            _hooks.restore()
 
 
 listener = Listener()
 _installed: list[Choice] = []
 _records = WeakIdentityMap[_Adoption]()
-_hooks: dict[tuple[type, str], tuple[Any, Any]] = {}  # the original and its replacement
+_hooks = Patches()
 
 
 def install(**options: Any) -> Installation:
@@ -261,29 +261,9 @@ def _noticing(reason: str) -> Callable[..., Any]:
 
 
 def _place_hooks() -> None:
-    _hook(torch.utils.data.DataLoader, "_get_iterator", _get_iterator)
-    _hook(torch_private.BaseIterator, "__init__", _noticing(_OWN_ITERATOR))
-    _hook(torch_private.BaseIterator, "_reset", _noticing(_STARTED_BEFORE))
-
-
-def _hook(owner: type, name: str, hook: Callable[..., Any]) -> None:
-    if (owner, name) not in _hooks:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def method(*arguments: Any, **named: Any) -> Any:
-            return hook(original, *arguments, **named)
-
-        _hooks[owner, name] = original, method
-        setattr(owner, name, method)
-
-
-def _remove_hooks() -> None:
-    """Restore torch's methods. A hook that another library has wrapped stays, and does nothing."""
-    for (owner, name), (original, method) in list(_hooks.items()):
-        if getattr(owner, name) is method:
-            setattr(owner, name, original)
-            del _hooks[owner, name]
+    _hooks.wrap(torch.utils.data.DataLoader, "_get_iterator", _get_iterator)
+    _hooks.wrap(torch_private.BaseIterator, "__init__", _noticing(_OWN_ITERATOR))
+    _hooks.wrap(torch_private.BaseIterator, "_reset", _noticing(_STARTED_BEFORE))
 
 
 before_epoch.append(_fit_options)

@@ -6,14 +6,13 @@ longer reach them afterwards. So from then on torch's setters are wrapped to giv
 behaviour. The wrappers go once the user sets the operators, which ends that state in torch too.
 """
 
-import functools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
 from pinlane.compute.precision.layers import CUDNN
 from pinlane.system import torch_private
+from pinlane.system.patches import Patches
 
 imitated: frozenset[str] = frozenset()
 """The keys that are to behave as in a new process, although torch holds a plain value for them."""
@@ -22,7 +21,7 @@ imitated: frozenset[str] = frozenset()
 _set_precision = torch_private.set_fp32_precision
 set_legacy_flag = torch_private.set_cudnn_allow_tf32
 
-_wrapped: dict[tuple[Any, str], tuple[Any, Any]] = {}  # the original and its replacement
+_setters = Patches()
 
 
 def imitate(keys: Iterable[str]) -> None:
@@ -30,13 +29,13 @@ def imitate(keys: Iterable[str]) -> None:
     global imitated
     imitated = frozenset(keys)
     if not imitated:
-        _unwrap()
+        _setters.restore()
         return
     _follow_parents()
-    _wrap(*torch_private.owner_and_attribute("set_fp32_precision"), _after_setting)
-    _wrap(*torch_private.owner_and_attribute("set_cudnn_allow_tf32"), _after_legacy_flag)
+    _setters.wrap(*torch_private.owner_and_attribute("set_fp32_precision"), _set_and_follow)
+    _setters.wrap(*torch_private.owner_and_attribute("set_cudnn_allow_tf32"), _set_and_stop)
     # The attribute `cudnn.allow_tf32` has a reference of its own to that last function.
-    _wrap(vars(type(torch.backends.cudnn))["allow_tf32"], "setter", _after_legacy_flag)
+    _setters.wrap(vars(type(torch.backends.cudnn))["allow_tf32"], "setter", _set_and_stop)
 
 
 def _follow_parents() -> None:
@@ -46,34 +45,14 @@ def _follow_parents() -> None:
         _set_precision(*key.split("."), "none" if inherits else "tf32")
 
 
-def _after_setting(backend: str, operator: str, value: str) -> None:
+def _set_and_follow(original: Callable[..., None], backend: str, operator: str, value: str) -> None:
+    original(backend, operator, value)
     if (key := f"{backend}.{operator}") in CUDNN:
         imitate(imitated - {key})
     elif operator == "all":
         _follow_parents()
 
 
-def _after_legacy_flag(allowed: bool) -> None:
+def _set_and_stop(original: Callable[..., None], allowed: bool) -> None:
+    original(allowed)
     imitate(())
-
-
-def _wrap(owner: Any, name: str, after: Callable[..., None]) -> None:
-    if (owner, name) in _wrapped:
-        return
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def setter(*arguments: Any) -> None:
-        original(*arguments)
-        after(*arguments)
-
-    _wrapped[owner, name] = original, setter
-    setattr(owner, name, setter)
-
-
-def _unwrap() -> None:
-    """Put torch's setters back, except where another library has wrapped ours since."""
-    for (owner, name), (original, setter) in list(_wrapped.items()):
-        if getattr(owner, name) is setter:
-            setattr(owner, name, original)
-            del _wrapped[owner, name]

@@ -37,8 +37,6 @@ class Reading:
         self.seeds = seeds
         self.parts: list[Fetched | BaseException | None] = [None] * len(calls)
         self.left = len(calls)
-        self.cancelled = False
-        """Set this to drop the calls that have not begun."""
         self.lanes: Lanes | None = None
 
     def result(self) -> Fetched:
@@ -57,14 +55,13 @@ class ConcurrentReader:
     """Runs up to `limit` calls of the dataset at once, oldest first, across batches."""
 
     def __init__(self, reader: SampleReader, limit: int, wake: Callable[[], object]) -> None:
-        """`wake` is called, on any thread, when a reading is done or there is room for more."""
+        """`wake` is called, on any thread, when a reading is done."""
         self._reader = reader
         self._limit = limit
         self._wake = wake
         self._awaits = reader.is_async and not reader.whole_batches
         self._lanes: Lanes | None = None
         self._key = 0
-        self._enough = limit + max(limit // 2, 1)  # spare calls, so that no thread waits for one
         self._unfinished = 0
         self._lock = threading.Lock()
         self._calls: SimpleQueue[tuple[Reading, int] | None] = SimpleQueue()
@@ -73,10 +70,6 @@ class ConcurrentReader:
         self._loop: event_loop.Loop | None = None
         self._loop_cpu: float | None = None
         self._running: dict[tuple[Reading, int], Any] = {}  # to a thread's id, or a coroutine
-
-    def has_room(self) -> bool:
-        """Whether more calls are needed to keep `limit` of them in flight."""
-        return self._unfinished < self._enough
 
     def start(self, indices: Any, seeds: Seeds) -> Reading:
         """Queue these indices behind all earlier ones."""
@@ -160,12 +153,11 @@ class ConcurrentReader:
         self._calls.put(None)  # for the next thread
 
     def _run(self, reading: Reading, call: int, own: dict[Lanes, Lane]) -> None:
-        if not reading.cancelled:
-            self._running[reading, call] = threading.get_ident()
-            try:
-                reading.parts[call] = self._read(reading, call, own)
-            except BaseException as error:
-                reading.parts[call] = error
+        self._running[reading, call] = threading.get_ident()
+        try:
+            reading.parts[call] = self._read(reading, call, own)
+        except BaseException as error:
+            reading.parts[call] = error
         self._finish(reading, call)
 
     def _read(self, reading: Reading, call: int, own: dict[Lanes, Lane]) -> Fetched:
@@ -189,7 +181,7 @@ class ConcurrentReader:
 
     async def _run_task(self, reading: Reading, call: int) -> None:
         async with self._semaphore:
-            if self._limit and not reading.cancelled:
+            if self._limit:
                 lanes = cast(Lanes, reading.lanes)
                 try:
                     lane = lanes.idle.pop() if lanes.idle else lanes.new(reading.seeds)
@@ -227,8 +219,8 @@ class ConcurrentReader:
         with self._lock:
             self._unfinished -= 1
             reading.left -= 1
-            is_news = not reading.left or self._unfinished == self._enough - 1
-        if is_news:
+            is_done = not reading.left
+        if is_done:
             self._wake()
 
 
