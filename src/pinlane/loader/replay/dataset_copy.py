@@ -265,6 +265,7 @@ class DatasetCopy:
         behind = position.behind()
         rng = now.get("rng") or (now.get("replay_rng") if behind else None)
         stream.count = stream.taken = (position.batches - behind) * (self._options.batch_size or 1)
+        at_start = self.holdings.save(with_globals=True)
         self._open(now, goes_on=True)
         first_item = began.get("first_item", {})
         self.holdings.load({n: s for n, s in first_item.items() if n not in self.set_globals})
@@ -285,7 +286,7 @@ class DatasetCopy:
             if name in handover.states and name not in habits:
                 handover.give(name, generator)
         if habits:
-            reopen = functools.partial(_reopened, self._dataset, now)
+            reopen = functools.partial(_reopened, self._dataset, now, self.holdings, at_start)
             stream.watcher = Resumption(self.holdings, habits, handover, reopen, stream.taken)
             stream.watch_at = stream.taken + 1
         if behind:
@@ -384,7 +385,10 @@ def _iterator(dataset: Any, loaded: DatasetState) -> Iterator[Any]:
     return items  # type: ignore[no-any-return]
 
 
-def _reopened(dataset: Any, state: DatasetState) -> Iterator[Any]:
+def _reopened(
+    dataset: Any, state: DatasetState, holdings: Holdings, at_start: dict[str, Any]
+) -> Iterator[Any]:
+    holdings.load(at_start)  # `__iter__` may shuffle with them, and must get the same order again
     if "dataset" in state:
         _load(dataset, state, goes_on=True)
     return _iterator(dataset, state)

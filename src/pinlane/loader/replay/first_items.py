@@ -7,6 +7,7 @@ resumed stream reads one item with the generators of the pass's start, and what 
 kind it is.
 """
 
+import contextlib
 import random
 import zlib
 from collections.abc import Callable, Iterator
@@ -92,14 +93,17 @@ class Resumption:
         except Exception:  # most often there was nothing left, and the next pass needs them
             self._renew_unused()
             raise
+        repeating = {n: g for n, g in self._generators().items() if self._repeats(n, g)}
+        reads_on = any("second" not in self._habits[name] for name in repeating)
+        if reads_on:
+            self._watch_second_item(stream, repeating)
         given = {}
-        for name, generator in self._generators().items():
-            if self._repeats(name, generator):
-                self._handover.give(name, generator)
-                given[name] = state_of(generator)
+        for name, generator in repeating.items():
+            self._handover.give(name, generator)
+            given[name] = state_of(generator)
         # Where nothing was set up with a generator, even this item can have new draws.
         plain = {name: state for name, state in given.items() if self._only_for_items(name)}
-        if plain:
+        if plain or reads_on:
             stream.items = self._reopen()
             self._holdings.load(before | plain)
             item = stream.next_item()
@@ -112,6 +116,18 @@ class Resumption:
                 self._handover.give(name, generator)  # the trainer must not be left at the start
             self._handover.states.pop(name, None)
         return item
+
+    def _watch_second_item(self, stream: SampleStream, generators: dict[str, Any]) -> None:
+        """Complete the habits of a stream that was saved after its very first item."""
+        rewind = self._holdings.mark()
+        before = {name: _place(generator) for name, generator in generators.items()}
+        with contextlib.suppress(Exception):  # the real reading will meet it again
+            stream.next_item()
+            self._habits = self._habits | {
+                name: {"second": _words(before[name], _place(generator))} | self._habits[name]
+                for name, generator in generators.items()
+            }
+        rewind()
 
     def _renew_unused(self) -> None:
         handover = self._handover
