@@ -23,7 +23,8 @@ class Noisy(IterableDataset):
         return self.items(self.shuffled(list(range(12)), self.at_once))
 
     def shuffled(self, items, name):
-        return getattr(self, name).permutation(items).tolist() if name else items
+        generators = {"order": self.order, "noise": self.noise, "global": np.random}
+        return generators[name].permutation(items).tolist() if name else items
 
     def items(self, items):
         for item in self.shuffled(items, self.at_first_item)[self.position :]:
@@ -42,8 +43,19 @@ class Noisy(IterableDataset):
     "shuffle", [{}, {"at_once": "order"}, {"at_once": "noise"}, {"at_first_item": "order"}], ids=str
 )
 def test_order_and_noise_are_those_of_the_unbroken_run(shuffle, taken):
+    assert_resumes(shuffle, taken, track_rng=True)
+
+
+@pytest.mark.parametrize("options", [{"track_rng": True}, {"seed": 0}], ids=str)
+@pytest.mark.parametrize("when", ["at_once", "at_first_item"])
+def test_a_shuffle_by_a_global_generator_is_repeated(when, options):
+    assert_resumes({when: "global"}, 5, **options)
+
+
+def assert_resumes(shuffle, taken, **options):
     def make():
-        return DataLoader(Noisy(**shuffle), None, track_rng=True, snapshot_every_n_steps=1)
+        np.random.seed(0)
+        return DataLoader(Noisy(**shuffle), None, snapshot_every_n_steps=1, **options)
 
     unbroken = make()
     items = iter(unbroken)

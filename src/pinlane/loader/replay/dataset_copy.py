@@ -11,7 +11,7 @@ from pinlane.loader.fetch.fetcher import Fetcher
 from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.replay import hugging_face, randomness, refetch
 from pinlane.loader.replay.fingerprint import Evidence, Fingerprinter, Likeness
-from pinlane.loader.replay.first_items import HabitWatcher, Resumption
+from pinlane.loader.replay.first_items import HabitWatcher, Resumption, read_with, set_up_states
 from pinlane.loader.replay.handover import Handover
 from pinlane.loader.replay.holdings import GLOBALS, Holdings, global_states
 from pinlane.loader.replay.randomness import RngState
@@ -270,6 +270,11 @@ class DatasetCopy:
         first_item = began.get("first_item", {})
         self.holdings.load({n: s for n, s in first_item.items() if n not in self.set_globals})
         habits = began.get("habits", {})
+        drawn_from = {*habits, *self.set_globals}
+        for_set_up = {}
+        if rng is not None or self._globals_are_exact:
+            for_set_up = set_up_states(habits, GLOBALS.keys() - self.set_globals)
+            habits = {name: habit for name, habit in habits.items() if name not in GLOBALS}
         if rng is not None:
             randomness.restore(rng)
             handover.keep_only_globals()
@@ -277,17 +282,19 @@ class DatasetCopy:
         if rng is not None or "habits" not in began:
             handover.salt = 0
         if handover.salt and self._may_seed_globals:  # a `collate_fn` may draw from the others
-            in_use = {n: s for n, s in global_states().items() if n in {*habits, *self.set_globals}}
+            in_use = {n: s for n, s in global_states().items() if n in drawn_from}
             seed_globals(handover.salt)
             self.holdings.load(in_use)
-        if rng is not None or self._globals_are_exact:
-            habits = {name: habit for name, habit in habits.items() if name not in GLOBALS}
         for name, generator in self.holdings.owned().items():
             if name in handover.states and name not in habits:
                 handover.give(name, generator)
         if habits:
             reopen = functools.partial(_reopened, self._dataset, now, self.holdings, at_start)
             stream.watcher = Resumption(self.holdings, habits, handover, reopen, stream.taken)
+            stream.watch_at = stream.taken + 1
+        if for_set_up:
+            read = stream.watcher if habits else SampleStream.next_item
+            stream.watcher = functools.partial(read_with, for_set_up, read)
             stream.watch_at = stream.taken + 1
         if behind:
             self._replay_gap(position)

@@ -19,7 +19,7 @@ import torch
 from pinlane.loader.contents.generators import stream_mark
 from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.replay.handover import Handover
-from pinlane.loader.replay.holdings import GLOBALS, Holdings, set_to, state_of
+from pinlane.loader.replay.holdings import GLOBALS, Holdings, States, set_to, state_of
 from pinlane.loader.sampling.seeds import derive
 
 Habits = dict[str, dict[str, Any]]
@@ -165,6 +165,23 @@ class Resumption:
         second = self._habits[name].get("second", 0)
         is_exact = not self._handover.salt  # then a wrong "no" costs exactness
         return bool(first <= second or (is_exact and second and first <= second + 2))
+
+
+def set_up_states(habits: Habits, names: set[str]) -> States:
+    """Of these global generators, return the states of those that only the first item drew from."""
+    return {n: state_of(GLOBALS[n]) for n in names if habits.get(n, {}).get("second") == 0}
+
+
+def read_with(states: States, read: Callable[[SampleStream], Any], stream: SampleStream) -> Any:
+    """Read an item with some global generators in these states, and then put them back."""
+    present = {name: state_of(GLOBALS[name]) for name in states}
+    try:
+        for name, state in states.items():
+            set_to(GLOBALS[name], state)
+        return read(stream)
+    finally:
+        for name, state in present.items():
+            set_to(GLOBALS[name], state)
 
 
 def _place(generator: Any) -> list[int]:
