@@ -58,7 +58,7 @@ def _rows(readings: Readings, name: str) -> Iterator[Row]:
 @report.choose("-w", "--workload", "names", among=PIPELINES)
 @report.choose("-c", "--contender", "contenders", among=CONTENDERS)
 @click.option("--workers", type=click.IntRange(min=1, max=files.SHARDS), default=2)
-@report.options(rounds=2, seconds=1.2)
+@report.options(rounds=2, seconds=2.0)
 def main(names, contenders, workers, rounds, seconds, fresh, json_path):
     pairs = [(name, side) for name in names for side in contenders if _can_run(side, name)]
     if ("imagefolder", "dali") in pairs and not is_installed("nvidia.dali"):
