@@ -18,7 +18,7 @@ UNKNOWN = object()
 """The source of memory that some library lent, for example through DLPack or a mapped file."""
 
 
-class _Storage(ctypes.Structure):
+class _StorageImpl(ctypes.Structure):
     """The start of `c10::StorageImpl`."""
 
     _fields_ = [
@@ -26,7 +26,7 @@ class _Storage(ctypes.Structure):
     ]
 
 
-class _Context(ctypes.Structure):
+class _DeleterContext(ctypes.Structure):
     """`c10::InefficientStdFunctionContext`: the address, and a closure that holds the source."""
 
     _fields_ = [
@@ -44,14 +44,14 @@ def source_of(storage: torch.UntypedStorage) -> Any:
     if fields.data in (fields.deleter, fields.context):
         return None
     if closures := _known_closures().get(fields.deleter):
-        context = _Context.from_address(fields.context)
+        context = _DeleterContext.from_address(fields.context)
         if (context.manager, context.invoker) in closures:
             return ctypes.cast(context.source, ctypes.py_object).value
     return UNKNOWN
 
 
-def _fields(storage: torch.UntypedStorage) -> _Storage:
-    return _Storage.from_address(torch_private.storage_handle(storage))
+def _fields(storage: torch.UntypedStorage) -> _StorageImpl:
+    return _StorageImpl.from_address(torch_private.storage_handle(storage))
 
 
 @cache
@@ -65,7 +65,7 @@ def _known_closures() -> dict[int, set[tuple[int, int]]]:
     # No pointer is followed unless the fields around it are as expected.
     if first.deleter != second.deleter or [f.data for f in fields] != [t.data_ptr() for t in made]:
         return {}
-    contexts = [_Context.from_address(field.context) for field in fields]
+    contexts = [_DeleterContext.from_address(field.context) for field in fields]
     if [(c.data, c.source) for c in contexts] != [
         (field.data, id(source)) for field, source in zip(fields, sources, strict=True)
     ]:
