@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.harness import MIB
 from benchmarks.ray.isolation import is_isolated
 
-_SETTINGS = {
+SETTINGS = {
     # A removed node is noticed at once, and one that is only slow is not taken for dead.
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
@@ -37,6 +37,11 @@ def _is_free(port: int) -> bool:
 _free_ports = filter(_is_free, range(20000 + os.getpid() % 100 * 100, 32000))
 
 
+def agent_ports() -> dict[str, int]:
+    """Unless its agents' ports are given, a node dies if they take over 15 seconds to start."""
+    return {name: next(_free_ports) for name in _AGENT_PORTS}
+
+
 @contextlib.contextmanager
 def cluster(store_bytes: int = 100 * MIB) -> Iterator[Any]:
     """Start a head without CPUs, for the trainer. RAY_ADDRESS names it while it runs."""
@@ -49,7 +54,7 @@ def cluster(store_bytes: int = 100 * MIB) -> Iterator[Any]:
 
     nodes = Cluster()
     try:
-        add_node(nodes, 0, store_bytes, include_dashboard=False, _system_config=_SETTINGS)
+        add_node(nodes, 0, store_bytes, include_dashboard=False, _system_config=SETTINGS)
         os.environ["RAY_ADDRESS"] = nodes.address
         yield nodes
     finally:
@@ -60,8 +65,7 @@ def cluster(store_bytes: int = 100 * MIB) -> Iterator[Any]:
 
 def add_node(nodes: Any, cpus: int, store_bytes: int = 100 * MIB, **options: Any) -> Any:
     """Add a node, and wait for it for longer than Ray would."""
-    # Unless its agents' ports are given, a node dies if they take over 15 seconds to start.
-    options |= {name: next(_free_ports) for name in _AGENT_PORTS}
+    options |= agent_ports()
     node = nodes.add_node(wait=False, num_cpus=cpus, object_store_memory=store_bytes, **options)
     nodes.wait_for_nodes(timeout=300)
     return node

@@ -36,6 +36,10 @@ def _head_pids(nodes: Any) -> list[int]:
     return [each.process.pid for kind in processes for each in kind if each.process.poll() is None]
 
 
+def _nodes(count: int) -> str:
+    return "1 node" if count == 1 else f"{count} nodes"
+
+
 def _run(readings: Readings, name: str, trial: Callable[..., Any], *arguments: Any) -> None:
     readings[name] = isolated(name, functools.partial(trial, *arguments))
 
@@ -66,7 +70,7 @@ def _sleepers(readings: Readings, sides: list[str], sizes: dict[int, int], plan:
             while len(nodes.worker_nodes) < count:
                 add_node(nodes, workers // count)
             for side in sides:
-                _run(readings, f"{count} nodes/{side}", runs[side], workers, plan)
+                _run(readings, f"{_nodes(count)}/{side}", runs[side], workers, plan)
 
 
 def _image_rows(readings: Readings, batch_size: int) -> Iterator[Row]:
@@ -85,14 +89,14 @@ def _image_rows(readings: Readings, batch_size: int) -> Iterator[Row]:
 
 def _sleeper_rows(readings: Readings, sizes: dict[int, int]) -> Iterator[Row]:
     for count, workers in sizes.items():
-        name = f"{count} nodes"
+        name = _nodes(count)
         ours = functools.partial(readings.median, f"{name}/pinlane")
         speed = functools.partial(Row, name, "batches/s", ours("batches_per_s"))
         yield speed("linear", workers / (BATCH_SIZE * SAMPLE_SECONDS), 0.9)
         yield speed("ray_data", readings.median(f"{name}/ray_data", "batches_per_s"))
         for figure, who in ("host_ms", "host"), ("thread_ms", "loop's thread"):
             if count > 1:
-                alone = readings.median("1 nodes/pinlane", figure)
+                alone = readings.median("1 node/pinlane", figure)
                 yield Row(f"{name}, {who}", "ms of CPU", ours(figure), "1 node", alone, at_most=1.1)
 
 

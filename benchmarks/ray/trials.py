@@ -41,9 +41,10 @@ def _host_seconds(plan: Plan) -> float:
 def _time(batches: Iterator[Any], workers: int, plan: Plan) -> list[Reading]:
     """Time whole turns of all workers, since their batches come in bursts."""
     count = plan.batches * workers
-    for batch in itertools.islice(batches, max(count, 2 * workers)):
-        trials.require_pinned(batch)
-    del batch
+    # Only one is checked. That is slow, and batches that piled up meanwhile would be timed.
+    trials.require_pinned(next(batches))
+    for _ in range(max(count, 2 * workers) - 1):
+        next(batches)
     readings = []
     for _ in range(plan.rounds):
         host = _host_seconds(plan)
@@ -145,7 +146,7 @@ def sleepers(workers: int, plan: Plan) -> list[Reading]:
 
 def sleepers_in_ray_data(workers: int, plan: Plan) -> list[Reading]:
     """A block for each batch, so that its batches come as steadily as the loader's."""
-    blocks = workers * (plan.batches * (plan.rounds + 1) + 100)
+    blocks = workers * (plan.batches * (plan.rounds + 1) + 30)
 
     def make(data: Any) -> Any:
         return data.range(blocks * BATCH_SIZE, override_num_blocks=blocks).map(sleep_on_row)

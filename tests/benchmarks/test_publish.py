@@ -75,7 +75,7 @@ def fake_in_turns(trials, *arguments, **keywords):
 
 def fake_cluster(readings, sides, *arguments):
     """Stands in for the trials on Ray, which is not started."""
-    names = ("imagefolder", "1 nodes", "2 nodes", "4 nodes")
+    names = ("imagefolder", "1 node", "2 nodes", "4 nodes")
     readings.update(
         fake_in_turns([f"{name}/{side}" for name in names for side in [*sides, "limit"]])
     )

@@ -40,3 +40,9 @@ def test_samplers_that_sharding_would_change_and_stock_loaders_are_refused(ranks
     assert "WeightedRandomSampler" in weighted
     assert "add_dist_sampler=False" in batched
     assert "needs a pinlane.DataLoader" in stock
+
+
+def test_a_worker_on_ray_knows_the_rank_and_cannot_communicate(ranks):
+    first, error = ranks[1]["on ray"]
+    assert first == [1, 3, 5, 7]
+    assert "cannot communicate with the other ranks" in error

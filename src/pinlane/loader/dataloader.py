@@ -109,6 +109,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         ray_options: Mapping[str, Any] | None = None,
         **newer_arguments: Any,
     ) -> None:
+        if worker_method == "ray":  # torch would compare the workers with this host's cores
+            vars(self)["check_worker_number_rationality"] = lambda: None
         super().__init__(
             dataset,
             batch_size,
@@ -129,6 +131,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
             **newer_arguments,
         )
+        vars(self).pop("check_worker_number_rationality", None)
         if seed is None and isinstance(self.num_workers, AutoWorkers):
             seed = "auto"
         _set_options(self, {name: value for name, value in locals().items() if name in EXTRA_NAMES})

@@ -49,6 +49,7 @@ NAMES = {
     "shared_descriptor": "torch:UntypedStorage._get_shared_fd",
     "map_shared": "torch:UntypedStorage._new_shared_fd_cpu",
     "view_base": "torch._C:TensorBase._base.__get__",
+    "version": "torch._C:TensorBase._version.__get__",
     "tensor_use_count": "torch._C:TensorBase._use_count",
     "storage_taggers": "torch.serialization:_package_registry",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",

@@ -5,12 +5,31 @@ import os
 import ray
 import ray.train.torch
 import torch
+import torch.distributed as dist
 from torch.utils import data
 
 import pinlane
 from benchmarks.ray.cluster import add_node, cluster
 from pinlane.integrations.ray import prepare_data_loader
 from tests.integrations.programs.common import SAMPLES, Noisy, Stream, ids, report
+
+
+class ByRank(data.IterableDataset):
+    """Shards itself by the process group, which it cannot use for anything else."""
+
+    def __iter__(self):
+        yield from range(dist.get_rank(), 8, dist.get_world_size())
+        dist.all_reduce(torch.zeros(1))
+
+
+def on_ray():
+    loader = pinlane.DataLoader(ByRank(), 4, num_workers=1, worker_method="ray")
+    batches = iter(prepare_data_loader(loader))
+    first = next(batches).tolist()
+    try:
+        return first, next(batches, None)
+    except pinlane.WorkerError as error:
+        return first, str(error)
 
 
 def refusal(loader):
@@ -63,12 +82,14 @@ def train(config):
     ]
     batched = pinlane.DataLoader(Noisy(), batch_sampler=[[0, 1]])
     result["refusals"] = [refusal(each) for each in (weighted, batched, data.DataLoader(Noisy()))]
+    if dist.get_rank() == 1:
+        result["on ray"] = on_ray()
     report(result, ray.train.get_context().get_world_rank(), config["folder"])
 
 
 if __name__ == "__main__":
     with cluster() as nodes:
-        add_node(nodes, 2)
+        add_node(nodes, 3)
         ray.init()
         ray.train.torch.TorchTrainer(
             train,

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 import pinlane
 
 offset = 0
+scale = 1
 
 
 def set_offset(worker):
@@ -23,6 +24,10 @@ def set_offset(worker):
 class Mixed:
     """Random samples of all kinds. Index 13 always fails."""
 
+    def __init__(self):
+        self.epoch = torch.zeros(()).share_memory_()
+        self.labels = torch.zeros(48, 1000).share_memory_().numpy()
+
     def __len__(self):
         return 48
 
@@ -32,7 +37,9 @@ class Mixed:
         return {
             "index": index,
             "offset": offset,
-            "image": torch.rand(3, 128, 128),
+            "epoch": int(self.epoch),
+            "label": float(self.labels[index, 0]),
+            "image": scale * torch.rand(3, 128, 128),
             "array": np.random.rand(5),
             "text": str(random.random()) * (3000 if index % 8 == 0 else 1),
         }
@@ -48,7 +55,7 @@ def ragged(samples):
 
 
 class Noted:
-    """Gives its index and its node, and leaves a file for each fetch.
+    """Gives its index, its node, its `step` and a hash, and leaves a file for each fetch.
 
     Indices from `held_from` on wait for the file "go". One in `traps` acts once.
     """
@@ -59,6 +66,7 @@ class Noted:
         self.held_from = held_from
         self.traps = traps or {}
         self.seconds = seconds
+        self.step = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def __len__(self):
         return self.length
@@ -68,24 +76,29 @@ class Noted:
         is_first = not mark.exists()
         mark.touch()
         if is_first and index in self.traps:
-            self.traps[index]()
+            self.traps[index](self)
         while self.held_from is not None and index >= self.held_from:
             if (self.folder / "go").exists():
                 break
             time.sleep(0.01)
         time.sleep(self.seconds)
-        return index, ray.get_runtime_context().get_node_id(), torch.full((40_000,), index)
+        node = ray.get_runtime_context().get_node_id()
+        return index, node, int(self.step), hash("text"), torch.full((40_000,), index)
 
 
 def die():
     os._exit(1)
 
 
-def hang():
+def hang(dataset):
     time.sleep(3000)
 
 
-def read_missing_file():
+def count_a_step(dataset):
+    dataset.step += 1
+
+
+def read_missing_file(dataset):
     Path("/no/such/image.jpg").read_bytes()
 
 

@@ -175,7 +175,7 @@ def walk(
                 if length > _MOST_ALIKE:
                     sampled[find] = crowd, {(item.link, item.key) for item in items}
                 add(items, crowd)
-            add([c for c in _parts(find) if type(c.value) not in _PLAIN], crowd)
+            add([c for c in parts_of(find) if type(c.value) not in _PLAIN], crowd)
 
 
 def is_library_class(find: Find) -> bool:
@@ -258,7 +258,7 @@ def _sample(items: list[Find]) -> list[Find]:
     return [i for i in items[:-1] if next(counts[type(i.value)]) < _MOST_ALIKE] + items[-1:]
 
 
-def _parts(find: Find) -> Iterator[Find]:
+def parts_of(find: Find) -> Iterator[Find]:
     """Everything that an object holds, other than a container's items."""
     value = find.value
     kind = type(find.value)

@@ -17,11 +17,13 @@ from pinlane.loader.executors.ray_cluster import PATIENCE_SECONDS, Reservation, 
 from pinlane.loader.executors.ray_receiver import Actor, Arrival, Destination, Receiver
 from pinlane.loader.executors.slots import SlotWorkers
 from pinlane.loader.options import Options
-from pinlane.loader.resume.epoch import WorkerEpoch
+from pinlane.loader.resume.epoch import Epochs, WorkerEpoch
+from pinlane.loader.resume.position import Progress
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker.maker import WorkerJob
 from pinlane.loader.worker.messages import pack_indices
 from pinlane.loader.worker.remote import MISSING_MODULE, RemoteWorker
+from pinlane.loader.worker.shared_memory import SMALL_BYTES, SharedArrays, Writes
 from pinlane.loader.worker.shipping import dump_job
 from pinlane.system import forks
 from pinlane.system.warn import warn
@@ -29,6 +31,7 @@ from pinlane.system.warn import warn
 _WORKER: Any = ray.remote(RemoteWorker)
 _MOST_CALLS = 2**16  # at once; every request must reach the loop
 _LOOK_SECONDS = 1.0  # how often workers that have not started are asked after
+_START_SECONDS = 300.0  # after these, `timeout` applies to a worker that is still starting
 _SHORTEST_WAIT_SECONDS = 0.1  # news ends a wait anyway, and waking for none costs the loop's thread
 
 
@@ -46,6 +49,9 @@ class RayExecutor(SlotWorkers):
         self._keepers = keepers
         self._resources = WorkerResources(options.extra.ray_options)
         self._job: Any = None  # the pickled job, in the object store
+        self._shared = SharedArrays()
+        self._changes = 0  # how often the trainer was found to have written to those
+        self._changed: dict[int, tuple[int, Any]] = {}  # each array's latest change, and contents
         self._by_actor: dict[Actor, Worker] = {}
         self._by_load = defaultdict[int, OrderedDict[Worker, None]](OrderedDict)
         self._unused: list[Reservation] = []
@@ -56,6 +62,10 @@ class RayExecutor(SlotWorkers):
         except BaseException:
             self.stop()
             raise
+
+    def begin(self, epochs: Epochs, progress: Progress) -> None:
+        self._note_writes(thorough=True)
+        super().begin(epochs, progress)
 
     def poll(self, seconds: float) -> None:
         self._receiver.wait(seconds and max(seconds, _SHORTEST_WAIT_SECONDS))
@@ -68,9 +78,7 @@ class RayExecutor(SlotWorkers):
             if (worker := self._by_actor.get(actor)) is None:  # it has been lost or replaced
                 continue
             if reply is None:
-                del self._by_actor[actor]
-                remedy = MISSING_MODULE if "ModuleNotFoundError" in error else ""
-                self._note_exit(worker, "A worker on Ray was lost.", f"{error}\n{remedy}")
+                self._bury(worker, error)
                 continue
             fields = pickle.loads(reply)
             if (task := worker.tasks.get(fields[0])) is not None:
@@ -91,6 +99,12 @@ class RayExecutor(SlotWorkers):
             self._next_look = monotonic() + _LOOK_SECONDS
         return []
 
+    def excuses(self, task: Task | None, seconds: float) -> bool:
+        holders = [worker for worker in self.workers if task in worker.tasks.values()]
+        actors = (worker.process for worker in holders or self.workers)
+        ready = max(min(actor.started_at, actor.launched_at + _START_SECONDS) for actor in actors)
+        return bool(monotonic() < ready + seconds)
+
     def cores(self) -> float:
         return self._cores
 
@@ -108,6 +122,7 @@ class RayExecutor(SlotWorkers):
         if self._generation == forks.generation:
             self._receiver.stop()
             self._job = None
+            self._changed.clear()
             self._with_memory.clear()
 
     def _reserve(self, count: int, patience: float = PATIENCE_SECONDS) -> None:
@@ -133,6 +148,20 @@ class RayExecutor(SlotWorkers):
         if not self._options.extra.auto_workers:
             warn(f"{problem}, so it runs with those. {self._resources.shortage()}", RuntimeWarning)
 
+    def _bury(self, worker: Worker, error: str) -> None:
+        actor: Actor = worker.process
+        del self._by_actor[actor]
+        if actor.replaces_on and not actor.pid and ray_cluster.is_dead(actor.replaces_on):
+            # Ray sent the replacement to the lost node, which it took for alive. That is one loss.
+            actor.reservation.node_id = None
+            self.restart(Suspect(worker, error))
+            return
+        if "ModuleNotFoundError" in error:
+            error += f"\n{MISSING_MODULE}"
+        elif not self._options.extra.max_worker_restarts:
+            error += "\nPass max_worker_restarts to have lost workers replaced."
+        self._note_exit(worker, "A worker on Ray was lost.", error)
+
     def _go_on_without(self, worker: Worker) -> None:
         problem = f"The Ray cluster has lost the node of worker {worker.id}, and has no other room"
         if self._takes_turns or all(w is worker or w.is_leaving for w in self.workers):
@@ -145,13 +174,15 @@ class RayExecutor(SlotWorkers):
 
     def _launch(self, workers: list[Worker], job: WorkerJob) -> None:
         if self._job is None:
-            self._job = ray.put(dump_job(job, self._options.persistent_workers))
+            pickled, self._shared = dump_job(job)
+            self._job = ray.put(pickled)
         options: dict[str, Any] = {**self._resources.actor_options, "max_concurrency": _MOST_CALLS}
         for worker in workers:
             is_new = worker.process is None
             place = self._unused.pop() if is_new else worker.process.reservation
             handle = _WORKER.options(**options, scheduling_strategy=place.strategy).remote()
             actor = worker.process = Actor(handle, place)
+            actor.replaces_on = None if is_new else place.node_id
             self._receiver.actors.add(actor)
             self._by_actor[actor] = worker
             self._note_load(worker)
@@ -162,11 +193,14 @@ class RayExecutor(SlotWorkers):
                 where = (place.node_id, options.get("runtime_env"))
                 wait_for = [ray_cluster.keep_cache(self._keepers, job.fetch.cache, *where)]
             start = cloudpickle.dumps(worker.start)
-            started = handle.start.remote(self._job, job.num_workers, start, wait_for)
+            writes = self._writes_for(actor)
+            started = handle.start.remote(self._job, writes, job.num_workers, start, wait_for)
             self._receiver.expect(actor, started)
 
     def _send_epoch(self, worker: Worker, epoch: WorkerEpoch) -> None:
-        self._receiver.send(worker.process, pickle.dumps(epoch, 5))
+        self._receiver.send(
+            worker.process, pickle.dumps(epoch, 5), self._writes_for(worker.process)
+        )
 
     def _send_task(self, worker: Worker, serial: int, task: Task) -> None:
         actor: Actor = worker.process
@@ -177,8 +211,23 @@ class RayExecutor(SlotWorkers):
         slot = len(actor.slot_of) if is_new else actor.free_slots.pop()
         actor.slot_of[serial] = slot
         request = (serial, indices, task.batch.seeds, slot, 0, is_new, None)
-        self._receiver.send(actor, pickle.dumps(request, 5))
+        self._receiver.send(actor, pickle.dumps(request, 5), self._writes_for(actor))
         self._note_load(worker)
+
+    def _note_writes(self, thorough: bool = False) -> None:
+        for number, contents in self._shared.changes(thorough).items():
+            self._changes += 1
+            kept = contents.copy() if contents.nbytes <= SMALL_BYTES else ray.put(contents)
+            self._changed[number] = (self._changes, kept)
+
+    def _writes_for(self, actor: Actor) -> Writes | None:
+        """Return what the trainer has written to shared arrays since the actor's last request."""
+        if not self._shared.values:
+            return None
+        self._note_writes()
+        seen = actor.writes_seen
+        actor.writes_seen = self._changes
+        return {number: data for number, (at, data) in self._changed.items() if at > seen}
 
     def _note_load(self, worker: Worker) -> None:
         self._by_load[len(worker.tasks)][worker] = None

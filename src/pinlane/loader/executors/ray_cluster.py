@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import signal
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +28,7 @@ def connect() -> None:
     if ray.is_initialized():
         return
     state = random.getstate()  # Ray draws its ports from the program's generator
+    on_sigterm = signal.getsignal(signal.SIGTERM)  # which may save a checkpoint; Ray replaces it
     try:
         if os.environ.get("RAY_ADDRESS"):
             ray.init()
@@ -39,6 +41,12 @@ def connect() -> None:
         ray.init("local", include_dashboard=False)
     finally:
         random.setstate(state)
+        with contextlib.suppress(ValueError, TypeError):  # another thread, or a handler in C
+            signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def is_dead(node_id: str) -> bool:
+    return any(node["NodeID"] == node_id and not node["Alive"] for node in ray.nodes())
 
 
 class Reservation:
@@ -83,7 +91,12 @@ class WorkerResources:
     def __init__(self, ray_options: Mapping[str, Any] | None) -> None:
         options = {"num_cpus": 1, "enable_task_events": False, **(ray_options or {})}
         self._labels = options.pop("label_selector", None)
-        self.actor_options = options
+        # As forked workers do, all must agree on the hashes of strings, and so on a set's order.
+        of_job = ray.get_runtime_context().runtime_env.get("env_vars", {})
+        seed = of_job.get("PYTHONHASHSEED") or os.environ.get("PYTHONHASHSEED", "")
+        given = dict(options.get("runtime_env") or {})
+        variables = {"PYTHONHASHSEED": seed if seed.isdigit() else "0", **given.get("env_vars", {})}
+        self.actor_options = options | {"runtime_env": given | {"env_vars": variables}}
         named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
         needs: dict[str, Any] = {name: options.get(option) for name, option in named.items()}
         if kind := options.get("accelerator_type"):
@@ -118,9 +131,11 @@ class WorkerResources:
         """Return a sentence on what a worker needs, and what the cluster has."""
         total = ray.cluster_resources()
         free = ray.available_resources()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         amounts = "; ".join(
             f"{amount:g} {name} (the cluster has {total.get(name, 0):g}, of which "
-            f"{free.get(name, 0):g} free)"
+            f"{free.get(name, 0):g} free, and its largest node "
+            f"{max(node.get(name, 0) for node in nodes):g})"
             for name, amount in self._needs.items()
         )
         labels = f" with the labels {self._labels}" if self._labels else ""

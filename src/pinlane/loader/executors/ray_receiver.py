@@ -38,6 +38,10 @@ class Actor:
         self.handle = handle
         """None once it has been ended."""
         self.reservation = reservation
+        self.replaces_on: str | None = None
+        """If it replaces a lost worker, the id of that one's node."""
+        self.launched_at = time.monotonic()
+        self.started_at = math.inf
         self.pid = 0
         self.node = ""
         """Both are known from its first reply on."""
@@ -45,6 +49,8 @@ class Actor:
         self.calls: deque[Future[Parcel]] = deque()
         """The calls whose replies have not been received, oldest first."""
         self.requests = 0
+        self.writes_seen = 0
+        """How many of the trainer's changes to shared arrays it has been sent."""
         self.destinations: dict[int, Destination] = {}
         """By serial number."""
         self.slot_of: dict[int, int] = {}
@@ -116,11 +122,11 @@ class Receiver:
         self._thread.start()
         atexit.register(self.stop)  # before Ray unmaps the store that the thread may be reading
 
-    def send(self, actor: Actor, request: bytes) -> None:
+    def send(self, actor: Actor, request: bytes, writes: Any) -> None:
         if not ray.is_initialized():  # the call would start a cluster
             raise WorkerError("Ray was shut down while this loader's workers were running.")
         actor.requests += 1
-        self.expect(actor, actor.handle.exchange.remote(actor.requests, request))
+        self.expect(actor, actor.handle.exchange.remote(actor.requests, request, writes))
 
     def expect(self, actor: Actor, reference: Any) -> None:
         """Receive this call's reply, after those of the actor's earlier calls."""
@@ -165,6 +171,7 @@ class Receiver:
     def _receive(self, actor: Actor, call: Future[Parcel]) -> None:
         try:
             serial, reply, data, actor.pid, actor.node = call.result()
+            actor.started_at = min(actor.started_at, time.monotonic())
             destination = actor.destinations.pop(serial, None)
             if destination is not None and data is not None:
                 _copy(data, destination.grant.slot)

@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
+from pinlane.errors import WorkerError
 from pinlane.loader.collate.errors import note
 from pinlane.loader.worker.main import serve
 from pinlane.loader.worker.maker import WorkerJob, WorkerStart
 from pinlane.loader.worker.messages import EPOCH_BEGUN, STARTED, FetchBatch, Reply
-from pinlane.loader.worker.shipping import load_job
+from pinlane.loader.worker.shared_memory import SharedArrays, Writes
+from pinlane.loader.worker.shipping import load_job, path_of
 from pinlane.memory.lease import Bytes
 from pinlane.processes.exceptions import Failure
 from pinlane.system import forks
@@ -54,15 +56,17 @@ class RemoteWorker:
     def __init__(self) -> None:
         self._channel = _Mailbox()
 
-    async def start(self, job: bytes, count: int, start: bytes, wait_for: list[Any]) -> Parcel:
+    async def start(
+        self, job: bytes, writes: Writes | None, count: int, start: bytes, wait_for: list[Any]
+    ) -> Parcel:
         """Call number 0. `count` is the number of workers."""
-        arguments = (job, count, start, wait_for)
+        arguments = (job, writes, count, start, wait_for)
         threading.Thread(target=self._run, args=arguments, name="worker", daemon=True).start()
         return await self._channel.reply(0)
 
-    async def exchange(self, number: int, request: bytes) -> Parcel:
+    async def exchange(self, number: int, request: bytes, writes: Writes | None) -> Parcel:
         """Hand a request to the loop. Each request causes one reply."""
-        self._channel.post(number, request)
+        self._channel.post(number, request, writes)
         return await self._channel.reply(number)
 
     async def stack(self) -> str:
@@ -74,13 +78,19 @@ class RemoteWorker:
             if thread.name.startswith(("worker", "pinlane")) and thread.ident in frames
         )
 
-    def _run(self, job: bytes, count: int, pickled_start: bytes, wait_for: list[Any]) -> None:
+    def _run(
+        self, job: bytes, writes: Writes | None, count: int, pickled: bytes, wait_for: list[Any]
+    ) -> None:
         channel: Any = self._channel
         try:
             forks.is_worker = True
-            start: WorkerStart = pickle.loads(pickled_start)
+            start: WorkerStart = pickle.loads(pickled)
             try:
-                loaded = _prepare(job, count, wait_for)
+                given = ray.get_runtime_context().runtime_env
+                loaded, shared = load_job(job, given.get("env_vars", ()), "working_dir" in given)
+                channel.copies = _Copies(loaded, shared, start.id)
+                channel.copies.before(start.epoch, writes)
+                loaded = _prepare(loaded, count, wait_for)
             except Exception as error:
                 note(error, "While loading the dataset, before any index was fetched.")
                 _refuse_all(channel, Failure.of(error, start.id))
@@ -91,9 +101,9 @@ class RemoteWorker:
             os._exit(1)
 
 
-def _prepare(pickled_job: bytes, count: int, wait_for: list[Any]) -> WorkerJob:
-    """Load the job, and what a forked worker would have inherited."""
-    job = dataclasses.replace(load_job(pickled_job), num_workers=count, on_trainers_host=False)
+def _prepare(job: WorkerJob, count: int, wait_for: list[Any]) -> WorkerJob:
+    """Load what a forked worker would have inherited."""
+    job = dataclasses.replace(job, num_workers=count, on_trainers_host=False)
     if job.fetch.cache is not None:
         ray.wait(wait_for)
         job.fetch.cache.open()
@@ -111,6 +121,41 @@ def _refuse_all(channel: "_Mailbox", failure: Failure) -> None:
         serial = request[0] if type(request) is tuple else EPOCH_BEGUN
 
 
+class _Copies:
+    """Sees to it that only the trainer writes to this worker's copies of shared arrays."""
+
+    def __init__(self, job: WorkerJob, shared: SharedArrays, worker: int) -> None:
+        self._job = job
+        self._shared = shared
+        self._id = worker
+        self._sets_epoch = False
+        self._failure: Failure | None = None
+
+    def before(self, request: Any, writes: Writes | None) -> None:
+        if type(request) is not tuple:
+            self._sets_epoch = request.epoch_was_set
+        for number, data in (writes or {}).items():
+            self._shared.write(number, ray.get(data) if isinstance(data, ray.ObjectRef) else data)
+
+    def checked(self, reply: Reply) -> Reply:
+        """Return the reply, or from the first write on an error in place of each batch."""
+        if self._shared.values and self._failure is None:
+            is_notice = reply.serial in (STARTED, EPOCH_BEGUN)
+            changes = self._shared.changes(thorough=is_notice or reply.batch is None)
+            # The loader makes each call of `set_epoch` in every worker, and in the trainer.
+            if changes and not (is_notice and self._sets_epoch):
+                error = WorkerError(
+                    f"A worker wrote to {path_of(self._job, self._shared.values[min(changes)])}, "
+                    "which is in shared memory. Workers on Ray have copies, so no other process "
+                    "would see that. Return the values with the sample, use cache=, or, if each "
+                    "worker may keep its own, store a copy that is not shared."
+                )
+                self._failure = Failure.of(error, self._id)
+        if self._failure is None or reply.serial in (STARTED, EPOCH_BEGUN):
+            return reply
+        return Reply(reply.serial, failure=self._failure, report=reply.report)
+
+
 class _Mailbox:
     """Has the methods of `WorkerEnd` for the loop, and `post` and `reply` for the actor's calls.
 
@@ -120,9 +165,11 @@ class _Mailbox:
 
     def __init__(self) -> None:
         self._node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
-        self._early: dict[int, bytes] = {}  # Ray does not keep the order of concurrent calls
+        self.copies: _Copies | None = None
+        # Ray does not keep the order of concurrent calls.
+        self._early: dict[int, tuple[bytes, Writes | None]] = {}
         self._posted = 0
-        self._requests: deque[bytes] = deque()
+        self._requests: deque[tuple[bytes, Writes | None]] = deque()
         self._readable, self._writable = os.pipe()  # holds one byte for each request
         self._replies: dict[int, Future[Parcel]] = {}
         self._sent = 0
@@ -130,8 +177,8 @@ class _Mailbox:
         self._files: list[int] = []
         self._mappings: dict[int, Mapping] = {}
 
-    def post(self, number: int, request: bytes) -> None:
-        self._early[number] = request
+    def post(self, number: int, request: bytes, writes: Writes | None) -> None:
+        self._early[number] = (request, writes)
         while self._posted + 1 in self._early:
             self._posted += 1
             self._requests.append(self._early.pop(self._posted))
@@ -150,10 +197,12 @@ class _Mailbox:
 
     def receive(self) -> bytes:
         os.read(self._readable, 1)
-        message = self._requests.popleft()
+        message, writes = self._requests.popleft()
         if type(fields := pickle.loads(message)) is tuple:
             request = FetchBatch(*fields)
             self._slot_of[request.serial] = request.slot
+        if self.copies is not None:
+            self.copies.before(fields, writes)
         return message
 
     def descriptor(self) -> int:
@@ -163,6 +212,8 @@ class _Mailbox:
 
     def send(self, message: bytes) -> None:
         reply = Reply(*pickle.loads(message))
+        if self.copies is not None:
+            reply = self.copies.checked(reply)
         slot = self._slot_of.pop(reply.serial, -1)
         data = None
         if reply.batch is not None:
@@ -186,6 +237,9 @@ class _Mailbox:
         """Add the node to an error, and the remedy if something is missing on it."""
         error = failure.exception()
         remedy = MISSING_MODULE if isinstance(error, ImportError) else ""
-        remedy = _MISSING_FILE if isinstance(error, FileNotFoundError) else remedy
+        if isinstance(error, AttributeError) and "module '__main__'" in str(error):
+            remedy = "It cannot be sent from the script. Move it to a module that the node has."
+        if isinstance(error, FileNotFoundError):
+            remedy = f"{_MISSING_FILE} Here, relative paths start at {os.getcwd()}."
         report = f"{failure.report}\nOn the Ray node {self._node}. {remedy}".rstrip()
         return dataclasses.replace(failure, report=report)

@@ -1,107 +1,160 @@
 """A worker's job as bytes that hold no descriptor, so that another machine can load them."""
 
+import contextlib
+import importlib
 import io
 import os
 import pickle
 import sys
-import types
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-import cloudpickle
-import numpy as np
 import torch
 
-from pinlane.arrays import tensors
-from pinlane.errors import WorkerError
+from pinlane.loader.collate.errors import note
 from pinlane.loader.contents.walk import walk
+from pinlane.loader.worker.inherited import Place, import_root, named_by_code
 from pinlane.loader.worker.maker import WorkerJob
+from pinlane.loader.worker.pickler import ShippingPickler, dumps
+from pinlane.loader.worker.rank import Rank
+from pinlane.loader.worker.shared_memory import SharedArrays
+from pinlane.system.mappings import shared_ranges
+from pinlane.system.ranges import Ranges
+from pinlane.system.sizes import GIB, format_size
+from pinlane.system.warn import warn
 
-_PROTOCOL = 4  # as multiprocessing's; protocol 5 would keep read-only arrays read-only
-_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+class _Setting(NamedTuple):
+    """The trainer's value of a global variable or a class attribute."""
+
+    place: Place
+    root: str
+    """The folder from which the trainer imported its module."""
+    pickled: bytes | None
+    """Loaded only where it differs, so that other objects keep their identity."""
+    value: Any = None
+    """In place of `pickled`, for one that holds shared arrays."""
 
 
-def dump_job(job: WorkerJob, persistent: bool) -> bytes:
+def dump_job(job: WorkerJob) -> tuple[bytes, SharedArrays]:
     """Pickle the job, with the settings of this process that a dataset may depend on.
+
+    Returns:
+        The bytes, and the job's arrays that are in shared memory.
 
     Raises:
         TypeError: If some attribute cannot be pickled. The message names it.
-        WorkerError: If `persistent` workers would miss writes to a tensor in shared memory.
     """
-    variables = {name: os.environ[name] for name in _RANK_VARIABLES if name in os.environ}
-    size, rank = job.world
-    if size > 1:  # a stream that shards itself finds no process group on the node
-        variables |= {"RANK": str(rank), "WORLD_SIZE": str(size)}
-    parts = {
+    shared = SharedArrays()
+    ranges = shared_ranges()
+    values, variables = named_by_code(list(_parts(job).values()))
+    pickler = ShippingPickler(file := io.BytesIO(), shared, ranges, names_files=True)
+    try:
+        pickler.dump((Rank.here(), variables, os.getcwd(), torch.get_default_dtype()))
+        pickler.dump(_settings(values, ranges))
+        pickler.dump(job)
+        pickler.dump(dict(pickler.from_main))
+        pickler.dump([value for values in shared.values for value in values])
+    except Exception as error:
+        raise TypeError(
+            f"worker_method='ray' must pickle {_culprit(_parts(job))}, and cannot ({error}). Open "
+            "or make it on first use in the worker, or leave it out in __getstate__."
+        ) from error
+    if file.tell() > GIB:
+        warn(
+            f"The pickled dataset has {format_size(file.tell())}, and each worker on Ray gets a "
+            "copy. Open its data on first use in the worker, or as an np.memmap with mode='r'.",
+            RuntimeWarning,
+        )
+    return file.getvalue(), shared
+
+
+def load_job(
+    data: bytes, own_variables: Collection[str] = (), has_own_folder: bool = False
+) -> tuple[WorkerJob, SharedArrays]:
+    """In the worker: apply the trainer's settings. Returns the job, and its shared arrays.
+
+    The environment variables and the working directory that `runtime_env` has set are kept.
+    """
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    rank, variables, folder, dtype = unpickler.load()
+    rank.assume()  # these come first, since a module may read them when it is imported
+    os.environ.update({name: variables[name] for name in variables if name not in own_variables})
+    if not has_own_folder:
+        with contextlib.suppress(OSError):  # a missing file's error says where the worker is
+            os.chdir(folder)
+    torch.set_default_dtype(dtype)
+    _apply(unpickler.load())
+    job: WorkerJob = unpickler.load()
+    # Under their own names, plain pickle can send their instances back to the trainer.
+    vars(sys.modules["__main__"]).update(unpickler.load())
+    shared = SharedArrays()
+    for value in unpickler.load():
+        shared.add(value)
+    return job, shared
+
+
+def _settings(values: dict[Place, Any], ranges: Ranges) -> list[_Setting]:
+    """Leave out what cannot be pickled, such as a lock: the node has its own from the import."""
+    settings = []
+    pickles: dict[int, bytes | None] = {}  # so that two names for one object stay that
+    for place, value in values.items():
+        with contextlib.suppress(Exception):
+            if id(value) not in pickles:
+                pickled = dumps(value, shared := SharedArrays(), ranges)
+                pickles[id(value)] = None if shared.values else pickled
+            data = pickles[id(value)]
+            root = import_root(place.module)
+            settings.append(_Setting(place, root, data, None if data else value))
+    return settings
+
+
+def _apply(settings: list[_Setting]) -> None:
+    """Give this process's modules and classes the trainer's values, where those differ."""
+    for setting in settings:  # all imports first, since one may set another module's variable
+        with contextlib.suppress(ImportError):  # if the job needs it, loading that says so
+            importlib.import_module(setting.place.module)
+    loaded: dict[int, Any] = {}
+    for place, root, pickled, value in settings:
+        if (holder := place.holder()) is None:
+            continue
+        if pickled is not None:
+            with contextlib.suppress(Exception):  # such as a variable that the import does not set
+                own = vars(holder)[place.name]
+                if dumps(own) == pickled or _only_moved(own, pickled, place, root):
+                    continue
+            try:
+                if id(pickled) not in loaded:
+                    loaded[id(pickled)] = pickle.loads(pickled)
+            except Exception as error:
+                note(error, f"While setting {'.'.join(filter(None, place))} as in the trainer.")
+                raise
+            value = loaded[id(pickled)]
+        setattr(holder, place.name, value)
+
+
+def _only_moved(own: Any, pickled: bytes, place: Place, root: str) -> bool:
+    """Whether the values differ only in the module's folder, as paths made from `__file__` do."""
+    here = import_root(place.module)
+    if here == root or here not in repr(own):
+        return False
+    return repr(own).replace(here, root) == repr(pickle.loads(pickled))
+
+
+def path_of(job: WorkerJob, values: list[Any]) -> str:
+    """Return where the job keeps one of these, such as `dataset.epoch`."""
+    ids = set(map(id, values))
+    parts = _parts(job).items()
+    finds = (f for name, part in parts for f in walk(part, lambda v: id(v) in ids, name=name))
+    return next((find.path for find in finds), "an array")
+
+
+def _parts(job: WorkerJob) -> dict[str, Any]:
+    return {
         "dataset": job.fetch.dataset,
         "collate_fn": job.fetch.collate_fn,
         "worker_init_fn": job.init_fn,
     }
-    pickler = _ShippingPickler(file := io.BytesIO())
-    try:
-        pickler.dump((variables, torch.get_default_dtype()))
-        pickler.dump(job)
-        pickler.dump(dict(pickler.from_main))
-    except Exception as error:
-        raise TypeError(
-            f"worker_method='ray' must pickle {_culprit(parts)}, and cannot ({error}). Open or "
-            "make it on first use in the worker, or leave it out in __getstate__."
-        ) from error
-    if persistent and pickler.shared:
-        finds = (f for name, part in parts.items() for f in walk(part, torch.Tensor, name=name))
-        path = next((f.path for f in finds if id(f.value) in pickler.shared), "A tensor")
-        raise WorkerError(
-            f"{path} is in shared memory, but persistent workers on Ray would keep a copy and "
-            "never see it change. Store its clone(), or leave out persistent_workers."
-        )
-    return file.getvalue()
-
-
-def load_job(data: bytes) -> WorkerJob:
-    """In the worker: apply the trainer's settings, and return the job."""
-    unpickler = pickle.Unpickler(io.BytesIO(data))
-    variables, dtype = unpickler.load()
-    os.environ.update(variables)
-    torch.set_default_dtype(dtype)
-    job: WorkerJob = unpickler.load()
-    # Under their own names, plain pickle can send their instances back to the trainer.
-    vars(sys.modules["__main__"]).update(unpickler.load())
-    return job
-
-
-class _ShippingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends each storage once. torch would send all of it again with each of its views."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, _PROTOCOL)
-        self.from_main: dict[str, Any] = {}
-        self.shared: set[int] = set()
-        """The ids of the tensors that are in shared memory."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__":
-            name = obj.__qualname__.partition(".")[0]
-            if "<" not in obj.__qualname__ and hasattr(sys.modules["__main__"], name):
-                self.from_main[name] = getattr(sys.modules["__main__"], name)
-        elif (ray := sys.modules.get("ray")) and isinstance(obj, ray.ObjectRef):
-            return pickle.loads, (ray.cloudpickle.dumps(obj),)  # only that one adds its owner
-        elif type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
-            return _storage, (torch.empty(0, dtype=torch.uint8).set_(obj).numpy(),)
-        elif tensors.is_dense(obj):
-            if obj.is_shared():
-                self.shared.add(id(obj))
-            if not (obj.requires_grad or obj.is_conj() or obj.is_neg() or vars(obj)):
-                place = (obj.storage_offset(), tuple(obj.shape), obj.stride())
-                return _view, (obj.untyped_storage(), obj.dtype, *place)
-        return super().reducer_override(obj)
-
-
-def _storage(data: np.ndarray[Any, Any]) -> torch.UntypedStorage:
-    return torch.tensor(data).untyped_storage()  # a copy, which is aligned as torch's are
-
-
-def _view(storage: torch.UntypedStorage, dtype: torch.dtype, *place: Any) -> torch.Tensor:
-    view: torch.Tensor = torch.empty(0, dtype=dtype).set_(storage, *place)
-    return view
 
 
 def _culprit(parts: dict[str, Any]) -> str:
@@ -118,7 +171,7 @@ def _culprit(parts: dict[str, Any]) -> str:
 
 def _is_refused(value: Any) -> bool:
     try:
-        _ShippingPickler(io.BytesIO()).dump(value)
+        dumps(value)
     except Exception:
         return True
     return False
