@@ -17,6 +17,7 @@ SETTINGS = {
     "worker_register_timeout_seconds": 600,
     "agent_register_timeout_ms": 600_000,
     "memory_monitor_refresh_ms": 0,  # it would kill workers for other programs' use of memory
+    "worker_niceness": 0,  # at Ray's 15, workers hardly run beside other tests
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
 }
@@ -43,7 +44,7 @@ def agent_ports() -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def cluster(store_bytes: int = 100 * MIB) -> Iterator[Any]:
+def cluster(store_bytes: int = 100 * MIB, **settings: Any) -> Iterator[Any]:
     """Start a head without CPUs, for the trainer. RAY_ADDRESS names it while it runs."""
     if not is_isolated():
         raise RuntimeError("Start Ray only through `python -m benchmarks.ray.isolation`.")
@@ -54,7 +55,7 @@ def cluster(store_bytes: int = 100 * MIB) -> Iterator[Any]:
 
     nodes = Cluster()
     try:
-        add_node(nodes, 0, store_bytes, include_dashboard=False, _system_config=SETTINGS)
+        add_node(nodes, 0, store_bytes, include_dashboard=False, _system_config=SETTINGS | settings)
         os.environ["RAY_ADDRESS"] = nodes.address
         yield nodes
     finally:

@@ -28,6 +28,7 @@ IMAGE_BYTES = 3 * 224 * 224 * 4
 HOST_MS = 40
 THREAD_MS = 2
 _STORE_BYTES = 1024 * MIB  # Ray Data's blocks take up to 128 MiB each
+_AS_IN_RAY: Any = {"worker_niceness": 15}  # its default, which the tests change
 
 
 def _head_pids(nodes: Any) -> list[int]:
@@ -51,7 +52,7 @@ def _images(readings: Readings, sides: list[str], files: Files, plan: trials.Pla
         work = (Path(folder, files.name), files.batch_size)
         _run(readings, "imagefolder/limit", trials.images_limit, *work, plan)
         cores = os.sched_getaffinity(0)
-        with on_core(0), cluster(_STORE_BYTES) as nodes:
+        with on_core(0), cluster(_STORE_BYTES, **_AS_IN_RAY) as nodes:
             os.sched_setaffinity(0, cores)
             with on_core(1):
                 add_node(nodes, 1, _STORE_BYTES)
@@ -64,7 +65,7 @@ def _images(readings: Readings, sides: list[str], files: Files, plan: trials.Pla
 def _sleepers(readings: Readings, sides: list[str], sizes: dict[int, int], plan: Any) -> None:
     """`sizes` has the number of workers for each number of nodes. All share the cores."""
     runs = {"pinlane": trials.sleepers, "ray_data": trials.sleepers_in_ray_data}
-    with cluster() as nodes:
+    with cluster(**_AS_IN_RAY) as nodes:
         plan = plan._replace(head_pids=_head_pids(nodes), address=nodes.address)
         for count, workers in sizes.items():
             while len(nodes.worker_nodes) < count:

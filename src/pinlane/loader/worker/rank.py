@@ -42,7 +42,8 @@ class Rank(NamedTuple):
         if self.group is not None:
             size, rank = self.group
             dist.Backend.register_backend(_BACKEND, _silent_group, devices=["cpu"])
-            dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=rank, world_size=size)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(_BACKEND, store=store, rank=rank, world_size=size)
 
 
 def _silent_group(store: Any, rank: int, size: int, timeout: Any) -> Any:

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from pinlane.loader.collate.errors import note
-from pinlane.loader.contents.walk import walk
+from pinlane.loader.contents.walk import Find, walk
 from pinlane.loader.worker.inherited import Place, import_root, named_by_code
 from pinlane.loader.worker.maker import WorkerJob
 from pinlane.loader.worker.pickler import ShippingPickler, dumps
@@ -159,9 +160,13 @@ def _parts(job: WorkerJob) -> dict[str, Any]:
 
 def _culprit(parts: dict[str, Any]) -> str:
     """Return the path and type of the innermost value that cannot be pickled."""
+
+    def has_refused_parts(find: Find) -> bool:
+        return not isinstance(find.value, io.IOBase | np.memmap) and _is_refused(find.value)
+
     for name, part in parts.items():
         if _is_refused(part):
-            finds = walk(part, _is_refused, name=name, enter=lambda f: _is_refused(f.value))
+            finds = walk(part, _is_refused, name=name, enter=has_refused_parts)
             own = (find for find in finds if not find.is_static)
             deepest = max(own, key=lambda find: len(list(find.chain())), default=None)
             path, value = (deepest.path, deepest.value) if deepest else (name, part)
