@@ -70,7 +70,8 @@ def _sleepers(readings: Readings, sides: list[str], sizes: dict[int, int], plan:
         for count, workers in sizes.items():
             while len(nodes.worker_nodes) < count:
                 add_node(nodes, workers // count)
-            for side in sides:
+            # Ray Data is slow to start, and comes closest on one node, so it runs only there.
+            for side in (side for side in sides if side == "pinlane" or count == 1):
                 _run(readings, f"{_nodes(count)}/{side}", runs[side], workers, plan)
 
 
@@ -94,7 +95,8 @@ def _sleeper_rows(readings: Readings, sizes: dict[int, int]) -> Iterator[Row]:
         ours = functools.partial(readings.median, f"{name}/pinlane")
         speed = functools.partial(Row, name, "batches/s", ours("batches_per_s"))
         yield speed("linear", workers / (BATCH_SIZE * SAMPLE_SECONDS), 0.9)
-        yield speed("ray_data", readings.median(f"{name}/ray_data", "batches_per_s"))
+        if count == 1:
+            yield speed("ray_data", readings.median(f"{name}/ray_data", "batches_per_s"))
         for figure, who in ("host_ms", "host"), ("thread_ms", "loop's thread"):
             if count > 1:
                 alone = readings.median("1 node/pinlane", figure)
@@ -115,7 +117,7 @@ def _estimates(readings: Readings, batch_size: int) -> Iterator[Row]:
 @report.choose("-w", "--workload", "names", among=("imagefolder", "sleepers"))
 @report.choose("-c", "--contender", "sides", among=CONTENDERS)
 @click.option("--tiny", is_flag=True, help="Small batches and two workers, to try the code.")
-@report.options(rounds=3, seconds=2.0)
+@report.options(rounds=3, seconds=1.5)
 def main(names, sides, tiny, rounds, seconds, fresh, json_path):
     if not (is_installed("ray") and is_installed("torchvision")):
         raise click.ClickException("This needs Ray and torchvision: `make bench BENCH=ray`.")

@@ -99,11 +99,15 @@ class RayExecutor(SlotWorkers):
             self._next_look = monotonic() + _LOOK_SECONDS
         return []
 
-    def excuses(self, task: Task | None, seconds: float) -> bool:
+    def is_replaying(self, task: Task | None, seconds: float) -> bool:
+        """`timeout` also leaves out the time that a worker's process takes to start on its node."""
         holders = [worker for worker in self.workers if task in worker.tasks.values()]
-        actors = (worker.process for worker in holders or self.workers)
-        ready = max(min(actor.started_at, actor.launched_at + _START_SECONDS) for actor in actors)
-        return bool(monotonic() < ready + seconds)
+        ready = max(
+            min(worker.process.started_at, worker.launched_at + _START_SECONDS)
+            for worker in holders or self.workers
+        )
+        is_new = monotonic() < ready + seconds
+        return (is_new and bool(self._options.timeout)) or super().is_replaying(task, seconds)
 
     def cores(self) -> float:
         return self._cores

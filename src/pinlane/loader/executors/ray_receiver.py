@@ -40,7 +40,6 @@ class Actor:
         self.reservation = reservation
         self.replaces_on: str | None = None
         """If it replaces a lost worker, the id of that one's node."""
-        self.launched_at = time.monotonic()
         self.started_at = math.inf
         self.pid = 0
         self.node = ""

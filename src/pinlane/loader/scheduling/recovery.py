@@ -43,8 +43,6 @@ class Recovery:
                     RuntimeWarning,
                 )
             return None
-        if self._executor.excuses(task, self._timeout):
-            return None
         worker, evidence = self._executor.blame(task)
         report = f"DataLoader timed out after {self._timeout} seconds. {evidence}"
         if worker is None or self._restarts >= self._allowed:
