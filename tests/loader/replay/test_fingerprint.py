@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,7 +99,21 @@ class Rows(IterableDataset):
         return map(self.item, self.order)
 
 
+class Slotted:
+    __slots__ = ("index",)
+
+    def __init__(self, index):
+        self.index = index
+
+    def __repr__(self):
+        return "Slotted"
+
+
+VOCABULARY = dict.fromkeys(range(1000), 0)
 KINDS = {
+    "object": Slotted,
+    "path": lambda index: Path(str(index)),
+    "beside a large table": lambda index: (index, VOCABULARY),
     "integer": int,
     "huge integer": lambda index: index << 70,
     "text": str,
@@ -154,6 +169,16 @@ def test_items_that_agree_only_in_a_counter_are_refused():
     streams = (Items(lambda count, i, noise: (count, ROWS[i] + noise), run, 0) for run in (0, 1))
     with pytest.raises(ValueError, match=r"no field proves.* a label or a key"):
         iter(resumed(*streams))
+
+
+def test_items_that_cannot_be_read_need_a_label():
+    def streams(item):
+        return (Rows(item, range(12)) for _ in range(2))
+
+    labelled = resumed(*streams(lambda index: (LABELS[index], object())), collate_fn=len)
+    assert list(labelled) == [4]
+    with pytest.raises(ValueError, match=r"cannot read item\[1\].* a label or a key"):
+        iter(resumed(*streams(lambda index: (index, object())), collate_fn=len))
 
 
 class Queue(IterableDataset):

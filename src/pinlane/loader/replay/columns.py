@@ -3,40 +3,67 @@
 A whole field is read in a few calls, since a Python call for each item would slow every stream.
 """
 
-import contextlib
-import dataclasses
-import itertools
+import datetime
+import decimal
+import enum
 import marshal
+import types
 import zlib
 from array import array
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice, repeat
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
+from pinlane.loader.contents.walk import attributes
+
 Column = tuple[str, Sequence[Any], bytes]
 """A field's name, its value in each item, and equally many bytes for each of those."""
 
 _SCALARS = frozenset({int, float, str, bool, type(None)})
+_TEXTS = (int, float, str, datetime.date, datetime.time, decimal.Decimal, enum.Enum, PurePath)
+_LEAVES = (*_TEXTS, torch.Tensor, np.ndarray, np.generic, type, types.ModuleType)
+_MOST_FIELDS = 128  # an item may refer to a whole vocabulary, or to its dataset
 _MOST_PARTS = 32  # of a longer list of objects, only this many are read
 _SMALL = 1024
 _SAMPLED = 256  # of an array or a list that is not small, only this many numbers are read
 
 
-def columns(values: Sequence[Any], name: str = "item", depth: int = 4) -> list[Column]:
+def columns(values: Sequence[Any]) -> list[Column]:
     """Return the fields of these items. It never raises: the stream must not fail for it."""
+    found: list[Column] = []
+    _add(found, values, "item", 4, _MOST_FIELDS)
+    return found
+
+
+def _add(found: list[Column], values: Sequence[Any], name: str, depth: int, most: int) -> None:
+    """Add these values' fields to `found`, until that has `most` of them."""
     kind = type(values[0])
     if len(set(map(type, values))) == 1:
         try:
             if (data := _at_once(values, kind)) is not None:
-                return [(name, values, data)]
-            if depth and (parts := _parts(values, kind)) is not None:
-                return [c for key, part in parts for c in columns(part, name + key, depth - 1)]
+                found.append((name, values, data))
+                return
+            if depth and _add_parts(found, values, name, depth, most):
+                return
         except Exception:  # such as tensors of different shapes
             pass
-    return [(name, values, array("q", [_checksum(value, depth) for value in values]).tobytes())]
+    found.append((name, values, array("q", map(_checksum, values, repeat(depth))).tobytes()))
+
+
+def _add_parts(
+    found: list[Column], values: Sequence[Any], name: str, depth: int, most: int
+) -> bool:
+    """Add the fields of containers of one type. Returns whether they had any."""
+    before = len(found)
+    for key, part in _parts(values):
+        _add(found, part, name + key, depth - 1, most)
+        if len(found) >= most:
+            break
+    return len(found) > before
 
 
 def _at_once(values: Sequence[Any], kind: type) -> bytes | None:
@@ -56,32 +83,26 @@ def _at_once(values: Sequence[Any], kind: type) -> bytes | None:
     return None
 
 
-def _parts(values: Sequence[Any], kind: type) -> list[tuple[str, Sequence[Any]]] | None:
-    """Split containers of one type. None if they are leaves, or sequences of unequal lengths."""
+def _parts(values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Split containers of one type. Leaves, and sequences of unequal lengths, have no parts."""
     first = values[0]
-    if issubclass(kind, list | tuple):
-        if len(set(map(len, values))) > 1 or _is_plain_list(first):
-            return None
-        places = range(0, len(first), len(first) // _MOST_PARTS + 1)
-        return [(f"[{place}]", [value[place] for value in values]) for place in places]
-    if kind is dict and len(set(map(len, values))) == 1:
-        with contextlib.suppress(KeyError):  # most often all have the same keys
-            return [(_named("[{!r}]", key), list(map(itemgetter(key), values))) for key in first]
-    if issubclass(kind, Mapping):
-        label = "[{!r}]"
-    elif hasattr(first, "__dict__") and (
-        dataclasses.is_dataclass(kind) or kind.__repr__ is object.__repr__
-    ):
+    label = "[{!r}]"
+    if isinstance(first, list | tuple):
+        if len(set(map(len, values))) == 1 and not _is_plain_list(first):
+            for place in range(0, len(first), len(first) // _MOST_PARTS + 1):
+                yield f"[{place}]", [value[place] for value in values]
+        return
+    if type(first) is not dict and not isinstance(first, Mapping):
+        if isinstance(first, _LEAVES) or hasattr(first, "getpixel"):
+            return
         label = ".{}"
-        values = list(map(vars, values))
-    else:
-        return None
-    keys = dict.fromkeys(itertools.chain.from_iterable(values))
-    return [(_named(label, key), [value.get(key) for value in values]) for key in keys]
-
-
-def _named(label: str, key: Any) -> str:
-    return label.format(key) if type(key) in _SCALARS else "[...]"
+        values = list(map(attributes, values))
+    keys = (
+        values[0] if len(values[0]) > _MOST_FIELDS else dict.fromkeys(chain.from_iterable(values))
+    )
+    for key in islice(keys, _MOST_FIELDS):
+        name = label.format(key) if type(key) in _SCALARS else "[...]"
+        yield name, [value.get(key) for value in values]
 
 
 def _is_plain_list(value: Any) -> bool:
@@ -95,8 +116,8 @@ def _checksum(value: Any, depth: int) -> int:
     try:
         if isinstance(value, bytes | bytearray):
             return zlib.crc32(value)
-        if value is None or isinstance(value, int | float | str):
-            return zlib.crc32(ascii(value).encode())
+        if value is None or isinstance(value, _TEXTS):
+            return zlib.crc32(str(value).encode("utf-8", "surrogatepass"))
         if _is_plain_list(value):
             return zlib.crc32(marshal.dumps(list(value[:: _step(len(value))]), 2))
         if isinstance(value, torch.Tensor):
@@ -106,8 +127,9 @@ def _checksum(value: Any, depth: int) -> int:
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             flat = value.ravel() if value.flags.c_contiguous else value.flat
             return zlib.crc32(flat[:: _step(value.size)].tobytes())
-        parts = _parts([value], type(value)) if depth else None
-        found = [column for key, part in parts or () for column in columns(part, key, depth - 1)]
+        found: list[Column] = []
+        if depth:
+            _add_parts(found, [value], "", depth, _MOST_PARTS)
         return zlib.crc32(b"".join([data for _, _, data in found]))
     except Exception:  # such as a sparse tensor
         return 0

@@ -38,6 +38,8 @@ class Likeness(enum.Enum):
     DIFFERENT = enum.auto()
     UNKNOWN = enum.auto()
     """Some fields differ, and those that are the same would be so in any order."""
+    UNREADABLE = enum.auto()
+    """No field differs, but some cannot be read, and the others would agree in any order."""
 
 
 class Fingerprinter:
@@ -92,6 +94,7 @@ class Evidence:
         self._checksums: dict[str, list[int]] = {}
         self._numbers: dict[str, list[float]] = {}
         self._kinds: dict[str, str] = {}
+        self._unread = set[str]()
 
     def add(self, name: str, values: Sequence[Any], checksums: bytes) -> None:
         new = array("q", checksums)
@@ -99,6 +102,9 @@ class Evidence:
         numbers = self._numbers.setdefault(name, [])
         for value, checksum in zip(values[: 256 - len(numbers)], new, strict=False):
             self._kinds[name], number = _describe(value)
+            is_empty = isinstance(value, str | bytes | list | tuple | dict) and not value
+            if not checksum and number is None and not is_empty:
+                self._unread.add(name)
             numbers.append(checksum if number is None else number)
 
     def judge(
@@ -112,6 +118,8 @@ class Evidence:
         differing = sorted(n for n in names if saved["sums"].get(n) != own["sums"].get(n))
         same = [name for name in names if name not in differing]
         if not differing:
+            if self._unread and not any(map(self.tells_items_apart, same)):
+                return Likeness.UNREADABLE, sorted(self._unread)
             return Likeness.SAME, differing
         if keys := list(filter(self.tells_items_apart, same)):
             # Such a field can also be a seeded draw that has nothing to do with the item.
@@ -182,6 +190,8 @@ def _describe(value: Any) -> tuple[str, float | None]:
         return "integer", value % 2**63
     try:
         if isinstance(value, torch.Tensor):
+            if not value.is_cpu:  # the fingerprint does not read it
+                return "other", None
             value = value.detach().flatten()[:64].tolist()
         values = np.asarray(value if isinstance(value, list | float) else value.flat[:64])
         number = float(np.nan_to_num(values.ravel()[:64]).sum(dtype=float))

@@ -49,6 +49,13 @@ def require_same(verdict: Likeness, differing: list[str]) -> None:
     """Raise ReplayError unless a replay is proved to have had the saved order."""
     if verdict is Likeness.SAME:
         return
+    if verdict is Likeness.UNREADABLE:
+        raise ReplayError(
+            "Cannot resume: the stream was read again from its start, but the loader cannot read "
+            f"{_named(differing)}, and no other field proves that the order is the same. Put a "
+            "label or a key in each item, or give the stream state_dict() and load_state_dict(). "
+            f"{_AFRESH}"
+        )
     found = (
         "Cannot resume: the stream was read again from its start, and its items differ in "
         f"{_named(differing)} from those before the saved state"
