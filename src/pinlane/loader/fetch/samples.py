@@ -244,7 +244,7 @@ class SampleReader:
 
     def _read_stream(
         self,
-        places: range,
+        indices: Any,
         seeds: Seeds,
         fetched: Fetched,
         store: Callable[[Any], Any] | None,
@@ -256,7 +256,7 @@ class SampleReader:
         worst = 0.0
         last = perf_counter()
         try:
-            for sample in map(next, itertools.repeat(self.dataset.items, len(places))):
+            for sample in map(next, itertools.repeat(self.dataset.items, len(indices))):
                 if type(sample) is coroutine and self.awaits:
                     sample = event_loop.wait_for(sample)
                 now = perf_counter()
@@ -269,7 +269,7 @@ class SampleReader:
                     last = perf_counter()
                 samples.append(sample)
         except Exception as error:
-            self.failed(error, places[len(samples)], len(samples), fetched)
+            self.failed(error, indices[len(samples)], len(samples), fetched)
             raise
 
     def _read_whole(

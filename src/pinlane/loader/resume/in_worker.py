@@ -103,9 +103,9 @@ class Reporter:
             return None
         ask = functools.partial(dataset.dataset_state, rng=False)
         rng = track_rng or self._fetch.seeded or dataset.has_run_out()
-        state = self._snapshots.take(ask, self._capture, self._batches, rng)
+        report = self._snapshots.take(ask, self._capture, self._batches, rng)
         dataset.note_snapshot(self._batches, self._snapshots.leaves_gap)
-        return state
+        return report
 
     def _capture(self) -> randomness.RngState:
         """Return the generators, with the states of those that the dataset has yet to make."""
