@@ -1,7 +1,9 @@
 """A real Ray cluster of several nodes on this machine."""
 
 import contextlib
+import functools
 import os
+import re
 import socket
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +42,23 @@ _free_ports = filter(_is_free, range(20000 + os.getpid() % 100 * 100, 32000))
 
 def agent_ports() -> dict[str, int]:
     """Unless its agents' ports are given, a node dies if they take over 15 seconds to start."""
+    _tell_raylets_the_listen_port()
     return {name: next(_free_ports) for name in _AGENT_PORTS}
+
+
+@functools.cache
+def _tell_raylets_the_listen_port() -> None:
+    """Ray gives that one port only to the agent, so the raylet would still wait for it."""
+    from ray._private import services
+
+    start = services.start_ray_process
+
+    def start_with_port(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
+        if kind == "raylet" and (port := re.search(r"--listen-port=(\d+)", " ".join(command))):
+            command = [*command, f"--dashboard_agent_listen_port={port[1]}"]
+        return start(command, kind, *arguments, **options)
+
+    services.start_ray_process = start_with_port
 
 
 @contextlib.contextmanager
