@@ -21,7 +21,7 @@ from pinlane.loader.resume.epoch import Epochs, WorkerEpoch
 from pinlane.loader.resume.position import Progress
 from pinlane.loader.stats import Recorder
 from pinlane.loader.worker.maker import WorkerJob
-from pinlane.loader.worker.messages import pack_indices
+from pinlane.loader.worker.messages import STARTED, pack_indices
 from pinlane.loader.worker.remote import MISSING_MODULE, RemoteWorker
 from pinlane.loader.worker.shared_memory import SMALL_BYTES, SharedArrays, Writes
 from pinlane.loader.worker.shipping import dump_job
@@ -81,6 +81,8 @@ class RayExecutor(SlotWorkers):
                 self._bury(worker, error)
                 continue
             fields = pickle.loads(reply)
+            if fields[0] == STARTED and (actor.replaces_on or not actor.reservation.node_id):
+                actor.reservation.is_refused(PATIENCE_SECONDS)  # which notes its new node
             if (task := worker.tasks.get(fields[0])) is not None:
                 task.grant = grant
                 actor.free_slots.append(actor.slot_of.pop(fields[0]))

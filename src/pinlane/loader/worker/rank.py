@@ -39,7 +39,7 @@ class Rank(NamedTuple):
         for name in own.variables:  # such as those of the Slurm step that started the node
             del os.environ[name]
         os.environ.update(self.variables)
-        if self.group is not None:
+        if self.group is not None and own.group is None:
             size, rank = self.group
             dist.Backend.register_backend(_BACKEND, _silent_group, devices=["cpu"])
             store = dist.HashStore()  # type: ignore[attr-defined]
