@@ -18,8 +18,8 @@ from pinlane.arrays.nests import ATOMS, Nest
 from pinlane.system import torch_private
 from pinlane.system.references import references_outside
 
-# Any other lender, such as a mapped file or a memoryview, may lead to memory that others see.
-_OWNERS = (np.ndarray, torch.Tensor, bytearray)
+# Any other lender, such as a mapped file, may lead to memory that others see.
+_OWNERS = (np.ndarray, torch.Tensor, memoryview, bytearray)
 
 
 class Ownership(NamedTuple):
@@ -129,6 +129,8 @@ def _lenders(link: Any) -> list[Any]:
         chain.append(link)
         if isinstance(link, np.ndarray):
             link = link.base
+        elif isinstance(link, memoryview):
+            link = borrowed.UNKNOWN if link.obj is None else link.obj
         elif isinstance(link, torch.UntypedStorage):
             link = borrowed.source_of(link)
         else:

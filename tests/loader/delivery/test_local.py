@@ -65,6 +65,7 @@ OVER_AN_ARRAY = {
     "from_numpy": (torch.from_numpy, lambda tensor: tensor),
     "as_tensor of a view": (lambda array: torch.as_tensor(array[:])[:], lambda tensor: tensor),
     "frombuffer": (lambda array: torch.frombuffer(array, dtype=torch.float64), lambda t: t),
+    "memoryview": (lambda array: torch.from_numpy(np.frombuffer(array.data)), lambda t: t),
     "there and back": (lambda array: torch.from_numpy(array).numpy(), lambda array: array),
     "subclass": (lambda array: torch.from_numpy(array).as_subclass(Marked), lambda t: t),
     "parameter": (lambda array: torch.nn.Parameter(torch.from_numpy(array), False), lambda t: t),
