@@ -129,7 +129,9 @@ def main(names, sides, tiny, rounds, seconds, fresh, json_path):
     sizes = {1: 1, 2: 2} if tiny else {1: 4, 2: 8, 4: 16}
     readings = Readings()
     if "imagefolder" in names:  # at some five batches a second
-        _images(readings, sides, files, trials.Plan(rounds, max(round(8 * seconds), 1)))
+        # The first twenty or so go to pages of the object stores that have never been written.
+        plan = trials.Plan(rounds, max(round(8 * seconds), 1), untimed=2)
+        _images(readings, sides, files, plan)
     if "sleepers" in names:
         turns = max(round(seconds / (BATCH_SIZE * SAMPLE_SECONDS)), 1)
         _sleepers(readings, sides, sizes, trials.Plan(rounds, turns))

@@ -29,6 +29,8 @@ class Plan(NamedTuple):
     rounds: int
     batches: int
     """In each round, for each worker."""
+    untimed: int = 1
+    """Rounds of warming up."""
     head_pids: Sequence[int] = ()
     address: str = ""
 
@@ -43,7 +45,7 @@ def _time(batches: Iterator[Any], workers: int, plan: Plan) -> list[Reading]:
     count = plan.batches * workers
     # Only one is checked. That is slow, and batches that piled up meanwhile would be timed.
     trials.require_pinned(next(batches))
-    for _ in range(max(count, 2 * workers) - 1):
+    for _ in range(max(plan.untimed * count, 2 * workers) - 1):
         next(batches)
     readings = []
     for _ in range(plan.rounds):
@@ -110,7 +112,7 @@ def images_in_ray_data(root: Path, batch_size: int, plan: Plan) -> list[Reading]
     dataset = imagefolder(root).dataset
     transform = dataset.transform
     labels = dataset.class_to_idx
-    needed = batch_size * (plan.batches * (plan.rounds + 1) + 8)
+    needed = batch_size * (plan.batches * (plan.rounds + plan.untimed) + 8)
     paths = list(itertools.islice(itertools.cycle(path for path, _ in dataset.samples), needed))
 
     def augment(row: dict[str, Any]) -> dict[str, Any]:
@@ -146,7 +148,7 @@ def sleepers(workers: int, plan: Plan) -> list[Reading]:
 
 def sleepers_in_ray_data(workers: int, plan: Plan) -> list[Reading]:
     """A block for each batch, so that its batches come as steadily as the loader's."""
-    blocks = workers * (plan.batches * (plan.rounds + 1) + 30)
+    blocks = workers * (plan.batches * (plan.rounds + plan.untimed) + 30)
 
     def make(data: Any) -> Any:
         return data.range(blocks * BATCH_SIZE, override_num_blocks=blocks).map(sleep_on_row)
