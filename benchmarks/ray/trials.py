@@ -21,6 +21,7 @@ from benchmarks.ray.cluster import on_core
 from benchmarks.ray.sleepers import BATCH_SIZE, Sleepers, sleep_on_row
 
 _ENDLESS = 10**8
+_MOST_AHEAD = 8  # batches of one worker that may be ready before the timing begins
 
 
 class Plan(NamedTuple):
@@ -45,7 +46,7 @@ def _time(batches: Iterator[Any], workers: int, plan: Plan) -> list[Reading]:
     count = plan.batches * workers
     # Only one is checked. That is slow, and batches that piled up meanwhile would be timed.
     trials.require_pinned(next(batches))
-    for _ in range(max(plan.untimed * count, 2 * workers) - 1):
+    for _ in range(max(plan.untimed * count, _MOST_AHEAD * workers) - 1):
         next(batches)
     readings = []
     for _ in range(plan.rounds):
@@ -112,7 +113,7 @@ def images_in_ray_data(root: Path, batch_size: int, plan: Plan) -> list[Reading]
     dataset = imagefolder(root).dataset
     transform = dataset.transform
     labels = dataset.class_to_idx
-    needed = batch_size * (plan.batches * (plan.rounds + plan.untimed) + 8)
+    needed = batch_size * (plan.batches * (plan.rounds + plan.untimed) + 2 * _MOST_AHEAD)
     paths = list(itertools.islice(itertools.cycle(path for path, _ in dataset.samples), needed))
 
     def augment(row: dict[str, Any]) -> dict[str, Any]:
