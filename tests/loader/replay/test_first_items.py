@@ -66,3 +66,36 @@ def assert_resumes(shuffle, taken, **options):
     resumed = make()
     resumed.load_state_dict(state)
     assert [*resumed, *resumed] == expected
+
+
+class Uneven(Noisy):
+    """Shuffles at its first item, and draws for each one with the same generator."""
+
+    def items(self, items):
+        generator = np.random if self.at_first_item == "global" else self.noise
+        for place, item in enumerate(self.shuffled(items, self.at_first_item)):
+            if place >= self.position:
+                self.position += 1
+                generator.random(100 if place == 1 else 1)  # more than the shuffle takes
+                yield item
+
+
+@pytest.mark.parametrize("options", [{}, {"track_rng": True}, {"seed": 0}], ids=str)
+@pytest.mark.parametrize("generator", ["global", "noise"])
+@pytest.mark.parametrize("taken", [1, 2, 11])
+def test_one_generator_for_the_shuffle_and_the_items_keeps_the_order(generator, taken, options):
+    def make():
+        np.random.seed(0)
+        return DataLoader(
+            Uneven(at_first_item=generator), None, snapshot_every_n_steps=1, **options
+        )
+
+    unbroken = make()
+    items = iter(unbroken)
+    for _ in range(taken):
+        next(items)
+    state = unbroken.state_dict()
+    rest = list(items)
+    resumed = make()
+    resumed.load_state_dict(state)
+    assert list(resumed) == rest

@@ -11,7 +11,13 @@ from pinlane.loader.fetch.fetcher import Fetcher
 from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.replay import hugging_face, randomness, refetch
 from pinlane.loader.replay.fingerprint import Evidence, Fingerprinter, Likeness
-from pinlane.loader.replay.first_items import HabitWatcher, Resumption, read_with, set_up_states
+from pinlane.loader.replay.first_items import (
+    HabitWatcher,
+    Resumption,
+    read_with,
+    set_up_states,
+    try_for_set_up,
+)
 from pinlane.loader.replay.handover import Handover
 from pinlane.loader.replay.holdings import GLOBALS, Holdings, global_states
 from pinlane.loader.replay.randomness import RngState
@@ -266,14 +272,16 @@ class DatasetCopy:
         rng = now.get("rng") or (now.get("replay_rng") if behind else None)
         stream.count = stream.taken = (position.batches - behind) * (self._options.batch_size or 1)
         at_start = self.holdings.save(with_globals=True)
+        habits = began.get("habits", {})
+        reopen = functools.partial(_reopened, self._dataset, self.holdings, at_start)
+        sets_up = try_for_set_up(habits, self.holdings, reopen, self._state_beside, now)
         self._open(now, goes_on=True)
         first_item = began.get("first_item", {})
         self.holdings.load({n: s for n, s in first_item.items() if n not in self.set_globals})
-        habits = began.get("habits", {})
         drawn_from = {*habits, *self.set_globals}
         for_set_up = {}
         if rng is not None or self._globals_are_exact:
-            for_set_up = set_up_states(habits, GLOBALS.keys() - self.set_globals)
+            for_set_up = set_up_states(habits, sets_up, GLOBALS.keys() - self.set_globals)
             habits = {name: habit for name, habit in habits.items() if name not in GLOBALS}
         if rng is not None:
             randomness.restore(rng)
@@ -289,8 +297,10 @@ class DatasetCopy:
             if name in handover.states and name not in habits:
                 handover.give(name, generator)
         if habits:
-            reopen = functools.partial(_reopened, self._dataset, now, self.holdings, at_start)
-            stream.watcher = Resumption(self.holdings, habits, handover, reopen, stream.taken)
+            again = functools.partial(reopen, now)
+            stream.watcher = Resumption(
+                self.holdings, habits, handover, again, stream.taken, sets_up
+            )
             stream.watch_at = stream.taken + 1
         if for_set_up:
             read = stream.watcher if habits else SampleStream.next_item
@@ -298,6 +308,10 @@ class DatasetCopy:
             stream.watch_at = stream.taken + 1
         if behind:
             self._replay_gap(position)
+
+    def _state_beside(self, items: Iterator[Any]) -> DatasetState:
+        self._stream.items = items
+        return self.dataset_state(rng=False)
 
     def _replay_gap(self, position: WorkerPosition) -> None:
         """Read the batches since the snapshot again, and check them if there is a fingerprint."""
@@ -393,7 +407,7 @@ def _iterator(dataset: Any, loaded: DatasetState) -> Iterator[Any]:
 
 
 def _reopened(
-    dataset: Any, state: DatasetState, holdings: Holdings, at_start: dict[str, Any]
+    dataset: Any, holdings: Holdings, at_start: dict[str, Any], state: DatasetState
 ) -> Iterator[Any]:
     holdings.load(at_start)  # `__iter__` may shuffle with them, and must get the same order again
     if "dataset" in state:

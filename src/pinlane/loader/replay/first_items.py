@@ -4,10 +4,11 @@ A resumed stream runs the top of its `__iter__` again. If that shuffles the file
 must stand where it stood when the pass began, or the position would point into another order. But
 if the stream draws for each item, that same state would repeat the draws of the first items. So a
 resumed stream reads one item with the generators of the pass's start, and what they do shows which
-kind it is.
+kind it is. One generator may serve both: then the order comes first, and that item's draws repeat.
 """
 
 import contextlib
+import copy
 import random
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,7 +20,14 @@ import torch
 from pinlane.loader.contents.generators import stream_mark
 from pinlane.loader.fetch.stream import SampleStream
 from pinlane.loader.replay.handover import Handover
-from pinlane.loader.replay.holdings import GLOBALS, Holdings, States, set_to, state_of
+from pinlane.loader.replay.holdings import (
+    GLOBALS,
+    Holdings,
+    States,
+    set_to,
+    state_of,
+)
+from pinlane.loader.replay.worker_position import DatasetState
 from pinlane.loader.sampling.seeds import derive
 
 Habits = dict[str, dict[str, Any]]
@@ -75,8 +83,13 @@ class Resumption:
         handover: Handover,
         reopen: Callable[[], Iterator[Any]],
         position: int,
+        sets_up: dict[str, bool],
     ) -> None:
-        """Make it once the state is loaded. `reopen` loads it again; `position` counts items."""
+        """Make it once the state is loaded. `reopen` loads it again; `position` counts items.
+
+        `sets_up` is what `try_for_set_up` found.
+        """
+        self._sets_up = sets_up
         self._holdings = holdings
         self._habits = habits
         self._reopen = reopen
@@ -161,15 +174,57 @@ class Resumption:
         return bool(block == habit["after"][0] and is_near)
 
     def _only_for_items(self, name: str) -> bool:
+        if name in self._sets_up:
+            return not self._sets_up[name]
         first = self._habits[name]["first"]
         second = self._habits[name].get("second", 0)
         is_exact = not self._handover.salt  # then a wrong "no" costs exactness
         return bool(first <= second or (is_exact and second and first <= second + 2))
 
 
-def set_up_states(habits: Habits, names: set[str]) -> States:
-    """Of these global generators, return the states of those that only the first item drew from."""
-    return {n: state_of(GLOBALS[n]) for n in names if habits.get(n, {}).get("second") == 0}
+def try_for_set_up(
+    habits: Habits,
+    holdings: Holdings,
+    reopen: Callable[[DatasetState], Iterator[Any]],
+    state_beside: Callable[[Iterator[Any]], DatasetState],
+    saved: DatasetState,
+) -> dict[str, bool]:
+    """Tell for each generator whether a pass draws from it as it begins, as to shuffle its files.
+
+    One item is read twice with the same generators: after the item before it, and as the first of
+    a resumed pass. Only setting up can make their draws differ. The result is empty if `habits`
+    leave no doubt, or if the first item makes a generator, since the trial could not be undone.
+    """
+    verdicts = {}
+    is_unclear = any(habit["first"] and habit.get("second") != 0 for habit in habits.values())
+    if is_unclear and not habits.keys() - GLOBALS.keys() - holdings.owned().keys():
+        rewind = holdings.mark()
+        with contextlib.suppress(Exception):  # nothing is left, or the real reading will meet it
+            items = reopen(saved)
+            next(items)
+            state = copy.deepcopy(state_beside(items))
+            before = holdings.save(with_globals=True)
+            next(items, None)
+            in_the_middle = holdings.save(with_globals=True)
+            items = reopen(state)
+            holdings.load(before)
+            next(items, None)
+            as_the_first = holdings.save(with_globals=True)
+            verdicts = {
+                name: bool(habit["first"]) and in_the_middle[name] != as_the_first[name]
+                for name, habit in habits.items()
+            }
+        rewind()
+    return verdicts
+
+
+def set_up_states(habits: Habits, sets_up: dict[str, bool], names: set[str]) -> States:
+    """Of these global generators, return the states of those that a pass sets up with."""
+    return {
+        name: state_of(GLOBALS[name])
+        for name, habit in habits.items()
+        if name in names and sets_up.get(name, habit["first"] > habit.get("second", 0))
+    }
 
 
 def read_with(states: States, read: Callable[[SampleStream], Any], stream: SampleStream) -> Any:
