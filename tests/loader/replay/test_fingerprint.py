@@ -332,3 +332,48 @@ def test_another_ranks_replay_cannot_be_proved_and_says_so(monkeypatch):
     other.load_state_dict(state)
     with pytest.warns(UserWarning, match="fetches and drops 1 batches"):
         assert len(list(other)) == SIZE // 4 - 1
+
+
+def with_negatives(count, index, noise):
+    return index, torch.randint(1000, (5,))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"seed": 0}], ids=str)
+@pytest.mark.parametrize("batches", [2, 40])
+def test_a_random_field_neither_proves_the_order_nor_disproves_it(options, batches):
+    def resume(run):
+        streams = Items(with_negatives, 0, 0), Items(with_negatives, run, 0)
+        return [batch[0] for batch in resumed(*streams, batches, **options)]
+
+    unbroken = [batch[0] for batch in DataLoader(Items(with_negatives, 0, 0), 4)]
+    assert_same(resume(0), unbroken[batches:])
+    with pytest.raises(ValueError, match=r"items differ in item\[0\]"):
+        resume(1)
+
+
+@pytest.mark.parametrize("options", [{}, {"track_rng": True}], ids=str)
+def test_random_windows_go_on_with_new_draws_though_the_trainer_draws_too(options):
+    def make():
+        torch.manual_seed(0)
+        windows = Rows(lambda _: torch.randint(2**40, ()) + torch.arange(3), range(40))
+        return DataLoader(windows, 4, **options)
+
+    first = make()
+    batches = iter(first)
+    seen = [(next(batches), torch.rand(2, dtype=torch.float64))[0] for _ in range(5)]
+    state = stored(first.state_dict())
+    later = make()
+    later.load_state_dict(state)
+    assert len(torch.cat([*seen, *later]).unique(dim=0)) == 40
+
+
+def test_a_shuffle_buffer_that_shares_the_trainers_generator_is_refused():
+    class Buffered(IterableDataset):
+        def __iter__(self):
+            buffer = list(range(20))
+            for index in range(20, SIZE):
+                buffer.append(index)
+                yield buffer.pop(torch.randint(21, ()))
+
+    with pytest.raises(ValueError, match="items differ"):
+        iter(resumed(Buffered(), Buffered(), 10))

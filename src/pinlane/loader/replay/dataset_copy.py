@@ -21,6 +21,7 @@ from pinlane.loader.replay.first_items import (
 from pinlane.loader.replay.handover import Handover
 from pinlane.loader.replay.holdings import GLOBALS, Holdings, global_states
 from pinlane.loader.replay.randomness import RngState
+from pinlane.loader.replay.rereading import Rereading
 from pinlane.loader.replay.snapshots import pickled
 from pinlane.loader.replay.trial import Trial
 from pinlane.loader.replay.worker_position import DatasetState, WorkerPosition
@@ -340,21 +341,18 @@ class DatasetCopy:
             self.holdings.load((position.began or {}).get("first_item", {}))
             return self.fingerprinter
 
-        trial = Trial(self._fetcher, self.holdings, saved.get("unknown", []))
-        if "sums" not in saved and not self.has_position():
-            trial.read(position.batches, begin)
-        evidence = Evidence()
-        if (replayed := begin()) is not None and "sums" in saved:
-            replayed.evidence = evidence
-        first_item = global_states()
-        if not refetch.fetch_again(self._fetcher, position.batches, []):
-            raise refetch.too_short(position.batches)
-        if replayed is not None:
-            replayed.evidence = None
-            trial.check(replayed)
-            if "sums" in saved:
-                may_draw_anew = self._shares_globals and first_item != global_states()
-                refetch.require_same(*evidence.judge(replayed.so_far(), saved, may_draw_anew))
+        if "sums" in saved:
+            rereading = Rereading(self._fetcher, self.holdings, begin, self._shares_globals)
+            rereading.prove(position.batches, saved)
+        else:
+            trial = Trial(self._fetcher, self.holdings, saved.get("unknown", []))
+            if not self.has_position():
+                trial.read(position.batches, begin)
+            replayed = begin()
+            if not refetch.fetch_again(self._fetcher, position.batches, []):
+                raise refetch.too_short(position.batches)
+            if replayed is not None:
+                trial.check(replayed)
         self._restore((position.now or {}).get("rng"), Handover())
 
     def _load_start(self, start: DatasetState, handover: Handover) -> None:

@@ -10,7 +10,7 @@ import re
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,11 @@ class Fingerprinter:
         self.is_new = False
         return news
 
+    def begins_like(self, saved: Fingerprint) -> bool:
+        """Whether its first items, as far as it has seen them, are those of that fingerprint."""
+        first = saved.get("first", {})
+        return all(first.get(name, "").startswith(text) for name, text in self._first.items())
+
     def so_far(self) -> Fingerprint:
         """Return the whole fingerprint."""
         return {"sums": self._sums.copy(), "first": self._first.copy()}
@@ -108,15 +113,22 @@ class Evidence:
             numbers.append(checksum if number is None else number)
 
     def judge(
-        self, own: Fingerprint, saved: Fingerprint, may_draw_anew: bool
+        self, own: Fingerprint, saved: Fingerprint, may_draw_anew: bool, draws: Collection[str] = ()
     ) -> tuple[Likeness, list[str]]:
         """Compare this reading's `own` fingerprint with another, and name the fields that differ.
 
-        `may_draw_anew` says that the two could not have had the same random draws.
+        `may_draw_anew` says that the two could not have had the same random draws. `draws` are
+        fields that stayed the same when the generators did, so they are random draws if they vary.
         """
         names = saved["sums"].keys() | own["sums"].keys()
+        draws = {name for name in draws if len(set(self._checksums.get(name, ())[1:32])) > 1}
+        if may_draw_anew:
+            names -= draws
+            saved = saved | {
+                "first": {n: t for n, t in saved.get("first", {}).items() if n in names}
+            }
         differing = sorted(n for n in names if saved["sums"].get(n) != own["sums"].get(n))
-        same = [name for name in names if name not in differing]
+        same = [name for name in names if name not in differing and name not in draws]
         if not differing:
             if self._unread and not any(map(self.tells_items_apart, same)):
                 return Likeness.UNREADABLE, sorted(self._unread)
@@ -132,6 +144,12 @@ class Evidence:
         if not may_be_augmented or any(map(self.is_integer, differing)) or self.has_moved(saved):
             return Likeness.DIFFERENT, differing
         return Likeness.UNKNOWN, differing
+
+    def constant_after_the_first(self) -> set[str]:
+        """Return the fields in which all items but the first are the same."""
+        return {
+            n for n, sums in self._checksums.items() if len(sums) > 2 and len(set(sums[1:])) == 1
+        }
 
     def varies(self, name: str) -> bool:
         return len(set(self._checksums.get(name, ()))) > 1

@@ -14,8 +14,8 @@ from pinlane.loader.stateful import ReplayError
 PROGRESS_SECONDS = 10.0
 _WAY_ON = (
     "Give the stream state_dict() and load_state_dict(), or make its order repeatable: seed each "
-    "shuffle (in WebDataset, use detshuffle), and pass seed= to the loader if it shuffles with a "
-    "global generator."
+    "shuffle (in WebDataset: detshuffle=True, .shuffle(n, seed=0), and deterministic=True for "
+    "ResampledShards), and pass seed= to the loader if it shuffles with a global generator."
 )
 _AFRESH = "To begin the epoch anew instead, call load_state_dict({}) and iter()."
 

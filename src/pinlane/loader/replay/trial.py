@@ -33,27 +33,17 @@ class Trial:
 
     def read(self, batches: int, begin: Callable[[], Fingerprinter | None]) -> None:
         """Read this many batches of the pass that `begin` begins, and then undo that."""
-        dataset = self._fetcher.options.dataset
-        table = getattr(dataset, "__dict__", {})
-        if any(isinstance(value, Iterator) for value in table.values()):
-            return  # such as an open file, which the trial would use up
-        lists = [(value, copy.copy(value)) for value in table.values() if type(value) is list]
-        attributes = table.copy()
-        rewind = self._holdings.mark()
+        if (undo := undoing(self._fetcher, self._holdings)) is None:
+            return
         try:
-            self._disturb(dataset)
+            self._disturb(self._fetcher.options.dataset)
             if (fingerprinter := begin()) is not None:
                 fingerprinter.evidence = self._evidence
                 refetch.fetch_again(self._fetcher, batches, [])
                 self._fingerprint = fingerprinter.so_far()
                 self._read_on(fingerprinter)
         finally:
-            self._fetcher.close()
-            table.clear()  # it may have made a generator, or counted under any name
-            table.update(attributes)
-            rewind()
-            for value, before in lists:  # it may shuffle its files in place
-                value[:] = before
+            undo()
 
     def check(self, replayed: Fingerprinter) -> None:
         """Raise ReplayError if the replay has had another order."""
@@ -82,3 +72,23 @@ class Trial:
                 return
             if not refetch.fetch_again(self._fetcher, 1, []):
                 return
+
+
+def undoing(fetcher: Fetcher, holdings: Holdings) -> Callable[[], None] | None:
+    """Return a function that puts the stream back as it is now, or None if nothing could."""
+    table = getattr(fetcher.options.dataset, "__dict__", {})
+    if any(isinstance(value, Iterator) for value in table.values()):
+        return None  # such as an open file, which a reading uses up
+    lists = [(value, copy.copy(value)) for value in table.values() if type(value) is list]
+    attributes = table.copy()
+    rewind = holdings.mark()
+
+    def undo() -> None:
+        fetcher.close()
+        table.clear()  # it may have made a generator, or counted under any name
+        table.update(attributes)
+        rewind()
+        for value, before in lists:  # it may shuffle its files in place
+            value[:] = before
+
+    return undo
