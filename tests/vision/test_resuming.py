@@ -73,7 +73,7 @@ def test_webdatasets_unseeded_shuffle_is_refused(shards):
     first, second = make(), make()
     next(iter(first))
     second.load_state_dict(first.state_dict())
-    with pytest.raises(ValueError, match="use detshuffle"):
+    with pytest.raises(ValueError, match=r"detshuffle=True, \.shuffle\(n, seed=0\)"):
         iter(second)
 
 
