@@ -24,6 +24,8 @@ Fingerprint = dict[str, Any]
 For a stream with a state, it covers the batches since the snapshot that was taken "after" so many.
 """
 
+TRIED_ITEMS = 32
+"""How many items the trial for random draws reads."""
 _KEPT = 64
 _SEARCHED = 20_000
 """Among how many items of a replay the first ones are looked for."""
@@ -121,7 +123,9 @@ class Evidence:
         fields that stayed the same when the generators did, so they are random draws if they vary.
         """
         names = saved["sums"].keys() | own["sums"].keys()
-        draws = {name for name in draws if len(set(self._checksums.get(name, ())[1:32])) > 1}
+        draws = {
+            name for name in draws if len(set(self._checksums.get(name, ())[1:TRIED_ITEMS])) > 1
+        }
         if may_draw_anew:
             names -= draws
             saved = saved | {

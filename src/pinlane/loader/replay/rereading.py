@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from pinlane.loader.fetch.fetcher import Fetcher
 from pinlane.loader.replay import refetch
-from pinlane.loader.replay.fingerprint import Evidence, Fingerprint, Fingerprinter
+from pinlane.loader.replay.fingerprint import TRIED_ITEMS, Evidence, Fingerprint, Fingerprinter
 from pinlane.loader.replay.holdings import GLOBALS, Holdings, global_states, set_to
 from pinlane.loader.replay.trial import undoing
 from pinlane.loader.sampling.seeds import Seeds
 
-_TRIED = 32  # items
+_HEAD_BATCHES = 32
 
 
 class Rereading:
@@ -41,7 +41,7 @@ class Rereading:
             return
         at_start = self._holdings.save(with_globals=True)
         # Most differences show at once, and then a long replay need not be done twice.
-        head = min(batches, _TRIED)
+        head = min(batches, _HEAD_BATCHES)
         self._drop(head, batches)
         done = head
         if replayed.begins_like(saved) or not self._has_drawn(at_start):
@@ -85,7 +85,7 @@ class Rereading:
         seeds = stream.seeds
         try:
             self._fetcher.read_items(range(1), None)  # this one may also set the pass up
-            while stream.count < _TRIED and not stream.ended:
+            while stream.count < TRIED_ITEMS and not stream.ended:
                 for generator in (GLOBALS | self._holdings.owned()).values():
                     set_to(generator, 1)
                 stream.seeds = Seeds(seeds[0], 1 - stream.count, 1)

@@ -87,9 +87,8 @@ def check_sampler(saved: Progress, options: Options) -> None:
     for seed in (1, 2):
         seed_globals(seed)
         orders.append([checksum_of(batch, 0) for batch in itertools.islice(sampler, goal.position)])
-        if (
-            seed == 2 or not saved.loaded.may_be_later
-        ):  # in a later epoch, one pass must not change the next
+        # In a later epoch, one pass must not change the next, so the first is not undone.
+        if seed == 2 or not saved.loaded.may_be_later:
             contents.restore(before)
             rewind()
     if orders[0] != orders[1]:
